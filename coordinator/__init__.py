@@ -1,0 +1,1 @@
+"""The router: front ends, the conductor, and the supervisor that runs them."""

@@ -1,0 +1,1 @@
+"""The admin port: metrics, probes, membership, explanations and the status page."""

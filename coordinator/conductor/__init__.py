@@ -1,0 +1,1 @@
+"""The kv-conductor process: what every rank has cached, and where each request goes."""

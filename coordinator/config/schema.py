@@ -1,0 +1,196 @@
+"""Every setting, with its default and its limits. docs/configuration.md is the reference for users."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from engine_adapters.profile import Engine, HandoffKind
+
+Role = Literal["mixed", "prefill", "decode"]
+Policy = Literal["predicted_latency", "kv_cache_affinity", "load_balance", "round_robin"]
+
+Port = Annotated[int, Meta(ge=0, le=65535)]
+Count = Annotated[int, Meta(ge=1)]
+Index = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(gt=0)]
+Weight = Annotated[float, Meta(ge=0)]
+Text = Annotated[str, Meta(min_length=1)]
+
+LOOPBACK = "127.0.0.1"
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Tls(Section, frozen=True, kw_only=True):
+    cert_file: Text
+    key_file: Text
+
+
+class Listen(Section, frozen=True, kw_only=True):
+    host: Text = LOOPBACK
+    port: Port = 8080
+    processes: Count = 1
+    tls: Tls | None = None
+    routing_headers: bool = True
+    max_body_bytes: Count = 64 << 20
+    max_header_bytes: Count = 64 << 10
+    max_json_depth: Annotated[int, Meta(ge=1, le=500)] = 128
+    upload_timeout_seconds: Seconds = 30.0
+    idle_timeout_seconds: Seconds = 120.0
+    shutdown_grace_seconds: Weight = 30.0
+    callback_host: Text | None = None
+    """This machine as decode engines reach it, for the layerwise hand-off. Default: the address they see us on."""
+    callback_port: Port = 0
+    """Front end i takes layerwise callbacks on this port + i; 0 picks free ports."""
+
+
+class Admin(Section, frozen=True, kw_only=True):
+    host: Text = LOOPBACK
+    port: Port = 8081
+    api_key: Text | None = None
+    allow_unauthenticated: bool = False
+    tls: Tls | None = None
+
+
+class Conductor(Section, frozen=True, kw_only=True):
+    urls: tuple[Text, ...] = ()
+    """External conductors, the preferred one first. With none, `serve` runs its own on `host` and `port`."""
+    host: Text = LOOPBACK
+    port: Port = 0
+    api_key: Text | None = None
+    allow_unauthenticated: bool = False
+    ca_file: Text | None = None
+    snapshot_file: Text | None = None
+
+
+class KvAffinity(Section, frozen=True, kw_only=True):
+    mode: Literal["unified", "load_gated"] = "unified"
+    load_weight: Weight = 1.0
+    overlap_credit: Weight = 1.0
+    prefill_load_scale: Weight = 1.0
+    load_gate_topn: Index = 0
+    w_npu: Weight = 1.0
+    w_cpu: Weight = 1.0
+    w_disk: Weight = 0.0
+    hit_rate_threshold: Annotated[float, Meta(ge=0, le=1)] = 0.0
+
+
+class Scheduling(Section, frozen=True, kw_only=True):
+    policy: Policy = "predicted_latency"
+    shadow_policy: Policy | None = None
+    max_queue_length: Index = 10_000
+    max_queue_seconds: Seconds = 300.0
+    client_priority: bool = False
+    kv_affinity: KvAffinity = KvAffinity()
+
+
+class Timeouts(Section, frozen=True, kw_only=True):
+    connect_seconds: Seconds = 5.0
+    first_token_seconds: Seconds = 600.0
+    between_tokens_seconds: Seconds = 120.0
+    whole_reply_seconds: Seconds = 3600.0
+    """For a reply that is not streamed, which has no first token to wait for."""
+
+
+class Retries(Section, frozen=True, kw_only=True):
+    max_attempts: Count = 4
+    budget_share: Weight = 0.2
+    """Retries after an engine's error reply, as a share of recent requests."""
+    continue_streams: bool = True
+
+
+class Health(Section, frozen=True, kw_only=True):
+    interval_seconds: Seconds = 2.0
+    timeout_seconds: Seconds = 5.0
+    failures: Count = 3
+    breaker_failures: Count = 5
+    breaker_seconds: Seconds = 5.0
+
+
+class ClientKey(Section, frozen=True, kw_only=True):
+    name: Text
+    key: Text
+    requests_per_second: Annotated[float, Meta(gt=0)] | None = None
+    burst: Count | None = None
+    cache_salt: Text | None = None
+    priority: int = 0
+
+
+class Logging(Section, frozen=True, kw_only=True):
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    format: Literal["text", "json"] = "text"
+    requests: bool = True
+
+
+class Telemetry(Section, frozen=True, kw_only=True):
+    otlp_endpoint: Text | None = None
+    trace_file: Text | None = None
+    """Where to record traffic for `simulate`: times, lengths and block ids, never text."""
+
+
+class RankRange(Section, frozen=True, kw_only=True):
+    """Ranks `first` to `last`, which publish on `host`. Ports are bases to which the rank is added."""
+
+    first: Index
+    last: Index
+    host: Text | None = None
+    port: Port | None = None
+    replay_port: Port | None = None
+    first_pin: Index | None = None
+    """The value that pins rank `first`, where it is not the rank itself."""
+
+
+class KvEvents(Section, frozen=True, kw_only=True):
+    enabled: bool = True
+    endpoint: Text | None = None
+    replay_endpoint: Text | None = None
+    bind: bool = False
+    """Listen on the endpoint, for an engine that connects out."""
+    ranks: tuple[RankRange, ...] = ()
+
+
+class InstanceConfig(Section, frozen=True, kw_only=True):
+    url: Text
+    id: Text | None = None
+    engine: Engine | None = None
+    version: Text | None = None
+    role: Role | None = None
+    dp_size: Count | None = None
+    block_size: Count | None = None
+    kv_events: KvEvents = KvEvents()
+    handoff: HandoffKind | None = None
+    group: str = ""
+    bootstrap_host: Text | None = None
+    bootstrap_port: Port | None = None
+    output_parsers: bool | None = None
+    """Whether the engine parses reasoning out of its output, which rules out continuing a broken chat stream."""
+    api_key: Text | None = None
+    ca_file: Text | None = None
+
+
+class ModelConfig(Section, frozen=True, kw_only=True):
+    name: Text | None = None
+    """What clients send as "model". If absent, each instance joins the model that it says it serves."""
+    tokenizer: Text | None = None
+    chat_template: Text | None = None
+    """A file, for engines started with --chat-template."""
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
+    trust_remote_code: bool = False
+    instances: tuple[InstanceConfig, ...] = ()
+
+
+class Config(Section, frozen=True, kw_only=True):
+    listen: Listen = Listen()
+    admin: Admin = Admin()
+    conductor: Conductor = Conductor()
+    scheduler: Scheduling = Scheduling()
+    timeouts: Timeouts = Timeouts()
+    retries: Retries = Retries()
+    health: Health = Health()
+    api_keys: tuple[ClientKey, ...] = ()
+    logging: Logging = Logging()
+    telemetry: Telemetry = Telemetry()
+    models: tuple[ModelConfig, ...] = ()

@@ -1,0 +1,1 @@
+"""Which instances exist, what they are, and whether they may take requests."""

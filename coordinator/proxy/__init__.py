@@ -1,0 +1,1 @@
+"""The front end: the inference port, and the relay between clients and engines."""

@@ -1,0 +1,54 @@
+"""What the scheduler needs to know about the ranks' caches. The conductor's index provides it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coordinator.fleet.view import RankId
+from coordinator.scheduler.types import Demand, PromptKeys
+
+Steps = Sequence[tuple[int, int]]
+"""Pairs of (blocks matched, bit mask of slots), longest first. A slot is in at most one pair."""
+
+
+class Match(NamedTuple):
+    """How far from the prompt's start each rank's blocks reach, for all ranks of the keys' block size."""
+
+    device: Steps = ()
+    host: Steps = ()
+    """Only ranks that get further with their host tier than without it; likewise `disk`."""
+    disk: Steps = ()
+
+
+class CacheView(Protocol):
+    def slot(self, rank: RankId) -> int:
+        """The rank's bit in masks and its position in arrays. Small, and reused after a rank leaves."""
+
+    def block_size(self, instance: str) -> int: ...
+
+    def match(self, demand: Demand, keys: PromptKeys) -> Match: ...
+
+    def evicted_last_use(self) -> NDArray[np.float64]:
+        """By slot: when the block that the rank evicted most recently had last been used; NaN until it evicts."""
+
+    def approximate_slots(self) -> int:
+        """A mask of the silent ranks, whose blocks are guessed from our own placements."""
+
+    def was_evicted(self, demand: Demand, keys: PromptKeys, block: int) -> bool:
+        """Whether some rank recently dropped this block of the prompt."""
+
+    def routed(self, rank: RankId, demand: Demand, keys: PromptKeys, now: float) -> None:
+        """The prompt is being sent to the rank: its blocks there are in use, and its stores can be anchored."""
+
+    def served(
+        self,
+        rank: RankId,
+        demand: Demand,
+        keys: PromptKeys,
+        promised_tokens: int,
+        cached_tokens: int | None,
+        now: float,
+    ) -> None:
+        """The rank answered the prompt. Its events had promised one number of cached tokens; it reported the other."""

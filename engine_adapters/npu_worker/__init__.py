@@ -1,0 +1,1 @@
+"""Our own inference engine, for Ascend NPUs, GPUs and CPUs."""
