@@ -1,0 +1,44 @@
+"""Block hashes as MindIE-Motor defines them: XXH3-64, seed 1337, over a block's ids as little-endian u32."""
+
+import struct
+from array import array
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from xxhash import xxh3_64_intdigest
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+TokenIds: TypeAlias = "Sequence[int] | array[int] | NDArray[Any]"
+
+SEED = 1337
+ID_BYTES = 4
+HASH_BYTES = 8
+
+
+def pack_ids(token_ids: TokenIds) -> bytes:
+    """Little-endian u32. Raises ValueError for anything that is not an integer in that range."""
+    if not isinstance(token_ids, (list, tuple)) and hasattr(token_ids, "astype"):
+        packed = token_ids.astype("<u4", copy=False)
+        if packed is not token_ids and not (packed == token_ids).all():
+            raise ValueError("token ids must be integers from 0 to 2**32 - 1")
+        return bytes(packed.tobytes())
+    try:
+        return struct.Struct(f"<{len(token_ids)}I").pack(*token_ids)
+    except struct.error:
+        raise ValueError("token ids must be integers from 0 to 2**32 - 1") from None
+
+
+def packed_block_hashes(packed_ids: bytes | memoryview, block_size: int) -> bytes:
+    """`block_hashes` for ids that `pack_ids` has packed."""
+    if block_size < 1:
+        raise ValueError("the block size must be at least 1")
+    step = block_size * ID_BYTES
+    hashes = [xxh3_64_intdigest(packed_ids[at : at + step], SEED) for at in range(0, len(packed_ids) - step + 1, step)]
+    return struct.pack(f"<{len(hashes)}Q", *hashes)
+
+
+def block_hashes(token_ids: TokenIds, block_size: int) -> bytes:
+    """Eight little-endian bytes for each whole block. Hashes are not chained: a block's place gives its parent."""
+    return packed_block_hashes(pack_ids(token_ids), block_size)
