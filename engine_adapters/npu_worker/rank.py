@@ -1,0 +1,61 @@
+"""The seam between the engine and a back end: a rank takes requests and produces tokens, scheduling them as it likes.
+
+Every call, in both directions, is made on the engine's event loop and returns at once. A request is known by a ticket
+that is never used again, so a late output cannot be mistaken for that of a newer request with the same id.
+"""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from engine_adapters.npu_worker.core.events import Event
+from engine_adapters.npu_worker.request import Output, Request
+
+
+class RankInfo(Struct, frozen=True):
+    num_blocks: int
+    block_size: int
+    max_model_len: int
+    dtype: str
+    publishes_events: bool = True
+
+
+class RankStats(Struct, frozen=True):
+    running: int = 0
+    waiting: int = 0
+    free_blocks: int = 0
+    free_slots: int = 0
+    free_tokens: int = 0
+    queried_tokens: int = 0
+    hit_tokens: int = 0
+    preemptions: int = 0
+    received_tokens: int = 0
+    failed_transfers: int = 0
+
+
+class RankSink(Protocol):
+    def outputs(self, outputs: list[tuple[int, Output]]) -> None:
+        """(ticket, output) pairs. The engine adds the id and the text, applies stop strings, and drops late ones."""
+
+    def events(self, events: list[Event]) -> None: ...
+
+    def failed(self, reason: str) -> None:
+        """The rank is beyond use: its requests end with an error and the worker reports itself unhealthy."""
+
+
+class Rank(Protocol):
+    async def start(self, sink: RankSink) -> RankInfo:
+        """Raises SetupError."""
+
+    def add(self, ticket: int, request: Request) -> None:
+        """The request is valid, `max_tokens` is set, and `stop_token_ids` includes end-of-sequence unless ignored.
+
+        May raise InvalidRequest. Otherwise an output with a `finish_reason` follows, unless `abort` comes first.
+        """
+
+    def abort(self, ticket: int) -> None:
+        """Needs no answer. The ticket may have finished already."""
+
+    def stats(self) -> RankStats: ...
+
+    async def close(self) -> None: ...
