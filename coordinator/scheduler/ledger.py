@@ -1,0 +1,233 @@
+"""The work in flight on each rank. Each account keeps its row of the ledger's columns, which policies read whole."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from coordinator.fleet.view import EngineLoad, Instance, RankId
+from coordinator.scheduler.overlay import Entry
+from coordinator.scheduler.speed import Curve, Pace, Stopwatch
+from coordinator.scheduler.types import Demand, PromptKeys, RankLoad
+
+SEQUENCE_SHARE = 0.25
+"""What one running sequence adds to a newcomer's wait, as a share of the rank's fixed time for a prefill."""
+
+REPORT_LIFE_SECONDS = 30.0
+DETACHED = -1
+"""The slot of a rank that is not in the fleet but still has open requests. It is a spare row that no pool admits."""
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """One attempt that has been given a rank."""
+
+    demand: Demand
+    account: "Account"
+    keys: PromptKeys | None
+    new_tokens: int
+    pairs: float
+    active_tokens: int
+    sent: float
+    pinned: bool
+    signals: bool
+    """Whether the front end will say when its prefill is done."""
+    promised_tokens: int = 0
+    decoder: "Account | None" = None
+    expected: Entry | None = None
+    """Its blocks in the overlay."""
+    watched: bool = False
+    """Whether the end of its prefill will show in the rank's events."""
+    timed: bool = True
+    prefilled: bool = False
+
+
+class Columns:
+    def __init__(self, width: int) -> None:
+        self.busy_until = np.full(width, -math.inf)
+        """When the prefills that were sent should be done."""
+        self.late_after = np.full(width, math.inf)
+        """When the next first token is due."""
+        self.extra_seconds = np.zeros(width)
+        """The wait that running sequences and other people's traffic add."""
+        self.queued_seconds = np.zeros(width)
+        self.factor = np.ones(width)
+        self.sequences = np.zeros(width)
+        self.active_tokens = np.zeros(width)
+        self.kv_tokens = np.zeros(width)
+        self.kv_capacity = np.full(width, math.inf)
+        self.turn = np.zeros(width)
+        """Lowest for the rank that has waited longest for a request."""
+
+
+class Account:
+    def __init__(self, rank: RankId, curve: Curve, columns: Columns) -> None:
+        self.rank = rank
+        self.instance: Instance | None = None
+        self.slot = DETACHED
+        self.columns = columns
+        self.curve = curve
+        self.stopwatch = Stopwatch(curve)
+        self.prefilling: dict[Ticket, None] = {}
+        self.in_flight = 0
+        self.prefill_tokens = 0
+        self.active_tokens = 0
+        self.kv_tokens = 0
+        self.turn = 0.0
+        self.busy_until = -math.inf
+        self.report: EngineLoad | None = None
+        self.reported = -math.inf
+        self._pairs = 0.0
+        self._late_after = math.inf
+        self._peak_in_flight = 0
+        self._last_surplus = self._foreign = self._foreign_waiting = self._foreign_kv_tokens = 0
+
+    def seconds(self, new_tokens: float, pairs: float) -> float:
+        return self.stopwatch.pace.factor * self.curve.seconds(new_tokens, pairs)
+
+    @property
+    def overhead_seconds(self) -> float:
+        return self.stopwatch.pace.factor * self.curve.a
+
+    def hold(self, kv_tokens: int, active_tokens: int) -> None:
+        self.in_flight += 1
+        self.kv_tokens += kv_tokens
+        self.active_tokens += active_tokens
+        self._peak_in_flight = max(self._peak_in_flight, self.in_flight)
+
+    def let_go(self, kv_tokens: int, active_tokens: int) -> None:
+        self.in_flight -= 1
+        self.kv_tokens -= kv_tokens
+        self.active_tokens -= active_tokens
+
+    def start_prefill(self, ticket: Ticket, now: float) -> None:
+        self.busy_until = max(self.busy_until, now) + self.seconds(ticket.new_tokens, ticket.pairs)
+        if not self.prefilling and ticket.signals and self.curve.trusted:
+            self._late_after = self.busy_until
+        self.prefilling[ticket] = None
+        self.prefill_tokens += ticket.new_tokens
+        self._pairs += ticket.pairs
+
+    def end_prefill(self, ticket: Ticket, now: float, *, seen: bool) -> None:
+        """`seen` means that the rank finished it just now; otherwise it failed, or its end is only inferred."""
+        del self.prefilling[ticket]
+        ticket.prefilled = True
+        self.prefill_tokens -= ticket.new_tokens
+        self._pairs -= ticket.pairs
+        if seen and ticket.timed:
+            self.stopwatch.finished(ticket.new_tokens, ticket.pairs, ticket.sent, now)
+        if not self.prefilling:
+            self.stopwatch.flush()
+            self._pairs, self.busy_until, self._late_after = 0.0, -math.inf, math.inf
+            return
+        left = self.seconds(self.prefill_tokens, self._pairs) + (len(self.prefilling) - 1) * self.overhead_seconds
+        self.busy_until = now + left if seen else min(self.busy_until, now + left)
+        head = next(iter(self.prefilling))
+        punctual = head.signals and self.curve.trusted
+        self._late_after = now + self.seconds(head.new_tokens, head.pairs) if punctual else math.inf
+        if not seen and self.busy_until > now:
+            # Part of the next gap between first tokens went on this ticket.
+            head.timed = False
+
+    def take_report(self, report: EngineLoad | None, now: float) -> None:
+        """A report is older than the ledger, so only a surplus that two reports show counts as foreign traffic."""
+        self.report, self.reported = report, now
+        surplus = max(report.running + report.waiting - self._peak_in_flight, 0) if report else 0
+        self._foreign = min(surplus, self._last_surplus)
+        self._last_surplus, self._peak_in_flight = surplus, self.in_flight
+        self._foreign_waiting = min(self._foreign, report.waiting) if report else 0
+        self._foreign_kv_tokens = 0
+        if report and report.kv_usage and self._foreign and self.instance and self.instance.capacity_tokens:
+            self._foreign_kv_tokens = max(int(report.kv_usage * self.instance.capacity_tokens) - self.kv_tokens, 0)
+        self.publish()
+
+    def publish(self) -> None:
+        columns, slot, factor = self.columns, self.slot, self.stopwatch.pace.factor
+        sequences = self.in_flight + self._foreign
+        columns.busy_until[slot] = self.busy_until
+        columns.late_after[slot] = self._late_after
+        columns.extra_seconds[slot] = factor * (
+            SEQUENCE_SHARE * self.curve.a * sequences + self._foreign_waiting * self.curve.typical_seconds
+        )
+        columns.factor[slot] = factor
+        columns.sequences[slot] = sequences
+        columns.active_tokens[slot] = self.active_tokens
+        columns.kv_tokens[slot] = self.kv_tokens + self._foreign_kv_tokens
+        columns.turn[slot] = self.turn
+
+    def load(self, queued: int, now: float) -> RankLoad:
+        factor, curve = self.stopwatch.pace.factor, self.curve
+        usage = self.report.kv_usage if self.report else None
+        if usage is None and self.instance and self.instance.capacity_tokens:
+            usage = min(self.kv_tokens / self.instance.capacity_tokens, 1.0)
+        backlog = max(self.busy_until - now, 0.0) + self._foreign_waiting * factor * curve.typical_seconds
+        return RankLoad(
+            in_flight=self.in_flight,
+            queued=queued,
+            prefill_tokens=self.prefill_tokens,
+            backlog_seconds=backlog + (float(self.columns.queued_seconds[self.slot]) if queued else 0.0),
+            kv_usage=usage,
+            speed=(factor * curve.a, factor * curve.b, factor * curve.c) if curve.trusted else None,
+        )
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.columns = Columns(1)
+        self.accounts: dict[RankId, Account] = {}
+        self.by_slot: dict[int, Account] = {}
+        self.curves: dict[str, Curve] = {}
+        self.tickets: dict[Hashable, Ticket] = {}
+        self._turns = 0
+        self._next_sweep = 0.0
+
+    @property
+    def width(self) -> int:
+        return len(self.columns.turn)
+
+    def set_fleet(self, instances: Sequence[Instance], slots: Mapping[RankId, int]) -> None:
+        self.columns = Columns(max(slots.values(), default=-1) + 2)
+        self.curves = {each.model: self.curves.get(each.model) or Curve() for each in instances}
+        self.by_slot = {}
+        for account in self.accounts.values():
+            account.slot, account.columns = DETACHED, self.columns
+        for position, instance in enumerate(instances):
+            for rank in instance.ranks:
+                account = self.account((instance.id, rank.dp_rank), instance.model)
+                if account.curve is not self.curves[instance.model]:
+                    account.curve = self.curves[instance.model]
+                    account.stopwatch = Stopwatch(account.curve)
+                if account.instance is None:
+                    # First turns go across instances before they go across one instance's ranks.
+                    account.turn = -1 / (1 + rank.dp_rank + position / len(instances))
+                elif account.instance.started != instance.started:
+                    account.stopwatch.pace = Pace()
+                account.instance, account.slot = instance, slots[account.rank]
+                self.by_slot[account.slot] = account
+                self.columns.kv_capacity[account.slot] = instance.capacity_tokens or math.inf
+                account.publish()
+        for account in list(self.accounts.values()):
+            self.close_if_gone(account)
+
+    def account(self, rank: RankId, model: str) -> Account:
+        if rank not in self.accounts:
+            self.accounts[rank] = Account(rank, self.curves.get(model) or Curve(), self.columns)
+        return self.accounts[rank]
+
+    def close_if_gone(self, account: Account) -> None:
+        if account.slot == DETACHED and not account.in_flight:
+            self.accounts.pop(account.rank, None)
+
+    def take_turn(self, account: Account) -> None:
+        self._turns += 1
+        account.turn = self._turns
+        account.publish()
+
+    def expire_reports(self, now: float) -> None:
+        if now < self._next_sweep:
+            return
+        self._next_sweep = now + REPORT_LIFE_SECONDS / 4
+        for account in self.accounts.values():
+            if account.report and now - account.reported > REPORT_LIFE_SECONDS:
+                account.take_report(None, now)

@@ -1,0 +1,88 @@
+"""Placement by a front end's own load, for when it has no conductor."""
+
+from collections.abc import Hashable, Iterable
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from coordinator.config.schema import Scheduling
+from coordinator.fleet.view import Instance, RankId
+from coordinator.scheduler.cache_view import Match
+from coordinator.scheduler.scheduler import Scheduler
+from coordinator.scheduler.types import Demand, Outcome, Placement, PromptKeys, Refusal
+
+
+class NoCache:
+    """A cache view in which no rank holds anything."""
+
+    def __init__(self) -> None:
+        self._slots: dict[RankId, int] = {}
+        self._block_sizes: dict[str, int] = {}
+
+    def set_fleet(self, instances: Iterable[Instance]) -> None:
+        fleet = list(instances)
+        ranks = [(instance.id, rank.dp_rank) for instance in fleet for rank in instance.ranks]
+        self._slots = {rank: slot for slot, rank in enumerate(ranks)}
+        self._block_sizes = {instance.id: instance.block_size for instance in fleet}
+
+    def slot(self, rank: RankId) -> int:
+        return self._slots[rank]
+
+    def block_size(self, instance: str) -> int:
+        return self._block_sizes[instance]
+
+    def match(self, demand: Demand, keys: PromptKeys) -> Match:
+        return Match()
+
+    def evicted_last_use(self) -> NDArray[np.float64]:
+        return np.full(len(self._slots), np.nan)
+
+    def approximate_slots(self) -> int:
+        return 0
+
+    def was_evicted(self, demand: Demand, keys: PromptKeys, block: int) -> bool:
+        return False
+
+    def routed(self, rank: RankId, demand: Demand, keys: PromptKeys, now: float) -> None:
+        pass
+
+    def served(
+        self,
+        rank: RankId,
+        demand: Demand,
+        keys: PromptKeys,
+        promised_tokens: int,
+        cached_tokens: int | None,
+        now: float,
+    ) -> None:
+        pass
+
+
+class LocalScheduler:
+    """The same filters and pairing as the conductor's, with no cache and no queue."""
+
+    def __init__(self) -> None:
+        self._cache = NoCache()
+        self._scheduler = Scheduler(Scheduling(policy="load_balance"), self._cache)
+
+    def set_fleet(self, instances: Iterable[Instance], now: float) -> None:
+        fleet = list(instances)
+        self._cache.set_fleet(fleet)
+        self._scheduler.set_fleet(fleet, now)
+
+    def place(self, key: Hashable, demand: Demand, now: float) -> Placement | Refusal:
+        answer = self._scheduler.place(key, msgspec.structs.replace(demand, keys=()), now)
+        assert answer is not None, "load_balance never queues"
+        if isinstance(answer, Placement) and answer.reason == "load":
+            return msgspec.structs.replace(answer, reason="no_conductor", miss_cause=None)
+        return answer
+
+    def announce(self, key: Hashable, demand: Demand, placement: Placement, prefilled: bool, now: float) -> None:
+        self._scheduler.announce(key, msgspec.structs.replace(demand, keys=()), placement, prefilled, now)
+
+    def prefill_done(self, key: Hashable, now: float) -> None:
+        self._scheduler.prefill_done(key, now)
+
+    def release(self, key: Hashable, outcome: Outcome, now: float) -> None:
+        self._scheduler.release(key, outcome, now)

@@ -1,0 +1,120 @@
+"""The score: each policy gives every slot a cost, and the lowest wins. docs/scheduling.md has the formulas."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from coordinator.config.schema import KvAffinity, Policy
+from coordinator.scheduler.cache_view import CacheView
+from coordinator.scheduler.ledger import Columns
+from coordinator.scheduler.pools import Floats, Pool
+from coordinator.scheduler.prospect import Prospect
+from coordinator.scheduler.speed import Curve
+
+CONGESTION_WEIGHT = 7.0
+"""Beyond its own time, a prefill delays everything behind it and evicts other people's blocks."""
+CHURN_WEIGHT = 2.0
+LATENESS_WEIGHT = 0.5
+HOST_TIER_WEIGHT = 0.8
+DISK_TIER_WEIGHT = 0.4
+WORTH_OVERHEAD_TOKENS = 256.0
+"""However cheap tokens look, this many cached ones are worth a prefill's fixed time."""
+
+TIE = 1e-9
+
+
+@dataclass(slots=True)
+class Situation:
+    """All that a policy may look at besides the prompt."""
+
+    columns: Columns
+    curve: Curve
+    cache: CacheView
+    affinity: KvAffinity
+    now: float
+
+
+Score = Callable[[Prospect, Situation], Floats]
+
+
+def wait_seconds(situation: Situation) -> Floats:
+    """The work that is running or queued on each rank. A rank whose next first token is late looks ever worse."""
+    columns, now = situation.columns, situation.now
+    running = np.maximum(columns.busy_until - now, LATENESS_WEIGHT * np.maximum(now - columns.late_after, 0.0))
+    wait: Floats = running + columns.queued_seconds + columns.extra_seconds
+    return wait
+
+
+def work_seconds(prospect: Prospect, curve: Curve) -> Floats:
+    """What the uncached tokens would take on a rank of the usual pace."""
+    cached = prospect.weighted(1.0, HOST_TIER_WEIGHT, DISK_TIER_WEIGHT)
+    token_seconds = max(curve.b, curve.a / WORTH_OVERHEAD_TOKENS)
+    return (prospect.tokens - cached) * (curve.c * cached + (token_seconds + curve.c * prospect.tokens))
+
+
+def churn(pool: Pool, situation: Situation) -> Floats | float:
+    """0 where the blocks being evicted are the oldest in the pool, or where none are; towards 1 where they are new."""
+    last_use = situation.cache.evicted_last_use()
+    width = min(len(last_use), len(pool.barred))
+    # fmin turns NaN, a rank that has not evicted, into infinity.
+    last_use = np.fmin(last_use[:width] + pool.barred[:width], math.inf)
+    oldest = float(last_use[last_use.argmin()]) if width else math.inf
+    if oldest >= situation.now:
+        return 0.0
+    share = np.zeros(len(pool.barred))
+    np.divide(last_use - oldest, situation.now - oldest, out=share[:width], where=last_use < math.inf)
+    return share
+
+
+def predicted_latency(prospect: Prospect, situation: Situation) -> Floats:
+    weight = situation.columns.factor + (CONGESTION_WEIGHT + CHURN_WEIGHT * churn(prospect.pool, situation))
+    return wait_seconds(situation) + work_seconds(prospect, situation.curve) * weight + situation.curve.a
+
+
+def kv_cache_affinity(prospect: Prospect, situation: Situation) -> Floats:
+    """Motor's formulas, in tokens, and then in seconds at the model's time for a token."""
+    settings, active = situation.affinity, situation.columns.active_tokens
+    matched = np.minimum(np.round(prospect.weighted(settings.w_npu, settings.w_cpu, settings.w_disk)), prospect.tokens)
+    if matched.max() <= settings.hit_rate_threshold * prospect.tokens:
+        return load_balance(prospect, situation)
+    prefill = np.maximum(prospect.tokens - settings.overlap_credit * matched, 0.0)
+    if settings.mode == "unified":
+        return (settings.prefill_load_scale * prefill + settings.load_weight * active) * situation.curve.b
+    # Among equally loaded ranks, the gate lets the longer match through.
+    least_loaded = np.lexsort((-matched, active + prospect.pool.barred))[: settings.load_gate_topn or 2]
+    tokens = active + (prospect.tokens + 1.0)
+    tokens[least_loaded] = (prospect.tokens - matched + active / (active.max() + 1))[least_loaded]
+    return tokens * situation.curve.b
+
+
+def load_balance(prospect: Prospect, situation: Situation) -> Floats:
+    return situation.columns.active_tokens * situation.curve.b
+
+
+def round_robin(prospect: Prospect, situation: Situation) -> Floats:
+    """Every rank ties, and ties go by turn."""
+    return np.zeros(len(prospect.cached))
+
+
+def kv_occupancy(pool: Pool, columns: Columns) -> Floats:
+    """The cost of a decode rank: the share of its cache in use, or its tokens unless all capacities are known."""
+    if all(instance.capacity_tokens for instance in pool.instances):
+        return columns.kv_tokens / columns.kv_capacity + pool.barred
+    tokens_each = columns.kv_tokens.sum() / max(columns.sequences.sum(), 1.0)
+    occupancy: Floats = columns.kv_tokens + columns.sequences * max(tokens_each, 1.0) + pool.barred
+    return occupancy
+
+
+def pick(costs: Floats, turn: Floats) -> int:
+    """The cheapest slot. Among equals, the one that has waited longest for a request."""
+    return int(np.where(costs <= costs[costs.argmin()] + TIE, turn, math.inf).argmin())
+
+
+POLICIES: dict[Policy, Score] = {
+    "predicted_latency": predicted_latency,
+    "kv_cache_affinity": kv_cache_affinity,
+    "load_balance": load_balance,
+    "round_robin": round_robin,
+}

@@ -1,0 +1,31 @@
+"""A second policy, scored on the live policy's traffic and ledger. It never moves a request."""
+
+from coordinator.scheduler.policies import Score, Situation, pick, wait_seconds
+from coordinator.scheduler.pools import Floats
+from coordinator.scheduler.prospect import Prospect
+from coordinator.scheduler.speed import attention_pairs
+
+
+class Shadow:
+    def __init__(self, score: Score) -> None:
+        self._score = score
+        self._turn: Floats | None = None
+        self.totals = dict.fromkeys(("placements", "agreements", "prompt_tokens"), 0.0)
+        for side in ("live", "shadow"):
+            self.totals |= {f"{side}_cached_tokens": 0.0, f"{side}_predicted_seconds": 0.0}
+
+    def compare(self, prospect: Prospect, situation: Situation, live_slot: int) -> None:
+        columns, totals = situation.columns, self.totals
+        if self._turn is None or len(self._turn) != len(columns.turn):
+            self._turn = columns.turn - columns.turn.max()
+        shadow_slot = pick(self._score(prospect, situation) + prospect.pool.barred, self._turn)
+        totals["placements"] += 1
+        totals["agreements"] += shadow_slot == live_slot
+        totals["prompt_tokens"] += prospect.tokens
+        self._turn[shadow_slot] = totals["placements"]
+        wait = wait_seconds(situation)
+        for side, slot in (("live", live_slot), ("shadow", shadow_slot)):
+            cached = prospect.cached.item(slot)
+            own = situation.curve.seconds(prospect.tokens - cached, attention_pairs(prospect.tokens, cached))
+            totals[f"{side}_cached_tokens"] += cached
+            totals[f"{side}_predicted_seconds"] += wait.item(slot) + own * columns.factor.item(slot)

@@ -1,0 +1,132 @@
+"""Prefill time, learnt from traffic: one curve for each model, and one factor on it for each rank."""
+
+import math
+
+# The curve before any traffic. Only its proportions outlive the first sample, and only until the data say otherwise.
+PRIOR_TOKEN_SECONDS = 1e-4
+PRIOR_OVERHEAD_TOKENS = 200.0
+PRIOR_DOUBLING_TOKENS = 128_000.0
+PRIOR_WEIGHT = 0.02
+
+MAX_OVERHEAD_TOKENS = 4000.0
+"""The floor under b. On a fast or noisy engine a plain fit finds that tokens cost nothing."""
+
+TRUSTED_SAMPLES = 4
+CURVE_MEMORY_SAMPLES = 400
+PACE_MEMORY_SAMPLES = 32
+SAME_PACE = math.log(1.15)
+MAX_SURPRISE = math.log(4.0)
+
+
+def attention_pairs(total_tokens: float, cached_tokens: float) -> float:
+    return (total_tokens - cached_tokens) * (total_tokens + cached_tokens)
+
+
+class Curve:
+    """seconds = a + b * new + c * new * (total + cached), by least squares on the relative error."""
+
+    def __init__(self) -> None:
+        self.b = PRIOR_TOKEN_SECONDS
+        self.a = self.b * PRIOR_OVERHEAD_TOKENS
+        self.c = self.b / PRIOR_DOUBLING_TOKENS
+        self.samples = 0
+        self.trusted = False
+        self.typical_seconds = self.a
+        self.typical_factor = 1.0
+        self._sums = (0.0,) * 9
+
+    def seconds(self, new_tokens: float, pairs: float) -> float:
+        return self.a + self.b * new_tokens + self.c * pairs
+
+    def learn(self, new_tokens: float, pairs: float, seconds: float, factor: float) -> None:
+        """`factor` is the pace of the rank that took `seconds`."""
+        self.samples += 1
+        self.trusted = self.samples >= TRUSTED_SAMPLES
+        share = 1 / min(self.samples, PACE_MEMORY_SAMPLES)
+        self.typical_factor += share * (factor - self.typical_factor)
+        seconds *= self.typical_factor / factor
+        self.typical_seconds += share * (seconds - self.typical_seconds)
+        if self.samples == 1:
+            ratio = seconds / self.seconds(new_tokens, pairs)
+            self.a, self.b, self.c = self.a * ratio, self.b * ratio, self.c * ratio
+        # Dividing by the mean of both times bounds the pull of an outlier in either direction.
+        u = 2 / (seconds + self.seconds(new_tokens, pairs))
+        v, w, y = u * new_tokens, u * pairs, u * seconds
+        keep = 1 - 1 / CURVE_MEMORY_SAMPLES
+        uu, uv, uw, vv, vw, ww, uy, vy, wy = self._sums
+        self._sums = (
+            keep * uu + u * u, keep * uv + u * v, keep * uw + u * w,
+            keep * vv + v * v, keep * vw + v * w, keep * ww + w * w,
+            keep * uy + u * y, keep * vy + v * y, keep * wy + w * y,
+        )  # fmt: skip
+        self._fit(sweeps=1 + 200 // self.samples)
+
+    def _fit(self, sweeps: int) -> None:
+        """Coordinate descent from the last fit, which keeps every term positive."""
+        uu, uv, uw, vv, vw, ww, uy, vy, wy = self._sums
+        a, b, c = self.a, self.b, self.c
+        overhead, doubling = PRIOR_OVERHEAD_TOKENS, PRIOR_DOUBLING_TOKENS
+        # Two faint pseudo-samples, a = overhead * b and b = doubling * c, decide what prompts of one size cannot.
+        first = PRIOR_WEIGHT / (a + overhead * b) ** 2
+        second = PRIOR_WEIGHT / (b + doubling * c) ** 2
+        uu, uv, vw = uu + first, uv - first * overhead, vw - second * doubling
+        vv, ww = vv + first * overhead**2 + second, ww + second * doubling**2
+        for _ in range(sweeps):
+            b = max((vy - uv * a - vw * c) / vv, a / MAX_OVERHEAD_TOKENS)
+            a = max((uy - uv * b - uw * c) / uu, b)
+            c = max((wy - uw * a - vw * b) / ww, 0.0)
+        self.a, self.b, self.c = a, b, c
+
+
+class Pace:
+    """One rank's time as a multiple of its model's curve. It is exactly 1 until the rank clearly differs."""
+
+    __slots__ = ("_mean", "_samples", "_variance", "factor")
+
+    def __init__(self) -> None:
+        self.factor = 1.0
+        self._samples = 0
+        self._mean = self._variance = 0.0
+
+    def learn(self, ratio: float) -> None:
+        self._samples += 1
+        count = min(self._samples, PACE_MEMORY_SAMPLES)
+        surprise = max(-MAX_SURPRISE, min(math.log(ratio) - self._mean, MAX_SURPRISE))
+        self._mean += surprise / count
+        self._variance += (surprise * surprise - self._variance) / count
+        differs = count >= TRUSTED_SAMPLES and abs(self._mean) > SAME_PACE + 2 * math.sqrt(self._variance / count)
+        self.factor = math.exp(self._mean) if differs else 1.0
+
+
+class Stopwatch:
+    """Turns the first tokens of one rank into samples of work done against time taken.
+
+    An engine that batches answers several prompts at once, so first tokens that come close together are one sample.
+    """
+
+    __slots__ = ("_first_gap", "_new_tokens", "_pairs", "_seconds", "curve", "last_finish", "pace")
+
+    SAME_BATCH_SHARE = 0.1
+
+    def __init__(self, curve: Curve) -> None:
+        self.curve = curve
+        self.pace = Pace()
+        self.last_finish = -math.inf
+        self._new_tokens = self._pairs = self._seconds = self._first_gap = 0.0
+
+    def finished(self, new_tokens: float, pairs: float, sent: float, now: float) -> None:
+        gap = now - max(sent, self.last_finish)
+        if sent > self.last_finish or gap >= self.SAME_BATCH_SHARE * self._first_gap:
+            self.flush()
+            self._first_gap = gap
+        self._new_tokens += new_tokens
+        self._pairs += pairs
+        self._seconds += gap
+        self.last_finish = now
+
+    def flush(self) -> None:
+        if self._seconds > 0:
+            if self.curve.trusted:
+                self.pace.learn(self._seconds / self.curve.seconds(self._new_tokens, self._pairs))
+            self.curve.learn(self._new_tokens, self._pairs, self._seconds, self.pace.factor)
+        self._new_tokens = self._pairs = self._seconds = self._first_gap = 0.0
