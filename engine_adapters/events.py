@@ -1,0 +1,291 @@
+"""The KV-cache events of every vLLM and SGLang release, decoded into three kinds.
+
+An engine's hashes are opaque. Here they are all unsigned 64-bit integers, however they were sent.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from engine_adapters.profile import Engine, parse_version
+
+DEVICE, HOST, DISK = 0, 1, 2
+TIERS = {
+    **dict.fromkeys(("npu", "gpu", "xpu", "hbm", "device"), DEVICE),
+    **dict.fromkeys(("cpu", "cpu_pinned", "host", "memory"), HOST),
+    **dict.fromkeys(("disk", "ssd", "nvme", "dfs", "nof_ssd", "storage", "external"), DISK),
+}
+UNNAMED_ADAPTER = "\0unnamed"
+"""Stands for any adapter of a release whose events give only a number that is local to the server."""
+
+END_OF_REPLAY = (1 << 64) - 1
+_UNSIGNED = (1 << 64) - 1
+_PARTIAL_KINDS = frozenset(
+    {"sliding_window", "sliding_window_mla", "mamba", "chunked_local_attention"}
+    | {"encoder_only_attention", "cross_attention", "unknown"}
+)
+
+
+class Stored(Struct, gc=False):
+    hashes: list[int]
+    parent: int | None
+    tokens: Sequence[int]
+    """Empty where a copy in another tier is announced by hash alone."""
+    block_size: int
+    tier: int = DEVICE
+    adapter: str | None = None
+    salt: str | None = None
+    media: dict[int, bytes] | None = None
+    """By position in `hashes`: what else the block depends on, such as an image."""
+    group: int | None = None
+    whole_prefix: bool = True
+    """False for a group of layers that keeps only part of a prefix."""
+    token_hashes: bytes | None = None
+    """In place of `tokens`, from a sender that has hashed each block's tokens itself."""
+
+
+class Removed(Struct, gc=False):
+    hashes: list[int]
+    tier: int = DEVICE
+    group: int | None = None
+
+
+class Cleared(Struct, gc=False):
+    pass
+
+
+Event = Stored | Removed | Cleared
+
+
+class Batch(Struct, gc=False):
+    events: list[Event]
+    dp_rank: int | None = None
+    garbled: int = 0
+    """How many events, or whole payloads, could not be read."""
+
+
+class EventTraits(Struct, frozen=True):
+    """What a release's events tell."""
+
+    chained: bool = True
+    """Whether parents are given, without which the events are of no use."""
+    shows_salt: bool = True
+    names_adapter: bool = True
+    marks_adapter: bool = True
+
+    def visible(self, adapter: str | None, salt: str | None) -> tuple[str | None, str | None]:
+        """The adapter and salt under which a request's blocks will be announced."""
+        if adapter is not None and not self.names_adapter:
+            adapter = UNNAMED_ADAPTER if self.marks_adapter else None
+        return adapter, salt if self.shows_salt else None
+
+
+def event_traits(engine: Engine, version: str | None) -> EventTraits:
+    release = parse_version(version)
+    if engine == "sglang":
+        named = release >= (0, 5, 22)
+        return EventTraits(release >= (0, 5, 7), release >= (0, 5, 18), named, named)
+    if engine == "vllm":
+        return EventTraits(shows_salt=release >= (0, 17, 0), names_adapter=release >= (0, 14, 0))
+    return EventTraits()
+
+
+def enable_events_hint(engine: Engine) -> str:
+    if engine == "npu_worker":
+        return "start the worker with --kv-events-port"
+    return "start the engine with --kv-events-config and prefix caching on"
+
+
+def split_message(frames: Sequence[bytes]) -> tuple[int, bytes] | None:
+    """The sequence number and payload of a live or replayed message, whatever frames lead it."""
+    if len(frames) < 2 or len(frames[-2]) != 8:
+        return None
+    return int.from_bytes(frames[-2]), frames[-1]
+
+
+def unsigned_hash(value: object) -> int:
+    """Raises ValueError."""
+    if isinstance(value, int):
+        return value & _UNSIGNED
+    if isinstance(value, bytes):
+        return int.from_bytes(value[-8:])
+    if isinstance(value, str):
+        return int(value, 10 if len(value) <= 20 and value.removeprefix("-").isdigit() else 16) & _UNSIGNED
+    raise ValueError(f"a block hash cannot be a {type(value).__name__}")
+
+
+# The wire. Fields are in the order of the array form.
+
+
+class _Stored(Struct, tag="BlockStored", gc=False):
+    block_hashes: list[Any]
+    parent_block_hash: Any = None
+    token_ids: list[int | tuple[int, int]] = []
+    block_size: int = 0
+    lora_id: int | None = None
+    medium: str | None = None
+    lora_name: str | dict[str, Any] | None = None
+    extra_keys: list[list[Any] | None] | None = None
+    group_idx: int | None = None
+    kv_cache_spec_kind: str | None = None
+
+
+class _Removed(Struct, tag="BlockRemoved", gc=False):
+    block_hashes: list[Any]
+    medium: str | None = None
+    group_idx: int | None = None
+
+
+class _StoredMap(_Stored, tag="BlockStored", gc=False):
+    cache_salt: str | None = None
+    locality: str | None = None
+    ownership: Any = None
+
+
+class _RemovedMap(_Removed, tag="BlockRemoved", gc=False):
+    locality: str | None = None
+    ownership: Any = None
+
+
+class _ClearedMap(Struct, tag="AllBlocksCleared", gc=False):
+    pass
+
+
+class _StoredArray(_Stored, tag="BlockStored", array_like=True, gc=False):
+    cache_salt = locality = ownership = None
+
+
+class _RemovedArray(_Removed, tag="BlockRemoved", array_like=True, gc=False):
+    locality = ownership = None
+
+
+class _ClearedArray(Struct, tag="AllBlocksCleared", array_like=True, gc=False):
+    pass
+
+
+E = TypeVar("E")
+
+
+class _Batch(Struct, Generic[E], array_like=True):
+    ts: Any
+    events: list[E]
+    dp_rank: int | None = None
+
+
+_Map = _StoredMap | _RemovedMap | _ClearedMap
+_Array = _StoredArray | _RemovedArray | _ClearedArray
+_batch_decoders = (msgspec.msgpack.Decoder(_Batch[_Map]).decode, msgspec.msgpack.Decoder(_Batch[_Array]).decode)
+_KNOWN_TYPES = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
+_UNREADABLE = (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError)
+_tier_of_medium = {None: DEVICE, "": DEVICE, **TIERS, **{name.upper(): tier for name, tier in TIERS.items()}}
+
+
+def decode_batch(payload: bytes) -> Batch:
+    """Never raises. Events of unknown types, media or owners are left out; neighbouring removals are merged."""
+    for decode in _batch_decoders:
+        try:
+            wire = decode(payload)
+            return Batch(_translate(wire.events), wire.dp_rank)
+        except _UNREADABLE:
+            continue
+    try:
+        return _decode_one_by_one(payload)
+    except _UNREADABLE:
+        return Batch([], garbled=1)
+
+
+def _decode_one_by_one(payload: bytes) -> Batch:
+    _, *rest = msgspec.msgpack.decode(payload, type=list[Raw])
+    items, rank, *_ = [*map(msgspec.msgpack.decode, rest), None]
+    if isinstance(rank, list):
+        items, rank = rank, items
+    if not isinstance(items, list):
+        raise ValueError("no list of events")
+    batch = Batch([], rank if isinstance(rank, int) else None)
+    for item in items:
+        try:
+            is_map = isinstance(item, dict)
+            kind = item["type"] if is_map else item[0] if isinstance(item, list) else None
+            if kind in _KNOWN_TYPES or not isinstance(kind, str):
+                batch.events += _translate([msgspec.convert(item, _Map if is_map else _Array)])
+        except (*_UNREADABLE, LookupError):
+            batch.garbled += 1
+    return batch
+
+
+def _translate(wire: list[Any]) -> list[Event]:
+    events: list[Event] = []
+    # vLLM sends one event for each evicted block; while they are alike, `removing` gathers their hashes.
+    removing: list[Any] | None = None
+    medium = group = None
+    for item in wire:
+        if isinstance(item, _Removed):
+            if item.ownership is not None or (item.locality is not None and _tier(item) is None):  # type: ignore[attr-defined]
+                continue
+            if removing is not None and item.medium == medium and item.group_idx == group:
+                removing += item.block_hashes
+            elif (tier := _tier(item)) is not None:
+                removing, medium, group = item.block_hashes, item.medium, item.group_idx
+                events.append(Removed(removing, tier, group))
+            continue
+        removing = None
+        if not isinstance(item, _Stored):
+            events.append(Cleared())
+        elif (tier := _tier(item)) is not None:
+            events.append(_stored(item, tier))
+    for event in events:
+        if not isinstance(event, Cleared):
+            try:
+                struct.pack(f"{len(event.hashes)}Q", *event.hashes)
+            except struct.error:
+                event.hashes = list(map(unsigned_hash, event.hashes))
+    return events
+
+
+def _tier(item: Any) -> int | None:
+    tier = _tier_of_medium.get(item.medium)
+    if tier is None:
+        tier = TIERS.get(item.medium.lower())
+    foreign = item.ownership is not None or (tier == DEVICE and item.locality == "REMOTE")
+    return None if foreign else tier
+
+
+def _stored(item: Any, tier: int) -> Stored:
+    tokens, parent, adapter, salt = item.token_ids, item.parent_block_hash, item.lora_name, item.cache_salt
+    if tokens and not isinstance(tokens[0], int):
+        tokens = [pair[0] for pair in tokens]
+    if isinstance(adapter, dict):
+        adapter, salt = None, msgspec.convert(adapter.get("cache_salt"), str | None)
+    event = Stored(
+        item.block_hashes,
+        None if parent is None else unsigned_hash(parent),
+        tokens,
+        item.block_size,
+        tier,
+        adapter or (UNNAMED_ADAPTER if item.lora_id else None),
+        salt or None,
+        None,
+        item.group_idx,
+        item.kv_cache_spec_kind not in _PARTIAL_KINDS,
+    )
+    if item.extra_keys and any(item.extra_keys):
+        _read_extra_keys(event, item.extra_keys)
+    return event
+
+
+def _read_extra_keys(event: Stored, extra_keys: list[list[Any] | None]) -> None:
+    """Each block's keys are unlabelled and in this order: adapter, media, salt (first block only), embeddings."""
+    media = {}
+    for position, keys in enumerate(extra_keys[: len(event.hashes)]):
+        if keys and keys[0] == event.adapter:
+            keys = keys[1:]
+        if keys and position == 0 and event.parent is None:
+            texts = [index for index, key in enumerate(keys) if isinstance(key, str)]
+            if texts:
+                event.salt = keys.pop(texts[-1]) or None
+        if keys:
+            media[position] = msgspec.msgpack.encode(keys)
+    event.media = media or None
