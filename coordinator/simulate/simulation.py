@@ -1,0 +1,159 @@
+"""A fleet in virtual time: the production scheduler and index in front of the worker's batch scheduler."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from coordinator.conductor.index import Index
+from coordinator.config.schema import Scheduling
+from coordinator.fleet.view import EventSource, Instance, Rank, RankId
+from coordinator.scheduler.policies import Score
+from coordinator.scheduler.scheduler import Scheduler
+from coordinator.scheduler.types import Demand, Outcome, Placement, PromptKeys, Refusal
+from coordinator.simulate.clock import Clock
+from coordinator.simulate.engine import Engine, RankSpec, Report
+from coordinator.simulate.summary import Answer
+from coordinator.simulate.trace import Request
+from engine_adapters.events import Event
+
+MODEL = "model"
+PROGRESS_STEP = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Scenario:
+    ranks: Sequence[RankSpec]
+    block_tokens: int
+    scheduling: Scheduling = Scheduling()  # noqa: RUF009 (it is frozen)
+    round_trip_seconds: float = 0.004
+    streamed: bool = True
+    score: Score | None = None
+
+
+@dataclass(slots=True)
+class Job:
+    request: Request
+    placement: Placement | None = None
+    cached_tokens: int = 0
+    first_token_at: float = 0.0
+
+
+class Simulation:
+    def __init__(self, scenario: Scenario, progress: Callable[[int], None] | None = None) -> None:
+        """`progress` is told of each further batch of finished requests."""
+        self.clock = Clock()
+        self.index = Index()
+        self.scheduler = Scheduler(scenario.scheduling, self.index, scenario.score)
+        self.engines: dict[RankId, Engine] = {}
+        self.answers: dict[int, Answer] = {}
+        self.jobs: list[Job] = []
+        self._scenario = scenario
+        self._progress = progress
+        self._instances: list[Instance] = []
+        self._hop_seconds = scenario.round_trip_seconds / 2
+        self._poll_at: float | None = None
+        self.add_ranks(scenario.ranks)
+
+    def add_ranks(self, specs: Sequence[RankSpec]) -> None:
+        block_tokens = self._scenario.block_tokens
+        for spec in specs:
+            name = f"{spec.role}-{len(self._instances)}"
+            self.engines[name, 0] = Engine(spec, block_tokens, self.clock, partial(self._stepped, (name, 0)))
+            self._instances.append(
+                Instance(
+                    id=name,
+                    url=name,
+                    model=MODEL,
+                    ranks=(Rank(0, 0, EventSource(name)),),
+                    block_size=block_tokens,
+                    engine="npu_worker",
+                    role=spec.role,
+                    capacity_tokens=spec.cache_blocks * block_tokens,
+                )
+            )
+        self.index.set_fleet(self._instances)
+        self.scheduler.set_fleet(self._instances, self.clock.now)
+        self._poll()
+
+    def run(self, requests: Sequence[Request]) -> list[Answer]:
+        room = min(spec.cache_blocks for spec in self._scenario.ranks) * self._scenario.block_tokens
+        for request in requests:
+            if request.prompt_tokens < room:
+                self.clock.at(request.arrival_seconds + self._hop_seconds / 2, self._arrive, len(self.jobs))
+            self.jobs.append(Job(request))
+        self.clock.run()
+        return list(self.answers.values())
+
+    def _arrive(self, number: int) -> None:
+        request, block_tokens = self.jobs[number].request, self._scenario.block_tokens
+        hashes = array("Q", request.blocks[: request.prompt_tokens // block_tokens]).tobytes()
+        keys = PromptKeys("", block_tokens, request.prompt_tokens, hashes)
+        demand = Demand(
+            MODEL,
+            request.prompt_tokens,
+            (keys,),
+            streamed=self._scenario.streamed,
+            max_output_tokens=request.output_tokens,
+        )
+        if answer := self.scheduler.place(number, demand, self.clock.now):
+            self._send(number, answer)
+        self._poll()
+
+    def _send(self, number: int, answer: Placement | Refusal) -> None:
+        if isinstance(answer, Placement):
+            job = self.jobs[number]
+            job.placement = answer
+            output_tokens = 1 if answer.decode_rank else job.request.output_tokens
+            submit = self.engines[answer.rank].submit
+            self.clock.after(self._hop_seconds, submit, number, job.request, output_tokens, False)
+
+    def _poll(self, alarm: float | None = None) -> None:
+        if alarm is not None and alarm == self._poll_at:
+            self._poll_at = None
+        for number, answer in self.scheduler.poll(self.clock.now):
+            assert isinstance(number, int)
+            self._send(number, answer)
+        when = self.scheduler.next_poll()
+        if when is not None and (self._poll_at is None or when < self._poll_at):
+            self._poll_at = when
+            self.clock.at(when, self._poll, when)
+
+    def _stepped(self, rank: RankId, events: list[Event], news: list[Report]) -> None:
+        self.clock.after(self._hop_seconds, self._hear, rank, events, news)
+
+    def _hear(self, rank: RankId, events: list[Event], news: list[Report]) -> None:
+        now = self.clock.now
+        if events and self.index.apply(rank, events, now):
+            self.scheduler.blocks_stored(rank, now)
+        for number, cached_tokens, output_tokens, finished in news:
+            if number < 0:
+                continue
+            job = self.jobs[number]
+            assert job.placement is not None
+            decode_rank = job.placement.decode_rank
+            if rank == job.placement.rank and output_tokens == 1:
+                job.cached_tokens = cached_tokens
+                if self._scenario.streamed or decode_rank:
+                    self.scheduler.prefill_done(number, now)
+                if decode_rank:
+                    submit = self.engines[decode_rank].submit
+                    self.clock.after(self._hop_seconds, submit, number, job.request, job.request.output_tokens, True)
+                    continue
+            if output_tokens == 1:
+                job.first_token_at = now
+            if finished:
+                self._finish(number, output_tokens)
+        self._poll()
+
+    def _finish(self, number: int, output_tokens: int) -> None:
+        job, now = self.jobs[number], self.clock.now
+        self.scheduler.release(number, Outcome(True, job.cached_tokens, output_tokens), now)
+        self.answers[number] = Answer(
+            job.request.prompt_tokens,
+            job.cached_tokens,
+            job.first_token_at - job.request.arrival_seconds + self._hop_seconds / 2,
+            (now - job.first_token_at) / (output_tokens - 1) if output_tokens > 1 else None,
+        )
+        if self._progress and len(self.answers) % PROGRESS_STEP == 0:
+            self._progress(PROGRESS_STEP)
