@@ -1,0 +1,87 @@
+"""One blocking socket between two cache managers, on which every wait ends at a deadline."""
+
+import contextlib
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from engine_adapters.npu_worker.kv import frames
+from engine_adapters.npu_worker.kv.types import Mismatch, TransferError
+
+F = TypeVar("F", bound=frames.Frame)
+
+# Each system call takes this much at most: the kernel moves no more at once, and every buffer passed has a cost.
+_BATCH_BYTES = 1 << 20
+_BATCH_BUFFERS = 256
+
+
+class Connection:
+    """Methods raise OSError (TimeoutError included) and TransferError. Only `interrupt` is for other threads."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = sock
+        self.deadline = 0.0
+
+    def allow(self, seconds: float) -> None:
+        self.deadline = time.monotonic() + seconds
+
+    def seconds_left(self) -> float:
+        seconds = self.deadline - time.monotonic()
+        if seconds <= 0:
+            raise TimeoutError("timed out")
+        return seconds
+
+    def send(self, frame: frames.Frame) -> None:
+        self.write([memoryview(frames.encode(frame))])
+
+    def receive(self, kind: type[F], max_bytes: int = frames.MAX_FRAME_BYTES) -> F:
+        size = int.from_bytes(self.read(4))
+        if size > max_bytes:
+            raise TransferError(f"the peer sent a frame of {size} bytes; is it a KV transfer port?")
+        frame = frames.decode(self.read(size))
+        if isinstance(frame, kind):
+            return frame
+        if isinstance(frame, frames.Refused):
+            raise (Mismatch if frame.mismatch else TransferError)(frame.reason)
+        raise TransferError(f"the peer sent {type(frame).__name__} in place of {kind.__name__}")
+
+    def read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        self.read_into([memoryview(data)])
+        return data
+
+    def read_into(self, buffers: Iterable[memoryview]) -> None:
+        self._move(buffers, lambda batch: self._socket.recvmsg_into(batch)[0])
+
+    def write(self, buffers: Iterable[memoryview]) -> None:
+        self._move(buffers, self._socket.sendmsg)
+
+    def interrupt(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _move(self, buffers: Iterable[memoryview], call: Callable[[deque[memoryview]], int]) -> None:
+        source = filter(None, buffers)
+        batch: deque[memoryview] = deque()
+        batch_bytes = 0
+        while True:
+            while batch_bytes < _BATCH_BYTES and len(batch) < _BATCH_BUFFERS and (buffer := next(source, None)):
+                batch.append(buffer)
+                batch_bytes += len(buffer)
+            if not batch:
+                return
+            self._socket.settimeout(self.seconds_left())
+            moved = call(batch)
+            if not moved:
+                raise ConnectionError("the connection closed")
+            batch_bytes -= moved
+            while batch and moved >= len(batch[0]):
+                moved -= len(batch.popleft())
+            if moved:
+                batch[0] = batch[0][moved:]
