@@ -1,10 +1,13 @@
 """One blocking socket between two cache managers, on which every wait ends at a deadline."""
 
 import contextlib
+import math
 import socket
+import struct
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import TypeVar
 
 from engine_adapters.npu_worker.kv import frames
@@ -12,9 +15,7 @@ from engine_adapters.npu_worker.kv.types import Mismatch, TransferError
 
 F = TypeVar("F", bound=frames.Frame)
 
-# Each system call takes this much at most: the kernel moves no more at once, and every buffer passed has a cost.
-_BATCH_BYTES = 1 << 20
-_BATCH_BUFFERS = 256
+_BATCH_BUFFERS = 1024
 
 
 class Connection:
@@ -22,6 +23,8 @@ class Connection:
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # With the kernel keeping the time, one call moves a whole batch. Python's timeouts poll between small reads.
+        sock.settimeout(None)
         self._socket = sock
         self.deadline = 0.0
 
@@ -54,10 +57,12 @@ class Connection:
         return data
 
     def read_into(self, buffers: Iterable[memoryview]) -> None:
-        self._move(buffers, lambda batch: self._socket.recvmsg_into(batch)[0])
+        self._move(
+            buffers, socket.SO_RCVTIMEO, lambda batch: self._socket.recvmsg_into(batch, 0, socket.MSG_WAITALL)[0]
+        )
 
     def write(self, buffers: Iterable[memoryview]) -> None:
-        self._move(buffers, self._socket.sendmsg)
+        self._move(buffers, socket.SO_SNDTIMEO, self._socket.sendmsg)
 
     def interrupt(self) -> None:
         with contextlib.suppress(OSError):
@@ -66,22 +71,20 @@ class Connection:
     def close(self) -> None:
         self._socket.close()
 
-    def _move(self, buffers: Iterable[memoryview], call: Callable[[deque[memoryview]], int]) -> None:
+    def _move(self, buffers: Iterable[memoryview], timer: int, call: Callable[[deque[memoryview]], int]) -> None:
         source = filter(None, buffers)
-        batch: deque[memoryview] = deque()
-        batch_bytes = 0
-        while True:
-            while batch_bytes < _BATCH_BYTES and len(batch) < _BATCH_BUFFERS and (buffer := next(source, None)):
-                batch.append(buffer)
-                batch_bytes += len(buffer)
-            if not batch:
-                return
-            self._socket.settimeout(self.seconds_left())
-            moved = call(batch)
+        batch = deque(islice(source, _BATCH_BUFFERS))
+        while batch:
+            microseconds = math.ceil(self.seconds_left() * 1e6)
+            self._socket.setsockopt(socket.SOL_SOCKET, timer, struct.pack("ll", *divmod(microseconds, 1_000_000)))
+            try:
+                moved = call(batch)
+            except BlockingIOError:
+                raise TimeoutError("timed out") from None
             if not moved:
                 raise ConnectionError("the connection closed")
-            batch_bytes -= moved
             while batch and moved >= len(batch[0]):
                 moved -= len(batch.popleft())
             if moved:
                 batch[0] = batch[0][moved:]
+            batch.extend(islice(source, _BATCH_BUFFERS - len(batch)))
