@@ -30,6 +30,10 @@ def pack_ids(token_ids: TokenIds) -> bytes:
         raise ValueError("token ids must be integers from 0 to 2**32 - 1") from None
 
 
+def unpack_ids(packed_ids: bytes) -> list[int]:
+    return list(struct.Struct(f"<{len(packed_ids) // ID_BYTES}I").unpack(packed_ids))
+
+
 def packed_block_hashes(packed_ids: bytes | memoryview, block_size: int) -> bytes:
     """`block_hashes` for ids that `pack_ids` has packed."""
     if block_size < 1:

@@ -1,0 +1,106 @@
+"""Rendered text to a prompt, tokenizing only the pieces that the cache does not hold."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from weakref import ref
+
+from coordinator.tokenizer.backend import Backend
+from coordinator.tokenizer.cache import PieceCache
+from coordinator.tokenizer.hashing import pack_ids
+from coordinator.tokenizer.prompt import Piece, Prompt
+from coordinator.tokenizer.splitting import Splitter
+from engine_adapters.chat.rendered import CHARS_PER_TOKEN, Rendered, Segment
+
+PIECE_CHARS = 1024
+"""A piece ends at the first safe cut past this length, so texts that begin alike are cut alike."""
+LONGEST_PIECE_CHARS = 1 << 22
+"""The tokenizers library needs over 100 bytes a character, so the length of a longer piece is only estimated."""
+_ENCODED_AT_ONCE_CHARS = 1 << 15
+
+
+@dataclass(slots=True)
+class Plan:
+    """A prompt whose cached start has been found."""
+
+    rendered: Rendered
+    chain: list[Piece] = field(default_factory=list)
+    cached_chars: int = 0
+    new_chars: int = 0
+
+
+class IncrementalEncoder:
+    """Only a prompt's first segment is cached. Few prompts have a second one, and it is seldom long."""
+
+    def __init__(self, backend: Backend, splitter: Splitter, cache: PieceCache, piece_chars: int = PIECE_CHARS) -> None:
+        self.backend = backend
+        self.cache = cache
+        self._splitter = splitter
+        self._piece_chars = piece_chars
+        self._roots: dict[tuple[int, ...], Piece] = {}
+        """Chains start with the tokenizer's leading special tokens or with none: there are two roots at most."""
+
+    def plan(self, rendered: Rendered) -> Plan:
+        if not rendered.segments:
+            return Plan(rendered, new_chars=len(rendered.before))
+        before = tuple(rendered.before)
+        piece = self._roots.get(before) or self._roots.setdefault(before, Piece(pack_ids(before)))
+        chain, at = [piece], 0
+        text, literal = rendered.segments[0]
+        while not literal and at + self._piece_chars < len(text):
+            following = self._cached_after(piece, text, at)
+            if following is None:
+                break
+            chain.append(piece := following)
+            at += len(piece.key[1])
+        return Plan(rendered, chain, at, sum([len(segment.text) for segment in rendered.segments]) - at)
+
+    def finish(self, plan: Plan, remember: bool, pause: Callable[[], None]) -> Prompt:
+        """`pause` is called between stretches of work, and may raise to abandon it."""
+        rendered, chain = plan.rendered, plan.chain
+        if not rendered.segments:
+            return Prompt.from_ids(rendered.before).truncated(rendered.kept)
+
+        first, *others = rendered.segments
+        skipped_chars = self._extend(chain, first, plan.cached_chars, pause)
+        # The root is kept apart, and the last piece ends where the text does and not at a safe cut.
+        if remember and len(chain) > 2 and not first.literal:
+            self.cache.keep(chain[1:-1])
+        for segment in others:
+            skipped_chars += len(segment.text) if skipped_chars else self._extend(chain, segment, 0, pause)
+        if unknown_tokens := rendered.unknown_tokens + skipped_chars // CHARS_PER_TOKEN:
+            return Prompt(chain, unknown_tokens, self.cache.recount)
+        if rendered.after:
+            chain.append(Piece(pack_ids(rendered.after)))
+        return Prompt(chain, 0, self.cache.recount).truncated(rendered.kept)
+
+    def _cached_after(self, piece: Piece, text: str, at: int) -> Piece | None:
+        # Comparing with the piece that came next last time is cheaper than finding a cut and hashing the text.
+        guess = piece.successor() if piece.successor else None
+        if guess is not None and guess.charged_bytes:
+            end = at + len(guess.key[1])
+            if text[at:end] == guess.key[1] and self._splitter.cuts_at(text, end):
+                return guess
+        end = self._splitter.next_cut(text, at + self._piece_chars)
+        found = self.cache.get((piece.serial, text[at:end])) if end < len(text) else None
+        if found is not None:
+            piece.successor = ref(found)
+        return found
+
+    def _extend(self, chain: list[Piece], segment: Segment, at: int, pause: Callable[[], None]) -> int:
+        """Appends the pieces of the text from `at` on, and returns how many characters were left out."""
+        text, literal = segment
+        while at < len(text):
+            texts, stop = [], min(at + _ENCODED_AT_ONCE_CHARS, len(text))
+            while at < stop:
+                end = len(text) if literal else self._splitter.next_cut(text, at + self._piece_chars)
+                if end - at > LONGEST_PIECE_CHARS:
+                    break
+                texts.append(text[at:end])
+                at = end
+            if not texts:
+                return len(text) - at
+            for piece_text, ids in zip(texts, self.backend.encode(texts, literal), strict=True):
+                chain.append(Piece(ids, (chain[-1].serial, piece_text)))
+            if at < len(text):
+                pause()
+        return 0

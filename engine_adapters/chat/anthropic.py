@@ -1,0 +1,113 @@
+"""A /v1/messages request as the chat request that an engine turns it into."""
+
+import json
+from typing import Any
+
+from engine_adapters.chat.conversation import BILLING_HEADER
+from engine_adapters.chat.dialects import Dialect
+from engine_adapters.chat.errors import RenderError
+from engine_adapters.chat.tools import Json
+
+_IMAGE = {"type": "image_url"}
+"""Where an image is matters here, and not what it shows."""
+
+
+def messages_as_chat(body: Json, dialect: Dialect) -> Json:
+    if not isinstance(body.get("messages"), list):
+        raise RenderError('"messages" must be a list of at least one message')
+    vllm = dialect.family == "vllm"
+    messages = _system(body.get("system"), vllm)
+    for message in body["messages"]:
+        if message["role"] == "system":
+            messages += _system(message["content"], vllm)
+        elif isinstance(message["content"], str):
+            messages.append({"role": message["role"], "content": message["content"]})
+        else:
+            messages += _blocks(message["role"], message["content"], vllm)
+
+    tools = [tool for tool in body.get("tools") or () if "input_schema" in tool]
+    effort = (body.get("output_config") or {}).get("effort")
+    chat = {
+        "messages": messages,
+        "tools": [{"type": "function", "function": _function(tool)} for tool in tools],
+        "tool_choice": _tool_choice(body.get("tool_choice") or {}),
+        "chat_template_kwargs": body.get("chat_template_kwargs"),
+    }
+    thinking = (body.get("thinking") or {}).get("type")
+    if vllm:
+        return chat | {"reasoning_effort": "none" if thinking == "disabled" else effort}
+    # SGLang sets these after validation, so here the effort does not switch thinking on.
+    options: Json = {} if thinking is None else dict.fromkeys(("thinking", "enable_thinking"), thinking != "disabled")
+    if effort is not None:
+        options["reasoning_effort"] = "max" if effort == "xhigh" else effort
+    return chat | {"chat_template_kwargs": (chat["chat_template_kwargs"] or {}) | options}
+
+
+def _system(system: Any, vllm: bool) -> list[Json]:
+    if isinstance(system, str):
+        texts = [system] if (system if vllm else system.strip()) else []
+    else:
+        texts = [block["text"] for block in system or () if block.get("text")]
+        texts = [text for text in texts if not (vllm and text.startswith(BILLING_HEADER))]
+    return [{"role": "system", "content": ("" if vllm else "\n").join(texts)}] if texts else []
+
+
+def _blocks(role: str, blocks: list[Json], vllm: bool) -> list[Json]:
+    """Tool results become messages of their own: before all of the user's text in vLLM, in place in SGLang."""
+    messages: list[Json] = []
+    parts: list[Json] = []
+    calls: list[Json] = []
+    thoughts: list[str] = []
+    for block in blocks:
+        kind = block["type"]
+        if kind == "text" and (block["text"] or not vllm):
+            parts.append({"type": "text", "text": block["text"]})
+        elif kind == "image":
+            parts.append(_IMAGE)
+        elif kind == "thinking":
+            thoughts.append(block["thinking"])
+        elif kind == "tool_use":
+            function = {"name": block["name"], "arguments": json.dumps(block.get("input") or {})}
+            calls.append({"id": block.get("id"), "type": "function", "function": function})
+        elif kind == "tool_result":
+            if parts and not vllm:
+                messages.append({"role": role, "content": _content(parts)})
+                parts = []
+            messages += _tool_result(block, vllm)
+
+    if role == "user" and not parts:
+        return messages
+    message: Json = {"role": role, "content": _content(parts) if parts else None}
+    if calls:
+        message["tool_calls"] = calls
+    if thoughts:
+        message["reasoning_content"] = ("" if vllm else "\n").join(thoughts)
+    return [*messages, message]
+
+
+def _content(parts: list[Json]) -> Any:
+    return parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts
+
+
+def _tool_result(block: Json, vllm: bool) -> list[Json]:
+    message = {"role": "tool", "tool_call_id": block.get("tool_use_id") or "", "content": block.get("content") or ""}
+    if isinstance(message["content"], str):
+        return [message]
+    items = [item for item in message["content"] if item["type"] in ("text", "image")]
+    parts = [{"type": "text", "text": item["text"]} if item["type"] == "text" else _IMAGE for item in items]
+    if not vllm:
+        return [message | {"content": _content(parts)}]
+    message["content"] = "\n".join(part["text"] for part in parts if part is not _IMAGE)
+    images = [part for part in parts if part is _IMAGE]
+    return [message, {"role": "user", "content": images}] if images else [message]
+
+
+def _function(tool: Json) -> Json:
+    function = {"name": tool["name"], "description": tool.get("description"), "parameters": tool["input_schema"]}
+    return {key: value for key, value in (function | {"strict": tool.get("strict")}).items() if value is not None}
+
+
+def _tool_choice(choice: Json) -> Any:
+    if choice.get("type") == "tool":
+        return {"type": "function", "function": {"name": choice["name"]}}
+    return "none" if choice.get("type") == "none" else None

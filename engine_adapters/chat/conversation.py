@@ -1,0 +1,178 @@
+"""A chat request as an engine normalises it before rendering. The request itself is never changed."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from engine_adapters.chat.dialects import Dialect
+from engine_adapters.chat.errors import RenderError
+from engine_adapters.chat.options import chat_options
+from engine_adapters.chat.tools import Json, chat_tools
+
+MEDIA = "\ufdd0media\ufdd0"
+"""Stands for an image, a sound or a video in rendered text. U+FDD0 is a noncharacter, set aside for such uses."""
+BILLING_HEADER = "x-anthropic-billing-header"
+
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal", "thinking": "thinking"}
+
+
+@dataclass(frozen=True, slots=True)
+class Style:
+    """How a renderer wants its messages."""
+
+    separator: str
+    """Between the text parts of a message."""
+    tool_separator: str
+    keeps_parts: bool = False
+    keeps_bad_arguments: bool = False
+
+
+@dataclass(slots=True)
+class Chat:
+    messages: list[Json]
+    tools: list[Json] | None
+    options: Json
+    """The template's arguments."""
+    has_media: bool = False
+    prefill: str = ""
+    """The start of the reply, where the engine tokenizes it apart from the rest."""
+
+
+def read_chat(body: Json, dialect: Dialect, style: Style, defaults: Json, tools_follow_choice: bool) -> Chat:
+    sent = body.get("messages")
+    if not isinstance(sent, list) or not sent:
+        raise RenderError('"messages" must be a list of at least one message')
+    chat = Chat([], chat_tools(body, dialect, tools_follow_choice), chat_options(body, dialect, defaults))
+    chat.messages = [_message(message, dialect, style, chat) for message in sent]
+    if dialect.family == "sglang":
+        _reopen_final_assistant(chat, dialect, bool(body.get("continue_final_message")))
+    return chat
+
+
+def text_of(content: str | list[Json], separator: str) -> str:
+    return content if isinstance(content, str) else separator.join(part.get("text", "") for part in content)
+
+
+def is_media(part: Json | str) -> bool:
+    return _part_text(part) is MEDIA
+
+
+def merge_system(messages: list[Json], part_separator: str) -> list[Json]:
+    """All system and developer messages become one system message in front."""
+    roles = ("system", "developer")
+    texts = [text_of(message["content"], part_separator) for message in messages if message["role"] in roles]
+    others = [message for message in messages if message["role"] not in roles]
+    return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others] if texts else others
+
+
+def _message(sent: Json, dialect: Dialect, style: Style, chat: Chat) -> Json:
+    role, content = sent["role"], sent.get("content")
+    if not isinstance(role, str):
+        raise RenderError('a message\'s "role" must be a string')
+    if dialect.family == "sglang":
+        role = role.lower()
+    elif role == "assistant" and not content and sent.get("refusal"):
+        content = sent["refusal"]
+    if not isinstance(content, str) or style.keeps_parts or role == "system":
+        content = _content(content, role, dialect, style, chat)
+    message = {"role": role, "content": content}
+    if len(sent) == 2 and "content" in sent:
+        return message
+
+    if role == "assistant":
+        if sent.get("tool_calls"):
+            message["tool_calls"] = [_tool_call(call, dialect, style) for call in sent["tool_calls"]]
+        reasoning = sent.get("reasoning_content")
+        short = sent.get("reasoning") if dialect.reads_short_reasoning else None
+        if short is not None and (reasoning is None or dialect.family == "vllm"):
+            reasoning = short
+        if reasoning is not None:
+            if dialect.family == "vllm":
+                message["reasoning"] = reasoning
+            message["reasoning_content"] = reasoning
+    elif role == "tool" and "tool_call_id" in sent:
+        message["tool_call_id"] = sent["tool_call_id"]
+    if isinstance(sent.get("name"), str):
+        message["name"] = sent["name"]
+    return message
+
+
+def _content(content: Any, role: str, dialect: Dialect, style: Style, chat: Chat) -> str | list[Json]:
+    vllm = dialect.family == "vllm"
+    if not isinstance(content, list):
+        if not isinstance(content, str | None):
+            raise RenderError('a message\'s "content" must be a string, a list of parts or null')
+        if not vllm:
+            return content or ""
+        content = [] if content is None else [content]
+
+    texts = [text for part in content if (text := _part_text(part)) is not None]
+    if role == "system" and dialect.drops_billing_header:
+        texts = _without_billing_header(texts)
+    if MEDIA in texts:
+        chat.has_media = True
+        if vllm and not style.keeps_parts:
+            # vLLM puts a string's placeholders before its text.
+            texts.sort(key=lambda text: text != MEDIA)
+    if role == "tool":
+        return style.tool_separator.join(texts)
+    if style.keeps_parts:
+        return [{"type": "text", "text": text} for text in texts]
+    return style.separator.join(texts)
+
+
+def _part_text(part: Json | str) -> str | None:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type")
+    if kind == "tool_reference":
+        return None
+    if kind not in _TEXT_KEYS:
+        return MEDIA
+    text = part.get(_TEXT_KEYS[kind])
+    if not isinstance(text, str | None):
+        raise RenderError("the text of a content part must be a string")
+    return text
+
+
+def _without_billing_header(texts: list[str]) -> list[str]:
+    kept = []
+    for text in texts:
+        if not text.startswith(BILLING_HEADER):
+            kept.append(text)
+        elif rest := text.partition("\n")[2]:
+            kept.append(rest)
+    return kept
+
+
+def _tool_call(call: Json, dialect: Dialect, style: Style) -> Json:
+    name, arguments = call["function"]["name"], _arguments(call["function"].get("arguments"), dialect, style)
+    function = {"name": name, "arguments": arguments}
+    if dialect.family == "vllm":
+        return {"id": call.get("id"), "function": function, "type": "function"}
+    return {"id": call.get("id"), "index": call.get("index"), "type": "function", "function": function}
+
+
+def _arguments(sent: Any, dialect: Dialect, style: Style) -> Json:
+    try:
+        parsed = json.loads(sent) if sent and isinstance(sent, str) else sent or {}
+    except ValueError:
+        parsed = None
+    if isinstance(parsed, dict):
+        return parsed
+    if style.keeps_bad_arguments:
+        return {"arguments": sent}
+    if dialect.forgives_arguments:
+        return {}
+    raise RenderError("a tool call's arguments are not a JSON object")
+
+
+def _reopen_final_assistant(chat: Chat, dialect: Dialect, continuing: bool) -> None:
+    """SGLang either continues a final assistant message or takes it for the user's."""
+    final = chat.messages[-1]
+    if final["role"] != "assistant" or not isinstance(final["content"], str):
+        return
+    if continuing:
+        chat.prefill = chat.messages.pop()["content"]
+    elif not (dialect.keeps_reasoned_final and "reasoning_content" in final):
+        chat.messages[-1] = {"role": "user", "content": final["content"]}

@@ -1,0 +1,76 @@
+"""Requests whose ids show whether we and an engine agree, and how to ask the engine for its ids."""
+
+from engine_adapters.chat.conversation import is_media
+from engine_adapters.chat.dialects import Dialect, dialect_of
+from engine_adapters.chat.errors import RenderError, malformed_requests
+from engine_adapters.chat.routes import CHAT_ROUTES, as_chat, id_prompts, text_prompts, truncation
+from engine_adapters.chat.tools import Json
+from engine_adapters.profile import Route
+
+_TEXT = "High tide is at 06:40, 1234567 mm.\n\n\tdef naïve(x):  return x**2  # 潮汐表 🌊 Приливы"
+_CHAT_KEYS = (
+    "messages",
+    "tools",
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template_kwargs",
+    "reasoning_effort",
+    "response_format",
+)
+_OWN_CHAT_KEYS = {
+    "vllm": ("add_special_tokens", "chat_template", "documents"),
+    "sglang": ("tool_choice", "reasoning", "thinking"),
+}
+
+
+def probe_requests(model: str) -> list[tuple[Route, Json]]:
+    """In order, they test the tokenizer, the template, the joining of content parts, and the shape of tools."""
+    question = {"role": "user", "content": "When is high tide?"}
+    turns = [question, {"role": "assistant", "content": "At 06:40."}, {"role": "user", "content": _TEXT}]
+    parts = [{"type": "text", "text": "First part."}, {"type": "text", "text": "Second part."}]
+    schema = {"type": "object", "properties": {"harbour": {"type": "string"}}}
+    tool = {"type": "function", "function": {"name": "tides", "description": "Look up tides.", "parameters": schema}}
+    system = {"role": "system", "content": "Be brief."}
+    return [
+        ("completions", {"model": model, "prompt": _TEXT}),
+        ("chat", {"model": model, "messages": turns}),
+        ("chat", {"model": model, "messages": [{"role": "user", "content": parts}]}),
+        ("chat", {"model": model, "messages": [system, question], "tools": [tool]}),
+    ]
+
+
+def tokenize_body(route: Route, body: Json, dialect: str) -> Json | None:
+    """What to POST to /tokenize, whose reply has the ids under "tokens".
+
+    None for a batch, for ids, for a malformed body, and for whatever the engine would tokenize otherwise there.
+    """
+    try:
+        with malformed_requests():
+            asked = _question(route, body, dialect_of(dialect))
+    except RenderError:
+        return None
+    return asked if asked is None or body.get("model") is None else {"model": body["model"], **asked}
+
+
+def _question(route: Route, body: Json, dialect: Dialect) -> Json | None:
+    if id_prompts(route, body, dialect) is not None or truncation(body, dialect):
+        return None
+    if route not in CHAT_ROUTES:
+        text, *others = text_prompts(route, body)
+        special = dialect.family == "sglang" or body.get("add_special_tokens", True)
+        return None if others else {"prompt": text, "add_special_tokens": special}
+    chat = as_chat(route, body, dialect)
+    if not dialect.tokenizes_chat or not chat.get("messages") or _has_media(chat["messages"]):
+        return None
+    keys = (*_CHAT_KEYS, *_OWN_CHAT_KEYS[dialect.family])
+    asked = {key: chat[key] for key in keys if chat.get(key) not in (None, [])}
+    if dialect.family == "sglang":
+        # Its chat route ignores this field, but its /tokenize renders differently when it is there.
+        asked.pop("add_generation_prompt", None)
+    return asked
+
+
+def _has_media(messages: list[Json]) -> bool:
+    """Asking would make the engine fetch and process each image a second time."""
+    lists = (message["content"] for message in messages if isinstance(message.get("content"), list))
+    return any(is_media(part) for parts in lists for part in parts)

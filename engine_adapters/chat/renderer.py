@@ -1,0 +1,177 @@
+"""One model's way from a request to its ids, with no cache: what an engine does, and what the router predicts."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+from tokenizers import Tokenizer
+
+from engine_adapters.chat import deepseek_markup
+from engine_adapters.chat.architecture import native_format
+from engine_adapters.chat.conversation import MEDIA, Chat
+from engine_adapters.chat.deepseek_v4 import DeepSeekV4
+from engine_adapters.chat.deepseek_v32 import DeepSeekV32
+from engine_adapters.chat.dialects import WORKER_DIALECT, Dialect, dialect_of
+from engine_adapters.chat.errors import RenderError, malformed_requests
+from engine_adapters.chat.files import ModelFiles, load_files
+from engine_adapters.chat.rendered import Rendered, Segment, cut_at_media
+from engine_adapters.chat.routes import CHAT_ROUTES, as_chat, id_prompts, text_prompts, truncation
+from engine_adapters.chat.template import ContentFormat, Template
+from engine_adapters.chat.tools import Json
+from engine_adapters.profile import Route
+
+_GENERATE_MEDIA_KEYS = ("image_data", "video_data", "audio_data")
+
+
+class ChatFormat(Protocol):
+    def render(self, body: Json, dialect: Dialect, defaults: Json) -> tuple[Chat, list[Segment]]: ...
+
+
+class ChatRenderer:
+    """Safe to share between threads."""
+
+    def __init__(
+        self, files: ModelFiles, template: str | None, default_options: Json, content_format: ContentFormat
+    ) -> None:
+        self.config = files.config
+        self.tokenizer = Tokenizer.from_str(files.export.definition)
+        self._files = files
+        self._defaults = default_options
+        self._before, self._after = _added_ids(self.tokenizer)
+
+        sources = {"default": template} if template else files.export.templates
+        if not sources and files.processor_template:
+            sources = {"default": files.processor_template}
+        self._formats: dict[str, ChatFormat]
+        if native := native_format(files.config, has_template=bool(sources)):
+            encoder = DeepSeekV4(files.official_efforts) if native == "deepseek_v4" else DeepSeekV32()
+            self._formats = {"default": encoder}
+            self._framing = deepseek_markup.USER + deepseek_markup.ASSISTANT + deepseek_markup.EOS
+        else:
+            special = files.export.special_tokens
+            self._formats = {name: Template(source, special, content_format) for name, source in sources.items()}
+            self._framing = "".join(sources.values()) + str(special.get("eos_token", ""))
+
+    @classmethod
+    def load(
+        cls,
+        name_or_folder: str | Path,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Json | None = None,
+        content_format: ContentFormat = "auto",
+        trust_remote_code: bool = False,
+    ) -> Self:
+        """`chat_template` names a file. Blocks, and raises RenderError with the cause."""
+        try:
+            template = Path(chat_template).read_text(encoding="utf-8-sig") if chat_template else None
+        except (OSError, ValueError) as error:
+            raise RenderError(f"the chat template {chat_template} cannot be read: {error}") from None
+        files = load_files(str(name_or_folder), trust_remote_code)
+        return cls(files, template, chat_template_kwargs or {}, content_format)
+
+    @property
+    def definition(self) -> str:
+        """The tokenizer in the format of tokenizer.json."""
+        return self._files.export.definition
+
+    @cached_property
+    def markers(self) -> list[str]:
+        """The added tokens that frame a chat's turns."""
+        added = self.tokenizer.get_added_tokens_decoder().values()
+        return sorted(token.content for token in added if token.content.strip() and token.content in self._framing)
+
+    @cached_property
+    def eos_token_ids(self) -> frozenset[int]:
+        found: list[Any] = [self._special_id("eos_token")]
+        for config in (self.config, self._files.generation_config):
+            ids = config.get("eos_token_id")
+            found += ids if isinstance(ids, list) else [ids]
+        return frozenset(token for token in found if isinstance(token, int))
+
+    @cached_property
+    def literal_tokenizer(self) -> Tokenizer:
+        """The same vocabulary with no added tokens."""
+        literal = Tokenizer(self.tokenizer.model)
+        literal.normalizer = self.tokenizer.normalizer
+        literal.pre_tokenizer = self.tokenizer.pre_tokenizer
+        return literal
+
+    def render(self, route: Route, body: Json, dialect: str = WORKER_DIALECT) -> list[Rendered]:
+        """One entry for each prompt of the batch. Ids that the body carries are passed on unchecked."""
+        with malformed_requests():
+            rules = dialect_of(dialect)
+            kept = truncation(body, rules)
+            if (given := id_prompts(route, body, rules)) is not None:
+                return [Rendered(before=ids, kept=kept) for ids in given]
+            if route in CHAT_ROUTES:
+                return [self._chat(as_chat(route, body, rules), rules, kept)]
+            texts = text_prompts(route, body)
+            special = rules.family == "sglang" or bool(body.get("add_special_tokens", True))
+            has_media = route == "generate" and any(body.get(key) for key in _GENERATE_MEDIA_KEYS)
+            # Only the model knows its placeholder, so nothing of a raw prompt with an image is certain.
+            return [
+                self._framed([Segment(MEDIA + text if has_media else text)], special, has_media, kept) for text in texts
+            ]
+
+    def encode(self, route: Route, body: Json, dialect: str = WORKER_DIALECT) -> list[list[int]]:
+        """The ids of each prompt of the batch. A prompt with an image is refused."""
+        batch = self.render(route, body, dialect)
+        if any(rendered.unknown_tokens for rendered in batch):
+            raise RenderError("only text content is supported")
+        return [self.ids(rendered) for rendered in batch]
+
+    def encode_chat(self, body: Json, dialect: str = WORKER_DIALECT) -> list[int]:
+        return self.encode("chat", body, dialect)[0]
+
+    def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.ids(self._framed([Segment(text)], add_special_tokens, has_media=False, kept=None))
+
+    def ids(self, rendered: Rendered) -> list[int]:
+        with malformed_requests():
+            ids = list(rendered.before)
+            if not all(type(token) is int and token >= 0 for token in ids):
+                raise RenderError("token ids must be integers, and not negative")
+            for segment in rendered.segments:
+                ids += self.segment_ids(segment)
+            ids += rendered.after
+            return ids[rendered.kept] if rendered.kept else ids
+
+    def segment_ids(self, segment: Segment) -> list[int]:
+        tokenizer = self.literal_tokenizer if segment.literal else self.tokenizer
+        # Unlike `encode`, this releases the GIL and computes no offsets.
+        ids: list[int] = tokenizer.encode_batch_fast([segment.text], add_special_tokens=False)[0].ids
+        return ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=skip_special_tokens))
+
+    def _chat(self, body: Json, dialect: Dialect, kept: slice | None) -> Rendered:
+        vllm = dialect.family == "vllm"
+        if vllm and body.get("chat_template"):
+            raise RenderError("a chat template that comes with a request is not run")
+        chat_format = (self._formats.get("tool_use") if body.get("tools") else None) or self._formats.get("default")
+        if chat_format is None:
+            raise RenderError("the tokenizer has no chat template; set chat_template to the file that the engines use")
+        chat, segments = chat_format.render(body, dialect, self._defaults)
+        if chat.prefill:
+            segments.append(Segment(chat.prefill))
+        return self._framed(segments, vllm and bool(body.get("add_special_tokens")), chat.has_media, kept)
+
+    def _framed(self, segments: Sequence[Segment], special: bool, has_media: bool, kept: slice | None) -> Rendered:
+        known, unknown_tokens = cut_at_media(segments) if has_media else (segments, 0)
+        if unknown_tokens:
+            return Rendered(known, self._before if special else (), unknown_tokens=unknown_tokens)
+        return Rendered(known, self._before, self._after, kept=kept) if special else Rendered(known, kept=kept)
+
+    def _special_id(self, name: str) -> int | None:
+        token = self._files.export.special_tokens.get(name)
+        return self.tokenizer.token_to_id(token) if isinstance(token, str) else None
+
+
+def _added_ids(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """What `add_special_tokens` puts before and after any text."""
+    encoding = tokenizer.encode("a", add_special_tokens=True)
+    own = [at for at, added in enumerate(encoding.special_tokens_mask) if not added]
+    return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])

@@ -1,0 +1,56 @@
+"""Where each route's body keeps its prompt."""
+
+from typing import Any
+
+from engine_adapters.chat.anthropic import messages_as_chat
+from engine_adapters.chat.dialects import Dialect
+from engine_adapters.chat.errors import RenderError
+from engine_adapters.chat.responses import responses_as_chat
+from engine_adapters.chat.tools import Json
+from engine_adapters.profile import Route
+
+CHAT_ROUTES: frozenset[Route] = frozenset({"chat", "responses", "messages"})
+
+
+def as_chat(route: Route, body: Json, dialect: Dialect) -> Json:
+    if route == "responses":
+        return responses_as_chat(body, dialect)
+    return messages_as_chat(body, dialect) if route == "messages" else body
+
+
+def id_prompts(route: Route, body: Json, dialect: Dialect | None) -> list[list[Any]] | None:
+    """The batch of a body that carries ids, not yet checked. With no dialect, any engine's field counts."""
+    given = None
+    if route == "completions":
+        given = body.get("prompt")
+    elif route == "generate":
+        given = body.get("input_ids")
+    elif route == "chat":
+        if dialect is None or dialect.family == "sglang":
+            given = body.get("input_ids")
+        transfer = body.get("kv_transfer_params")
+        if given is None and isinstance(transfer, dict) and (dialect is None or dialect.reads_transfer_ids):
+            given = transfer.get("prompt_token_ids")
+    if not isinstance(given, list) or not given or isinstance(given[0], str):
+        return None
+    return given if isinstance(given[0], list) else [given]
+
+
+def text_prompts(route: Route, body: Json) -> list[str]:
+    if route not in ("completions", "generate"):
+        raise RenderError("this route has no prompt")
+    key = "prompt" if route == "completions" else "text"
+    given = body.get(key)
+    if isinstance(given, str):
+        return [given]
+    if not isinstance(given, list) or not given or not all(isinstance(text, str) for text in given):
+        raise RenderError(f'"{key}" must be a string, token ids, or a list of either')
+    return given
+
+
+def truncation(body: Json, dialect: Dialect | None) -> slice | None:
+    """The ids that vLLM keeps. A limit of -1 means the model's own, which a prompt that fits does not reach."""
+    limit = body.get("truncate_prompt_tokens")
+    if type(limit) is not int or limit < 1 or (dialect is not None and dialect.family != "vllm"):
+        return None
+    return slice(limit) if body.get("truncation_side") == "right" else slice(-limit, None)

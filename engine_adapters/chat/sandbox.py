@@ -1,0 +1,73 @@
+"""The Jinja sandbox that transformers gives chat templates, built without importing transformers."""
+
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class _GenerationTag(Extension):
+    """{% generation %} marks the assistant's text for training, and prints it unchanged."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # `message.role` is most of what templates do, and Jinja gets there by way of an exception.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
+def _public(name: object) -> None:
+    if str(name).startswith("_"):
+        raise SecurityError("a namespace cannot hold a name that starts with an underscore")
+
+
+class _Namespace(Namespace):
+    """Jinja looks up methods such as `__html__` on instances, so a template may not plant them."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        _public(name)
+        super().__setitem__(name, value)
+
+
+def _namespace(*args: Any, **kwargs: Any) -> Namespace:
+    values = dict(*args, **kwargs)
+    for name in values:
+        _public(name)
+    return _Namespace(values)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def template_sandbox() -> ImmutableSandboxedEnvironment:
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"])
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals.update(
+        namespace=_namespace,
+        raise_exception=_raise_exception,
+        strftime_now=lambda pattern: datetime.now().strftime(pattern),
+    )
+    return sandbox

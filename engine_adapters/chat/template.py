@@ -1,0 +1,82 @@
+"""Chats of a model that has a Jinja template."""
+
+from typing import Literal
+
+from jinja2 import TemplateSyntaxError
+
+from engine_adapters.chat.content_format import sglang_keeps_parts, vllm_keeps_parts
+from engine_adapters.chat.conversation import Chat, Style, merge_system, read_chat
+from engine_adapters.chat.dialects import Dialect
+from engine_adapters.chat.errors import RenderError
+from engine_adapters.chat.rendered import Segment
+from engine_adapters.chat.sandbox import template_sandbox
+from engine_adapters.chat.tools import Json
+
+ContentFormat = Literal["auto", "string", "openai"]
+
+_CUT = "\ufdd0cut\ufdd0"
+
+
+class Template:
+    def __init__(self, source: str, special_tokens: Json, content_format: ContentFormat) -> None:
+        sandbox = template_sandbox()
+        try:
+            tree = sandbox.parse(source)
+            self._compiled = sandbox.from_string(source)
+        except TemplateSyntaxError as error:
+            raise RenderError(f"the chat template, line {error.lineno}: {error.message}") from None
+        self._special_tokens = special_tokens
+        self._knows_developer = '"developer"' in source or "'developer'" in source
+        vllm_parts = vllm_keeps_parts(tree) if content_format == "auto" else content_format == "openai"
+        self._styles = {
+            "vllm": Style("\n", "\n", keeps_parts=vllm_parts),
+            "sglang": Style(" ", " ", keeps_parts=sglang_keeps_parts(source, tree)),
+        }
+
+    def render(self, body: Json, dialect: Dialect, defaults: Json) -> tuple[Chat, list[Segment]]:
+        sglang = dialect.family == "sglang"
+        chat = read_chat(body, dialect, self._styles[dialect.family], defaults, tools_follow_choice=sglang)
+        if dialect.folds_developer and not self._knows_developer:
+            chat.messages = _without_developer(chat.messages)
+        for message in chat.messages:
+            if "reasoning_content" in message:
+                message["thinking"] = message["reasoning_content"]
+        if chat.options.get("continue_final_message"):
+            return chat, [Segment(self._continued(chat))]
+        if not (sglang and chat.tools):
+            return chat, [Segment(self._text(chat, chat.tools))]
+
+        bare = [tool["function"] for tool in chat.tools]
+        first, second = (bare, chat.tools) if dialect.tool_shape == "bare" else (chat.tools, bare)
+        try:
+            return chat, [Segment(self._text(chat, first))]
+        except RenderError:
+            return chat, [Segment(self._text(chat, second))]
+
+    def _text(self, chat: Chat, tools: list[Json] | None) -> str:
+        variables = {**self._special_tokens, "documents": None, "tools": tools, **chat.options}
+        variables["messages"] = chat.messages
+        variables.pop("continue_final_message", None)
+        try:
+            return self._compiled.render(variables)
+        except Exception as error:
+            raise RenderError(f"the chat template refused the messages ({type(error).__name__})") from None
+
+    def _continued(self, chat: Chat) -> str:
+        """The text up to the end of the final message. A space after the mark shows whether the template trims."""
+        final = chat.messages[-1]
+        holder, key = (final, "content") if isinstance(final["content"], str) else (final["content"][-1], "text")
+        holder[key] += f"{_CUT} "
+        text, found, rest = self._text(chat, chat.tools).rpartition(_CUT)
+        if not found:
+            raise RenderError("the chat template drops the message that is to be continued")
+        return text if rest.startswith(" ") else text.rstrip()
+
+
+def _without_developer(messages: list[Json]) -> list[Json]:
+    roles = [message["role"] for message in messages]
+    if "developer" not in roles:
+        return messages
+    if {"system", "developer"}.isdisjoint(roles[1:]):
+        return [messages[0] | {"role": "system"}, *messages[1:]]
+    return merge_system(messages, "\n")
