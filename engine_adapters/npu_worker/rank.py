@@ -18,6 +18,8 @@ class RankInfo(Struct, frozen=True):
     max_model_len: int
     dtype: str
     publishes_events: bool = True
+    vocab_size: int | None = None
+    """None: the tokenizer's."""
 
 
 class RankStats(Struct, frozen=True):

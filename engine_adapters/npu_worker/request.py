@@ -60,6 +60,17 @@ class Output(Struct):
     text: str = ""
     stop_reason: str | int | None = None
 
+    def extend(self, later: "Output") -> None:
+        self.token_ids += later.token_ids
+        self.text += later.text
+        self.cached_tokens = later.cached_tokens or self.cached_tokens
+        if later.logprobs:
+            self.logprobs = self.logprobs or []
+            self.logprobs += later.logprobs
+        if later.finish_reason is not None:
+            self.finish_reason, self.stop_reason, self.error = later.finish_reason, later.stop_reason, later.error
+            self.kv_transfer_params = later.kv_transfer_params
+
 
 class Quotas(Struct, frozen=True):
     blocks: int

@@ -11,6 +11,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     model: str
     """A folder or a hub name."""
     tokenizer: str | None = None
+    chat_template: str | None = None
     backend: Literal["torch", "mindie", "timed"] = "torch"
     device: str = "auto"
     dtype: str = "auto"
@@ -27,9 +28,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     cost: CostModel = CostModel()
     speed: float = 1.0
     handoff: Literal["pull", "push"] = "pull"
-    kv_transport: str = "tcp"
-    kv_host: str = "127.0.0.1"
-    kv_port: int = 0
-    kv_secret: str | None = None
+    kv_transfer_config: str | None = None
+    """JSON. A `mixed` worker takes part in hand-offs only if this is given."""
     kv_lease_seconds: float = 30.0
     mindie_config: str | None = None
+    threads: int | None = None

@@ -103,7 +103,7 @@ class BatchScheduler:
                 self.running.append(sequence)
                 budget -= self._prefill(batch, sequence, budget, first=True)
         batch.copies = self.blocks.take_copies()
-        return batch
+        return batch if batch or self.preemptions == preemptions else self.schedule()
 
     def complete(self, batch: Batch, tokens: Iterable[int]) -> list[Sequence]:
         """Takes a token for each of `batch.sampled()`. Returns those of them that were not aborted meanwhile."""

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from engine_adapters.npu_worker.core.events import DEVICE, HOST, BlockRemoved, BlockStored, Event
+from engine_adapters.npu_worker.core.events import DEVICE, HOST, AllBlocksCleared, BlockRemoved, BlockStored, Event
 from engine_adapters.npu_worker.core.pool import BlockPool
 from engine_adapters.npu_worker.core.sequence import Sequence
 
@@ -93,6 +93,15 @@ class BlockManager:
         self.device.release(sequence.blocks)
         self.host.release(sequence.swapped_blocks)
         sequence.blocks, sequence.swapped_blocks = [], []
+
+    def clear(self) -> bool:
+        """Empties the prefix cache, unless any block is held."""
+        if self.device.free_blocks < self.device.num_blocks or self.host.free_blocks < self.host.num_blocks:
+            return False
+        self.device, self.host = BlockPool(self.device.num_blocks), BlockPool(self.host.num_blocks)
+        self._host_events.clear()
+        self._events.append(AllBlocksCleared())
+        return True
 
     def swap_out(self, sequence: Sequence) -> bool:
         """Moves what it has computed to host memory, held until it is admitted again. False if there is no room."""

@@ -1,0 +1,3 @@
+from engine_adapters.npu_worker.cli import main
+
+main()

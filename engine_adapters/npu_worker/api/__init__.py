@@ -1,0 +1,1 @@
+"""The worker's HTTP API, as a plain ASGI application: it sends a message for every token."""
