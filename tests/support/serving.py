@@ -1,0 +1,155 @@
+"""Runs `kv-coordinator serve` as its users do, and looks at it only through its ports and its log."""
+
+import signal
+import tempfile
+from pathlib import Path
+
+import httpx
+import psutil
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from coordinator.launch import Server, free_ports
+from tests.support.client import Call
+from tests.support.waiting import eventually
+
+QUICK_HEALTH = {"interval_seconds": 0.2, "breaker_seconds": 0.5}
+
+
+def model_of(*engines, **settings):
+    """An entry of `models` with these stand-ins as its instances."""
+    first = engines[0]
+    return {"name": first.model, "tokenizer": first.tokenizer, "instances": [e.config() for e in engines]} | settings
+
+
+def _merged(base, changes):
+    nested = {name: base[name] | value for name, value in changes.items() if isinstance(base.get(name), dict)}
+    return base | changes | nested
+
+
+class Coordinator:
+    """Keywords are the sections of the config file; `flags` replaces the file. `tls` is a client's SSLContext."""
+
+    def __init__(self, *, flags=None, tls=None, **config):
+        port, admin_port = free_ports(), free_ports()
+        base = {"listen": {"port": port}, "admin": {"port": admin_port}, "health": QUICK_HEALTH}
+        self._config = _merged(base, config)
+        self._folder = tempfile.TemporaryDirectory()
+        self.config_file = Path(self._folder.name) / "fleet.yaml"
+        self.config_file.write_text(yaml.safe_dump(self._config))
+        self.url, self.admin_url = (
+            f"{'https' if 'tls' in section else 'http'}://127.0.0.1:{section['port']}"
+            for section in (self._config["listen"], self._config["admin"])
+        )
+        self._tls = tls
+        key = self._config["admin"].get("api_key")
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        self.admin = httpx.Client(
+            base_url=self.admin_url, headers=headers, verify=tls or False, timeout=60, trust_env=False
+        )
+        arguments = [*flags, "--port", port, "--admin-port", admin_port] if flags else ["--config", self.config_file]
+        self.server = Server.module("coordinator", "serve", *arguments)
+
+    def __enter__(self):
+        try:
+            eventually(lambda: self.probe("/livez") == 200 or self.server.process.poll() is not None, 120, 0.1)
+            assert self.server.process.poll() is None, self.log()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, failure=None, *_):
+        if failure:
+            print(self.log()[-8000:])
+        self.admin.close()
+        self.server.stop()
+        self._folder.cleanup()
+
+    def reload(self, **changes):
+        """Sends SIGHUP with the config that it was started with, and these changes."""
+        draft = self.config_file.with_suffix(".new")
+        draft.write_text(yaml.safe_dump(_merged(self._config, changes)))
+        draft.replace(self.config_file)
+        self.server.process.send_signal(signal.SIGHUP)
+
+    def wait_serving(self, *engines):
+        """Until all are in service, their prompts are tokenized and their events are being followed."""
+
+        def serving(engine):
+            assert self.state(engine) == "serving", self.log()[-3000:]
+            if engine.role == "decode":
+                return True
+            reply = self.admin.post("/explain", json={"model": engine.model, "prompt": "Hello"})
+            assert reply.status_code == 200, reply.text
+            assert reply.json()["reason"] not in ("no_tokens", "no_conductor"), reply.text
+            in_reserve = engine.role == "mixed" and any(other.half for other in engines)
+            return in_reserve or engine.id in [candidate["instance"] for candidate in reply.json()["candidates"]]
+
+        eventually(lambda: self.probe("/readyz") == 200, 120)
+        for engine in engines:
+            eventually(lambda engine=engine: serving(engine), 60)
+            if engine.role != "decode":
+                engine.wait_subscribed()
+        return self
+
+    def probe(self, path):
+        try:
+            return self.admin.get(path).status_code
+        except httpx.TransportError:
+            return None
+
+    def open(self, path, body, headers=None, method="POST"):
+        return Call(self.url, path, body, headers, method=method, tls=self._tls)
+
+    def post(self, path, body, headers=None):
+        return self.open(path, body, headers).finish()
+
+    def explain(self, body, token_ids=False):
+        reply = self.admin.post("/explain", json=body, params={"token_ids": "true"} if token_ids else None)
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    def hits(self, body):
+        """By (instance, rank), the cached tokens that /explain gives, where there are any."""
+        candidates = self.explain(body)["candidates"]
+        return {(c["instance"], c["dp_rank"]): c["cached_tokens"] for c in candidates if c["cached_tokens"]}
+
+    def wait_hits(self, body, expected):
+        def matches():
+            assert self.hits(body) == expected
+            return True
+
+        eventually(matches)
+
+    def in_flight(self, engine):
+        """The ledger's count for all of this engine's ranks."""
+        return self.metric("rank_in_flight", instance=engine.id)
+
+    def state(self, engine):
+        """As in GET /instances; None if it is not listed."""
+        listed = self.admin.get("/instances").json()["instances"]
+        return next((instance["state"] for instance in listed if instance["id"] == engine.id), None)
+
+    def samples(self, name, **labels):
+        families = text_string_to_metric_families(self.admin.get("/metrics").text)
+        named = [sample for family in families for sample in family.samples if sample.name == f"kv_coordinator_{name}"]
+        return [sample for sample in named if labels.items() <= sample.labels.items()]
+
+    def metric(self, name, **labels):
+        """The sum of the samples of kv_coordinator_NAME that have these labels."""
+        return sum(sample.value for sample in self.samples(name, **labels))
+
+    def log(self):
+        return self.server.output()
+
+    def children(self, module=""):
+        """The processes that `serve` has started, or those that run this module."""
+        found = []
+        for child in psutil.Process(self.server.process.pid).children(recursive=True):
+            try:
+                if module in " ".join(child.cmdline()):
+                    found.append(child)
+            except psutil.Error:
+                continue
+        return found
