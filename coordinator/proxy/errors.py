@@ -1,0 +1,55 @@
+"""Errors that we raise ourselves, in the shape of the API that was called."""
+
+import json
+import math
+from typing import Any
+
+from coordinator.proxy import sse
+
+_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, code: str, message: str, retry_after_seconds: float | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.retry_after_seconds = retry_after_seconds
+
+    def document(self, path: str) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        if path.startswith("/v1/messages"):
+            return {"type": "error", "error": {"type": kind, "message": self.message}}
+        return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
+
+    def body(self, path: str) -> bytes:
+        return json.dumps(self.document(path)).encode()
+
+    def headers(self) -> bytes:
+        headers = b"content-type: application/json\r\n"
+        if self.status == 401:
+            headers += b"www-authenticate: Bearer\r\n"
+        if self.retry_after_seconds is not None:
+            headers += b"retry-after: %d\r\n" % max(1, math.ceil(self.retry_after_seconds))
+        return headers
+
+    def last_events(self, path: str) -> bytes:
+        """Ends a stream that has already begun."""
+        document = self.document(path)
+        if path.startswith("/v1/messages"):
+            return sse.named_event(document)
+        if path.startswith("/v1/responses"):
+            # The API's own error event is flat, but its clients raise only for one with an "error" key.
+            return sse.named_event(document["error"] | {"type": "error"} | document)
+        return sse.data_event(document) + sse.DONE
+
+
+def no_instance(model: str | None) -> ApiError:
+    which = f" for model {model!r}" if model else ""
+    return ApiError(503, "no_instance", f"no instance{which} can take this request", retry_after_seconds=1)

@@ -1,0 +1,115 @@
+"""One client request and the writing of its reply."""
+
+import asyncio
+import secrets
+import time
+from http import HTTPStatus
+from typing import Protocol
+
+from coordinator.config.schema import ClientKey
+from coordinator.proxy.errors import ApiError
+
+_STATUS_LINES = {int(status): f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+_MAX_REQUEST_ID_BYTES = 128
+
+
+class Pausable(Protocol):
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+
+class Exchange:
+    def __init__(
+        self,
+        transport: asyncio.Transport,
+        method: bytes = b"",
+        target: bytes = b"",
+        headers: list[tuple[bytes, bytes]] | None = None,
+        *,
+        keep_alive: bool = False,
+        chunked: bool = True,
+    ) -> None:
+        self.method = method
+        self.target = target
+        self.path = target.partition(b"?")[0].decode("latin-1")
+        self.headers = headers or []
+        """With lower-case names."""
+        self.header = dict(self.headers).get
+        self.body = b""
+        self.key: ClientKey | None = None
+        self.keep_alive = keep_alive
+        self.received_at = time.monotonic()
+        self.request_id = _request_id(self.header(b"x-request-id", b""))
+        self.status: int | None = None
+        """Set once the reply has begun."""
+        self.is_event_stream = False
+        self.source: Pausable | None = None
+        """What to hold back while the client is not reading."""
+        self.blocked = False
+        self.task: asyncio.Task[None] | None = None
+        self.interruption: ApiError | None = None
+        self._transport = transport
+        self._chunked = chunked
+
+    def respond(self, status: int, headers: bytes, body: bytes) -> None:
+        head = self._head(status, b"%bcontent-length: %d\r\n" % (headers, len(body)))
+        self._send(head if self.method == b"HEAD" else head + body)
+
+    def start(self, status: int, headers: bytes, is_event_stream: bool) -> None:
+        """Begins a reply of unknown length."""
+        self.is_event_stream = is_event_stream
+        if self._chunked:
+            headers += b"transfer-encoding: chunked\r\n"
+        else:
+            self.keep_alive = False
+        self._send(self._head(status, headers))
+
+    def write(self, data: bytes) -> None:
+        """`data` must not be empty. This is the per-token path."""
+        if not self._transport.is_closing():
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+
+    def end(self, last: bytes = b"") -> None:
+        self._send(self._framed(last) + (b"0\r\n\r\n" if self._chunked else b""))
+
+    def fail(self, error: ApiError, headers: bytes = b"") -> None:
+        """Tells the client in the best way that is still possible."""
+        if self.status is None:
+            self.respond(error.status, error.headers() + headers, error.body(self.path))
+        elif self.is_event_stream:
+            self.end(error.last_events(self.path))
+        else:
+            self._transport.abort()
+
+    def interrupt(self, error: ApiError) -> None:
+        """Stops the work on this request from outside, and gives the client `error`."""
+        self.interruption = error
+        if self.task is not None:
+            self.task.cancel()
+
+    def set_blocked(self, blocked: bool) -> None:
+        self.blocked = blocked
+        if self.source is not None:
+            (self.source.pause if blocked else self.source.resume)()
+
+    def _head(self, status: int, headers: bytes) -> bytes:
+        self.status = status
+        line = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
+        connection = b"connection: close\r\n" if not self.keep_alive else b""
+        if self.keep_alive and not self._chunked:
+            connection = b"connection: keep-alive\r\n"
+        return b"%b%bx-request-id: %b\r\n%b\r\n" % (line, headers, self.request_id.encode(), connection)
+
+    def _framed(self, data: bytes) -> bytes:
+        return b"%x\r\n%b\r\n" % (len(data), data) if data and self._chunked else data
+
+    def _send(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+
+def _request_id(given: bytes) -> str:
+    if 0 < len(given) <= _MAX_REQUEST_ID_BYTES and given.isascii() and (text := given.decode()).isprintable():
+        return text
+    return secrets.token_hex(16)

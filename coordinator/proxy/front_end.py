@@ -1,0 +1,170 @@
+"""The front-end process: it obeys its supervisor, listens on the inference port, and drains when told to stop."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import socket
+import ssl
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from coordinator import control
+from coordinator.channel import Channel
+from coordinator.config.schema import Listen, Logging, Tls
+from coordinator.logs import configure_logging
+from coordinator.proxy.app import App
+from coordinator.proxy.errors import ApiError
+from coordinator.proxy.explain import explain, tokenize
+from coordinator.proxy.server import HttpServer
+from coordinator.proxy.shared import Shared
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.25
+BACKLOG = 4096
+FLUSH_SECONDS = 1.0
+
+
+class FrontEnd:
+    def __init__(self) -> None:
+        self._shared = Shared()
+        self._app = App(self._shared)
+        self._http = HttpServer(Listen(), self._app.handle, self._app.screen, self._app.refused)
+        self._stop = asyncio.Event()
+        self._supervisor = Channel(control.to_front_end, self._obey, self._stop.set)
+        self._listener: asyncio.Server | None = None
+        self._tls: ssl.SSLContext | None = None
+        self._logging: Logging | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._pulse_is_due = False
+        self._shared.engines.on_failure = self._pulse_soon
+
+    async def run(self, control_socket: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._stop.set)
+        await loop.create_connection(lambda: self._supervisor, sock=control_socket)
+        # Each full collection would walk everything that was imported, while every stream waits.
+        gc.freeze()
+        gc.set_threshold(20_000)
+        self._tick()
+        await self._stop.wait()
+        await self._drain()
+        self._shared.placer.conductors.close()
+        self._app.close()
+        self._supervisor.close()
+
+    def _obey(self, message: Any) -> None:
+        send, shared = self._supervisor.send, self._shared
+        match message:
+            case control.Configure():
+                self._configure(message)
+            case control.GetMetrics():
+                send(control.Metrics(message.id, shared.metrics.families()))
+            case control.GetRequests():
+                send(
+                    control.Requests(
+                        message.id, shared.journal.find(message.request_id, message.open_only, message.limit)
+                    )
+                )
+            case control.CancelRequest():
+                send(control.Requests(message.id, shared.journal.cancel(message.request_id)))
+            case control.ExplainRequest():
+                self._spawn(self._explain(message))
+            case control.Tokenize():
+                self._spawn(self._tokenize(message))
+
+    def _configure(self, message: control.Configure) -> None:
+        config = message.config
+        is_first = self._logging is None
+        if config.logging != self._logging:
+            self._logging = config.logging
+            configure_logging(f"front-end-{message.index}", config.logging)
+        self._shared.configure(message)
+        self._app.configure(config.telemetry)
+        self._http.limits = config.listen
+        if is_first:
+            self._spawn(self._listen(config.listen))
+        elif self._tls is not None and config.listen.tls is not None:
+            self._renew_certificate(self._tls, config.listen.tls)
+
+    async def _listen(self, listen: Listen) -> None:
+        try:
+            self._tls = _tls_context(listen.tls) if listen.tls else None
+            self._listener = await asyncio.get_running_loop().create_server(
+                self._http.protocol,
+                listen.host,
+                listen.port,
+                backlog=BACKLOG,
+                reuse_port=listen.processes > 1,
+                ssl=self._tls,
+                ssl_handshake_timeout=listen.upload_timeout_seconds if self._tls else None,
+            )
+        except OSError as error:
+            self._supervisor.send(control.Listening(f"cannot listen on {listen.host}:{listen.port}: {error}"))
+            self._stop.set()
+        else:
+            self._supervisor.send(control.Listening())
+
+    @staticmethod
+    def _renew_certificate(live: ssl.SSLContext, tls: Tls) -> None:
+        try:
+            _tls_context(tls)  # A half-written pair must not reach the live context.
+            live.load_cert_chain(tls.cert_file, tls.key_file)
+        except OSError as error:
+            log.warning("keeping the old certificate: %s", error)
+
+    async def _explain(self, request: control.ExplainRequest) -> None:
+        try:
+            reply = control.ExplainReply(request.id, 200, await explain(self._shared, request))
+        except ApiError as error:
+            reply = control.ExplainReply(request.id, error.status, error.document("/explain"))
+        self._supervisor.send(reply)
+
+    async def _tokenize(self, request: control.Tokenize) -> None:
+        self._supervisor.send(await tokenize(self._shared, request))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _tick(self) -> None:
+        asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
+        now = time.monotonic()
+        self._http.sweep(now)
+        self._shared.callbacks.server.sweep(now)
+        self._shared.engines.sweep(now)
+        self._pulse()
+
+    def _pulse_soon(self) -> None:
+        if not self._pulse_is_due:
+            self._pulse_is_due = True
+            asyncio.get_running_loop().call_later(0.01, self._pulse)
+
+    def _pulse(self) -> None:
+        self._pulse_is_due = False
+        self._supervisor.send(control.Pulse(self._shared.engines.take_activity(self._shared.placer.open_ranks())))
+
+    async def _drain(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
+        self._http.drain()
+        await self._connections_closed(self._shared.config.listen.shutdown_grace_seconds)
+        for connection in list(self._http.connections):
+            connection.interrupt(ApiError(503, "shutting_down", "the coordinator is shutting down", 1))
+        await self._connections_closed(FLUSH_SECONDS)
+
+    async def _connections_closed(self, timeout_seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_seconds):
+                while self._http.connections:
+                    await asyncio.sleep(0.02)
+
+
+def _tls_context(tls: Tls) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tls.cert_file, tls.key_file)
+    return context

@@ -1,0 +1,113 @@
+"""Carries a streamed reply to the client, and keeps what is needed to continue it if it breaks."""
+
+import zlib
+from collections.abc import Callable
+
+from coordinator.proxy import sse
+from coordinator.proxy.exchange import Exchange
+from coordinator.proxy.reply import LegFailure, Reply
+from engine_adapters import reply_fields
+from engine_adapters.reply_fields import ERROR_HINT, RECOMPUTED_HINT
+
+PIECES_PER_PACK = 128
+TAIL_PIECES = 4
+"""Usage is in one of a stream's last few events."""
+MAX_PACKED_BYTES = 8 << 20
+
+
+class Relay:
+    def __init__(
+        self, exchange: Exchange, reply: Reply, keep: bool, translate: Callable[[bytes], bytes] | None = None
+    ) -> None:
+        """With `keep`, the events that were relayed stay available. `translate` rewrites them on the way."""
+        self.error_message = ""
+        """What the engine said as it failed. It can quote the prompt, so it is for the client alone."""
+        self._exchange = exchange
+        self._reply = reply
+        self._translate = translate
+        self._write = exchange.write if translate is None else self._write_translated
+        self._pieces: list[bytes] = []
+        self._packs: list[bytes] | None = [] if keep else None
+        self._packed_bytes = 0
+
+    def tail(self) -> bytes:
+        return b"".join(self._pieces[-TAIL_PIECES:])
+
+    def transcript(self) -> bytes | None:
+        """All the events that were relayed, or None if they were not kept."""
+        if self._packs is None:
+            return None
+        return b"".join([*map(zlib.decompress, self._packs), *self._pieces])
+
+    async def run(self, routing_headers: bytes) -> None:
+        """Passes on the whole reply, or raises LegFailure. The caller ends the client's stream."""
+        exchange, reply = self._exchange, self._reply
+        if exchange.status is None:
+            exchange.start(reply.status, reply.headers + routing_headers, reply.is_event_stream)
+        first = reply.take_held()
+        take = self._take_events if reply.is_event_stream else exchange.write
+        if reply.failure is None:
+            reply.sink = take
+        exchange.source = reply
+        try:
+            if exchange.blocked:
+                reply.pause()
+            if first:
+                take(first)
+            await reply.wait_complete()
+        except LegFailure:
+            if not reply_fields.ends_stream(self.tail()):
+                raise
+        finally:
+            exchange.source = None
+        if reply.ended_by_close and reply.is_event_stream and not reply_fields.ends_stream(self.tail()):
+            raise LegFailure(reply.rank, "broken", "the engine closed the connection")
+
+    def _take_events(self, events: bytes) -> None:
+        """The per-token path."""
+        if (ERROR_HINT in events or RECOMPUTED_HINT in events) and not (events := self._until_break(events)):
+            return
+        self._write(events)
+        pieces = self._pieces
+        pieces.append(events)
+        if len(pieces) >= PIECES_PER_PACK:
+            self._pack()
+
+    def _write_translated(self, events: bytes) -> None:
+        assert self._translate is not None
+        if translated := self._translate(events):
+            self._exchange.write(translated)
+
+    def _until_break(self, events: bytes) -> bytes:
+        """A dying engine sends an error event before it closes, and the client must not see that if we can go on."""
+        kept: list[bytes] = []
+        for event in sse.each_event(events):
+            fields = sse.payload(event)
+            if reply_fields.is_recomputed(event):
+                self._reply.fail("recomputed", "the decode instance gave the request back")
+                return b"".join([*kept, sse.data_event(_unfinished(fields))])
+            status = reply_fields.error_status(fields)
+            if status and (status >= 500 or self._translate is not None):
+                self.error_message = reply_fields.error_message(fields)
+                self._reply.fail("error_reply", f"the engine sent error {status} in its stream")
+                break
+            kept.append(event)
+        return b"".join(kept)
+
+    def _pack(self) -> None:
+        """Events repeat almost all their bytes, so thousands of long streams fit in memory this way."""
+        pieces = self._pieces
+        if self._packs is not None:
+            self._packs.append(zlib.compress(b"".join(pieces[:-TAIL_PIECES]), 1))
+            self._packed_bytes += len(self._packs[-1])
+            if self._packed_bytes > MAX_PACKED_BYTES:
+                self._packs = None
+        del pieces[:-TAIL_PIECES]
+
+
+def _unfinished(chunk: dict[str, object]) -> dict[str, object]:
+    choices = chunk.get("choices")
+    for choice in choices if isinstance(choices, list) else ():
+        if isinstance(choice, dict):
+            choice.update(finish_reason=None, stop_reason=None)
+    return chunk

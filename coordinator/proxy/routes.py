@@ -1,0 +1,37 @@
+"""Which paths the inference port serves. Everything else, the engines' administrative routes included, is a 404."""
+
+import re
+
+from engine_adapters.profile import Route
+
+GENERATION: dict[str, Route] = {
+    "/v1/completions": "completions",
+    "/v1/chat/completions": "chat",
+    "/v1/responses": "responses",
+    "/v1/messages": "messages",
+    "/generate": "generate",
+}
+
+COMPUTING = frozenset(
+    {
+        "/v1/embeddings",
+        "/v2/embed",
+        "/rerank",
+        "/v1/rerank",
+        "/v2/rerank",
+        "/score",
+        "/v1/score",
+        "/pooling",
+        "/classify",
+        "/v1/classify",
+        "/encode",
+        "/v1/audio/transcriptions",
+        "/v1/audio/translations",
+    }
+)
+"""Passed through by load, and counted as prefill work in proportion to their size."""
+
+TOKENIZING = frozenset({"/tokenize", "/detokenize", "/v1/tokenize", "/v1/detokenize", "/v1/messages/count_tokens"})
+"""Passed through by load. They use no accelerator, so they never wait in the queue."""
+
+stored_response = re.compile(r"/v1/responses/([\w-]{1,200})(/cancel|/input_items)?", re.ASCII).fullmatch

@@ -1,0 +1,71 @@
+"""The parts of a front end that all its requests use."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from coordinator.conductor.messages import KeyUsed, ResponseHeld
+from coordinator.config.schema import Config
+from coordinator.control import Configure
+from coordinator.fleet.view import RankId
+from coordinator.proxy.access import Access
+from coordinator.proxy.callbacks import Callbacks
+from coordinator.proxy.catalog import Catalog
+from coordinator.proxy.engines import Engines
+from coordinator.proxy.journal import Journal
+from coordinator.proxy.metrics import Metrics
+from coordinator.proxy.placer import Placer
+from coordinator.proxy.prompts import Prompts
+from coordinator.proxy.retries import new_budget
+
+HELD_RESPONSES = 200_000
+
+
+class Shared:
+    def __init__(self) -> None:
+        self.config = Config()
+        self.catalog = Catalog()
+        self.access = Access()
+        self.engines = Engines()
+        self.prompts = Prompts(self.engines)
+        self.placer = Placer(self._hear)
+        self.callbacks = Callbacks()
+        self.metrics = Metrics()
+        self.journal = Journal()
+        self.retry_budget = new_budget()
+        self._held_responses: OrderedDict[str, RankId] = OrderedDict()
+        self.metrics.open_requests.set_function(lambda: len(self.journal.open))
+
+    def configure(self, message: Configure) -> None:
+        self.config = config = message.config
+        self.catalog = catalog = Catalog(message.models, message.instances)
+        self.access.configure(config.api_keys)
+        self.engines.configure(message.instances, message.access, config.timeouts)
+        self.prompts.configure(message.models, catalog)
+        self.placer.set_catalog(catalog)
+        self.placer.conductors.configure(config.conductor)
+        self.callbacks.configure(config.listen, message.index)
+        self.metrics.keep_only(catalog.by_model)
+        self.journal.logs_requests = config.logging.requests
+
+    def layouts(self, model: str) -> Iterable[tuple[str, int]]:
+        """The conductor's, where there is one: it has seen the block sizes in the events."""
+        return self.placer.conductors.layouts.get(model) or self.catalog.layouts.get(model, [])
+
+    def holder_of(self, response_id: str | None) -> RankId | None:
+        """The rank that made a stored response, if we know it and it is still in the fleet."""
+        rank = None if response_id is None else self._held_responses.get(response_id)
+        return rank if rank in self.catalog.pins else None
+
+    def hold_response(self, response_id: str, rank: RankId) -> None:
+        notice = ResponseHeld(response_id, rank)
+        self._hear(notice)
+        self.placer.send(notice)
+
+    def _hear(self, notice: object) -> None:
+        if isinstance(notice, KeyUsed):
+            self.access.used_elsewhere(notice.name, time.monotonic())
+        elif isinstance(notice, ResponseHeld):
+            self._held_responses[notice.response_id] = notice.rank
+            if len(self._held_responses) > HELD_RESPONSES:
+                self._held_responses.popitem(last=False)

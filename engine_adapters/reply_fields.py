@@ -1,0 +1,83 @@
+"""Reads what routing needs from an engine's reply, by searching its bytes where parsing them would cost too much.
+
+A quoted key followed by a colon cannot occur inside a JSON string, where quotes are escaped, so generated text
+cannot pose as a field.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from engine_adapters.profile import Route
+
+ERROR_HINT = b'"error"'
+RECOMPUTED_HINT = b'"recomputed"'
+"""Events without either hint need no closer look."""
+
+_number = re.compile(rb"\s*:\s*(\d{1,12})").match
+_response_id = re.compile(rb'"id"\s*:\s*"([\w.:-]{1,200})"').search
+_recomputed = re.compile(rb'"stop_reason"\s*:\s*"recomputed"').search
+_stream_end = re.compile(
+    rb'^data: ?\[DONE\]|"type"\s*:\s*"(?:message_stop|response\.(?:completed|incomplete|failed))"', re.MULTILINE
+).search
+
+_STATUS_BY_TYPE = {
+    "invalid_request_error": 400,
+    "BadRequestError": 400,
+    "not_found_error": 404,
+    "NotFoundError": 404,
+    "rate_limit_error": 429,
+}
+
+
+def token_marker(route: Route) -> bytes:
+    """What the first event with output contains. Two of the APIs send a preamble before prefill has ended."""
+    return b'delta"' if route in ("responses", "messages") else b"data:"
+
+
+def cached_tokens(reply: bytes) -> int | None:
+    return _last_number(reply, b'"cached_tokens"', b'"cache_read_input_tokens"')
+
+
+def output_tokens(reply: bytes) -> int | None:
+    return _last_number(reply, b'"completion_tokens"', b'"output_tokens"')
+
+
+def _last_number(reply: bytes, *keys: bytes) -> int | None:
+    for key in keys:
+        position = reply.rfind(key)
+        if position >= 0 and (found := _number(reply, position + len(key))):
+            return int(found[1])
+    return None
+
+
+def response_id(reply_start: bytes) -> str | None:
+    found = _response_id(reply_start)
+    return found[1].decode() if found else None
+
+
+def is_recomputed(reply: bytes) -> bool:
+    """vllm-ascend's decode ran out of blocks and gave the request back."""
+    return RECOMPUTED_HINT in reply and _recomputed(reply) is not None
+
+
+def ends_stream(events: bytes) -> bool:
+    return _stream_end(events) is not None
+
+
+def error_message(event: Mapping[str, Any]) -> str:
+    error = event.get("error") or event
+    return str(error.get("message", "") if isinstance(error, Mapping) else error)[:1000]
+
+
+def error_status(event: Mapping[str, Any]) -> int | None:
+    """The HTTP status that an error event stands for, or None for any other event."""
+    error = event.get("error")
+    if not error:
+        if "error" not in (event.get("object"), event.get("type")):
+            return None
+        error = event
+    if not isinstance(error, Mapping):
+        return 500
+    code = error.get("code")
+    return code if isinstance(code, int) and 400 <= code < 600 else _STATUS_BY_TYPE.get(str(error.get("type")), 500)

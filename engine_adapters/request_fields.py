@@ -1,0 +1,53 @@
+"""Reads what routing needs from a request body. A value of the wrong type reads as absent: the engine refuses it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from engine_adapters.profile import Route
+
+COMPLETION_DEFAULT_TOKENS = 16
+
+_MAX_TOKENS_KEYS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
+_LARGEST = 1 << 31
+
+
+def text_field(body: Mapping[str, Any], key: str) -> str | None:
+    value = body.get(key)
+    # Lone surrogates are valid JSON, but cannot be sent on as UTF-8.
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) and value else None
+
+
+def int_field(body: Mapping[str, Any], key: str) -> int | None:
+    value = body.get(key)
+    return max(-_LARGEST, min(value, _LARGEST)) if type(value) is int else None
+
+
+def max_output_tokens(route: Route, body: Mapping[str, Any]) -> int | None:
+    if route == "generate" and isinstance(sampling := body.get("sampling_params"), dict):
+        body = sampling
+    for key in _MAX_TOKENS_KEYS:
+        if (tokens := int_field(body, key)) is not None:
+            return max(tokens, 0)
+    return COMPLETION_DEFAULT_TOKENS if route == "completions" and "max_tokens" not in body else None
+
+
+def batch_size(route: Route, body: Mapping[str, Any]) -> int | None:
+    """How many prompts the body lists, or None for a single one."""
+    if route == "completions":
+        prompt = body.get("prompt")
+    elif route == "generate":
+        prompt = body.get("text") or body.get("input_ids")
+    else:
+        return None
+    return len(prompt) if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else None
+
+
+def named_adapter(body: Mapping[str, Any]) -> str | None:
+    """SGLang's way to choose an adapter without naming it in "model"."""
+    return text_field(body, "lora_path")
+
+
+def cache_namespace(body: Mapping[str, Any], salt: str | None) -> str | None:
+    """SGLang's extra_key splits the cache like a salt, so such a prompt must not match the plain ones."""
+    extra_key = text_field(body, "extra_key")
+    return salt if extra_key is None else f"{salt or ''}\0{extra_key}"
