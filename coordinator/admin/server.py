@@ -1,0 +1,49 @@
+"""Serves the admin app inside the supervisor's event loop."""
+
+import contextlib
+import logging
+import socket
+from collections.abc import Generator
+
+import uvicorn
+
+from coordinator.admin.app import create_app
+from coordinator.supervisor.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+
+class AdminServer(uvicorn.Server):
+    def __init__(self, runtime: Runtime, listener: socket.socket) -> None:
+        tls = runtime.config.admin.tls
+        settings = uvicorn.Config(
+            create_app(runtime),
+            # Of uvicorn's parsers only h11 bounds the size of a request's head.
+            http="h11",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=1,
+            ssl_certfile=tls.cert_file if tls else None,
+            ssl_keyfile=tls.key_file if tls else None,
+        )
+        super().__init__(settings)
+        self._listener = listener
+
+    async def serve_until_stopped(self) -> None:
+        await self.serve([self._listener])
+
+    def renew_certificate(self) -> None:
+        """The reload has just checked that the files hold a matching pair."""
+        if self.config.loaded and self.config.ssl is not None and self.config.ssl_certfile:
+            try:
+                self.config.ssl.load_cert_chain(self.config.ssl_certfile, self.config.ssl_keyfile, password="")
+            except OSError as error:
+                log.warning("the admin certificate was not renewed: %s", error)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None]:
+        """The supervisor handles signals: the admin port answers until the last request has drained."""
+        yield

@@ -1,0 +1,30 @@
+"""`kv-coordinator schema`: the config file's JSON Schema, for editors and CI."""
+
+import argparse
+import json
+from typing import Any
+
+import msgspec
+
+from coordinator.config.schema import Config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(args: argparse.Namespace) -> int:
+    print(json.dumps(config_schema(), indent=2))
+    return 0
+
+
+def config_schema() -> dict[str, Any]:
+    schema = msgspec.json.schema(Config)
+    for section in schema["$defs"].values():
+        for key, rule in section["properties"].items():
+            options = rule.get("anyOf", [rule])
+            if any("enum" in option or option.get("type") in ("integer", "number", "boolean") for option in options):
+                default = {"default": rule.pop("default")} if "default" in rule else {}
+                section["properties"][key] = {"anyOf": [*options, {"$ref": "#/$defs/FromEnvironment"}], **default}
+    schema["$defs"]["FromEnvironment"] = {"type": "string", "pattern": r"\$\{[A-Za-z_][^}]*\}"}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "kv-coordinator settings", **schema}

@@ -1,0 +1,74 @@
+"""All that is known of one instance."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from coordinator.config.schema import InstanceConfig, ModelConfig
+from coordinator.fleet.breaker import Breaker
+from coordinator.fleet.liveness import Liveness
+from coordinator.fleet.resolve import Resolution
+from coordinator.fleet.token_check import TokenVerdict
+from coordinator.fleet.view import Instance, InstanceState
+from engine_adapters.discovery.facts import EngineFacts
+
+
+class Wanted(NamedTuple):
+    """An instance as a source asks for it."""
+
+    instance: InstanceConfig
+    model: str | None = None
+    """If absent, it joins the model that the engine serves."""
+    settings: ModelConfig | None = None
+    """The config's entry under which it was listed."""
+
+
+@dataclass(eq=False)
+class Member:
+    id: str
+    source: str
+    wanted: Wanted
+    facts: EngineFacts | None = None
+    resolution: Resolution | None = None
+    """Set once the engine has answered and its model is known. Until then front ends do not hear of it."""
+    liveness: Liveness = field(default_factory=Liveness)
+    breaker: Breaker = field(default_factory=Breaker)
+    tokens: TokenVerdict = field(default_factory=TokenVerdict)
+    hybrid_model: bool = False
+    restarted_at: float | None = None
+    """When we noticed a restart, for an engine that does not tell its start time."""
+    cordoned: bool = False
+    draining: bool = False
+    settled: bool = False
+    """Whether its first probe has failed, or its first token comparison has ended."""
+    error: str | None = None
+
+    @property
+    def model(self) -> str | None:
+        return self.resolution.instance.model if self.resolution else self.wanted.model
+
+    @property
+    def state(self) -> InstanceState:
+        if self.liveness.state == "down" or self.resolution is None:
+            return "down"
+        if self.draining:
+            return "draining"
+        if self.cordoned:
+            return "cordoned"
+        return "tripped" if self.liveness.state == "failing" or self.breaker.whole.is_open else "serving"
+
+    def published(self) -> Instance | None:
+        if self.resolution is None:
+            return None
+        instance = self.resolution.instance
+        available = self.breaker.is_available
+        return replace(
+            instance,
+            state=self.state,
+            ranks=tuple(rank if available(rank.dp_rank) else replace(rank, available=False) for rank in instance.ranks),
+            dialect=instance.dialect + self.tokens.dialect_suffix,
+            token_source=self.tokens.source,
+            hybrid=instance.hybrid or self.hybrid_model,
+            started=self.restarted_at if instance.started is None else instance.started,
+        )

@@ -1,0 +1,188 @@
+"""Who is in the fleet and in what state. It has no sockets and no clock.
+
+Each instance belongs to a source: the config file, the admin API, or a named dynamic one. A source either calls
+`set_source` with all that it wants, or `add`, `drain` and `remove` for one instance at a time.
+"""
+
+from collections.abc import Callable, Iterable
+
+from coordinator.config.errors import quoted
+from coordinator.config.schema import Config
+from coordinator.config.urls import base_url, instance_id
+from coordinator.control import RankActivity
+from coordinator.fleet.breaker import Breaker
+from coordinator.fleet.member import Member, Wanted
+from coordinator.fleet.resolve import resolve
+from coordinator.fleet.snapshot import Snapshot, take_snapshot
+from engine_adapters.discovery.facts import EngineFacts
+
+CONFIG_SOURCE = "config"
+ADMIN_SOURCE = "admin"
+MAX_MEMBERS = 10_000
+
+
+class Conflict(ValueError):
+    pass
+
+
+class Membership:
+    def __init__(self, config: Config, on_change: Callable[[], None] = lambda: None) -> None:
+        self.members: dict[str, Member] = {}
+        self._by_url: dict[str, Member] = {}
+        self._on_change = on_change
+        self._snapshot: Snapshot | None = None
+        self.configure(config)
+
+    def snapshot(self) -> Snapshot:
+        if self._snapshot is None:
+            self._snapshot = take_snapshot(self.config, self.members.values())
+        return self._snapshot
+
+    def changed(self) -> None:
+        """To be called after any change to a member."""
+        self._spare_last_instances()
+        self._snapshot = None
+        self._on_change()
+
+    def configure(self, config: Config) -> None:
+        self.config = config
+        listed = [Wanted(instance, model.name, model) for model in config.models for instance in model.instances]
+        self.set_source(CONFIG_SOURCE, listed)
+
+    def set_source(self, source: str, wanted: Iterable[Wanted]) -> list[str]:
+        """Adds, updates and drains until the source has just these. Returns why any of them was left out."""
+        by_id = {instance_id(one.instance): one for one in wanted}
+        for member in list(self.members.values()):
+            if member.source == source and member.id not in by_id:
+                self._drain(member)
+        refusals = []
+        for one in by_id.values():
+            try:
+                self._put(source, one, may_update=True)
+            except Conflict as conflict:
+                refusals.append(str(conflict))
+        self.changed()
+        return refusals
+
+    def add(self, source: str, wanted: Wanted) -> Member:
+        """Raises Conflict if the id or the URL is taken. Adding an instance that is draining keeps it."""
+        member = self._put(source, wanted, may_update=False)
+        self.changed()
+        return member
+
+    def drain(self, member: Member) -> None:
+        """It takes no new requests, and is removed when its open ones have ended."""
+        self._drain(member)
+        self.changed()
+
+    def remove(self, member: Member) -> None:
+        self._remove(member)
+        self.changed()
+
+    def cordon(self, member: Member, cordoned: bool) -> None:
+        member.cordoned = cordoned
+        self.changed()
+
+    def discovered(self, member: Member, facts: EngineFacts) -> None:
+        member.facts = facts
+        before = member.resolution
+        self._resolve(member)
+        if before is None or member.resolution != before:
+            self.changed()
+
+    def observe(self, activity: Iterable[RankActivity], now: float) -> None:
+        failing: set[Member] = set()
+        for one in activity:
+            if (member := self.members.get(one.rank[0])) is None:
+                continue
+            if one.flowing or one.succeeded:
+                member.liveness.progressed_at = now
+            if one.succeeded or one.failed:
+                member.breaker.record(one.rank[1], one.succeeded, one.failed, one.failed_last)
+            if one.failed:
+                failing.add(member)
+        for member in failing:
+            ranks = [rank.dp_rank for rank in member.resolution.instance.ranks] if member.resolution else []
+            if ranks and member.breaker.judge(ranks, now, self.config.health):
+                self.changed()
+
+    def _put(self, source: str, wanted: Wanted, may_update: bool) -> Member:
+        name, url = instance_id(wanted.instance), base_url(wanted.instance.url)
+        member, twin = self.members.get(name), self._by_url.get(url)
+        for other in filter(None, (member, twin)):
+            own = other.source == source and other is member and may_update
+            if not (own or other.draining or (source == CONFIG_SOURCE and may_update)):
+                raise Conflict(f"instance {quoted(other.id)} already has this id or URL (source: {other.source})")
+        if member is None and len(self.members) >= MAX_MEMBERS:
+            raise Conflict(f"the fleet already has {MAX_MEMBERS} instances")
+        if twin is not None and twin is not member:
+            self._drain(twin)
+        if member is not None and base_url(member.wanted.instance.url) != url:
+            self._remove(member)
+            member = None
+        if member is None:
+            member = self.members[name] = Member(name, source, wanted)
+        self._by_url[url] = member
+        member.source, member.wanted, member.draining = source, wanted, False
+        self._resolve(member)
+        return member
+
+    def _drain(self, member: Member) -> None:
+        member.draining = True
+        if member.resolution is None:
+            self._remove(member)
+
+    def _remove(self, member: Member) -> None:
+        url = base_url(member.wanted.instance.url)
+        if self._by_url.get(url) is member:
+            del self._by_url[url]
+        if self.members.get(member.id) is member:
+            del self.members[member.id]
+
+    def _resolve(self, member: Member) -> None:
+        if member.facts is None:
+            return
+        before = member.resolution
+        model = member.wanted.model or self._model_for(member, member.facts.served_names or ())
+        if model is None:
+            member.error = "it does not tell which model it serves; give the model a name (--model)"
+            return
+        member.resolution = resolve(member.wanted.instance, member.facts, model)
+        if before and [r.dp_rank for r in before.instance.ranks] != [
+            r.dp_rank for r in member.resolution.instance.ranks
+        ]:
+            member.breaker = Breaker()
+
+    def _model_for(self, member: Member, served: tuple[str, ...]) -> str | None:
+        """Clients may know the model by another name than the engine does, so a newcomer follows its peers."""
+        named = [model.name for model in self.config.models if model.name]
+        if configured := next((name for name in served if name in named), None):
+            return configured
+        if member.source != CONFIG_SOURCE:
+            peers = [other for other in self.members.values() if other is not member and other.model]
+            for peer in peers:
+                if served and peer.wanted.model and peer.facts and served[0] in (peer.facts.served_names or ()):
+                    return peer.model
+            if not served and len(known := {*named, *(peer.model for peer in peers)}) == 1:
+                return known.pop()
+        return served[0] if served else member.model
+
+    def _spare_last_instances(self) -> None:
+        """Errors may be the requests' own fault, so they never leave a role with nothing in service."""
+        tripped = [one for one in self.members.values() if one.breaker.whole.is_open and one.state == "tripped"]
+        if not tripped:
+            return
+        served = {_duty(member) for member in self.members.values() if member.state == "serving"}
+        for member in sorted(tripped, key=lambda member: member.breaker.whole.trips):
+            if _duty(member) not in served and member.liveness.state == "up":
+                member.breaker.whole.close()
+                member.breaker.whole.trips = 0
+                served.add(_duty(member))
+
+
+def _duty(member: Member) -> tuple[str, ...]:
+    """Instances with the same duty can stand in for each other."""
+    assert member.resolution is not None
+    instance = member.resolution.instance
+    pairing = () if instance.role == "mixed" else (instance.handoff, instance.group)
+    return (instance.model, instance.role, *pairing)

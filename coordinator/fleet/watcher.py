@@ -1,0 +1,266 @@
+"""The calls that keep one member up to date: health, discovery, load, the token comparison and breaker probes."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from coordinator.config.schema import Health
+from coordinator.config.urls import base_url
+from coordinator.control import Tokenize, Tokenized
+from coordinator.fleet.breaker import Breaker
+from coordinator.fleet.member import Member
+from coordinator.fleet.membership import Membership
+from coordinator.fleet.token_check import Sample, judge_tokens
+from coordinator.fleet.view import EngineLoad, Instance
+from engine_adapters.chat.probes import probe_requests, tokenize_body
+from engine_adapters.discovery.client import EngineClient, EngineError
+from engine_adapters.discovery.load import LoadReading
+
+log = logging.getLogger(__name__)
+
+REFRESH_INTERVALS = 15
+"""Discovery is repeated this many health intervals apart, for adapters and for restarts that left no other trace."""
+MIN_REPEAT_SECONDS = 0.2
+DISCOVERY_TRIES = 3
+
+
+class Outlet(Protocol):
+    async def tokenize(self, request: Tokenize) -> Tokenized:
+        """Raises OSError if no front end answers."""
+
+    def report_load(self, loads: list[EngineLoad]) -> None: ...
+
+
+class _Routine:
+    """Repeats a step, which returns the seconds from its start to its next run. `wake` brings that forward."""
+
+    def __init__(self, step: Callable[[], Awaitable[float]]) -> None:
+        self._step = step
+        self._woken = asyncio.Event()
+        self.wake = self._woken.set
+
+    async def run(self) -> None:
+        while True:
+            self._woken.clear()
+            began = time.monotonic()
+            try:
+                interval_seconds = await self._step()
+            except Exception:
+                log.exception("a check on an instance failed; it will be tried again")
+                interval_seconds = 5.0
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(began + interval_seconds - time.monotonic(), 3600)):
+                    await self._woken.wait()
+            if (early_seconds := began + min(interval_seconds, MIN_REPEAT_SECONDS) - time.monotonic()) > 0:
+                await asyncio.sleep(early_seconds)
+
+
+class Watcher:
+    def __init__(self, member: Member, membership: Membership, outlet: Outlet) -> None:
+        self.member = member
+        self.settings = member.wanted.instance
+        self._membership = membership
+        self._outlet = outlet
+        self._client = EngineClient(base_url(self.settings.url), self.settings.api_key, self.settings.ca_file)
+        self._health = _Routine(self._probe_health)
+        self._discovery = _Routine(self._refresh)
+        self._load = _Routine(self._read_load)
+        self._tokens = _Routine(self._compare_tokens)
+        self._breaker = _Routine(self._probe_breaker)
+        self._discovered_at = -math.inf
+        self._suspect = True
+        self._partial_discoveries = 0
+        self._reading: LoadReading | None = None
+        self._compared: object = None
+
+    @property
+    def _limits(self) -> Health:
+        return self._membership.config.health
+
+    async def run(self) -> None:
+        routines = (self._health, self._discovery, self._load, self._tokens, self._breaker)
+        try:
+            async with asyncio.TaskGroup() as group:
+                for routine in routines:
+                    group.create_task(routine.run())
+        finally:
+            await self._client.close()
+
+    def connection_failed(self) -> None:
+        """A front end could not reach the engine: it may be gone, or may have restarted since the last probe."""
+        self._suspect = True
+        self._health.wake()
+
+    def fleet_changed(self) -> None:
+        if self._comparison_key() != self._compared:
+            self._tokens.wake()
+        if self._breaker_is_open():
+            self._breaker.wake()
+
+    async def _probe_health(self) -> float:
+        member, began = self.member, time.monotonic()
+        before = member.liveness.state
+        self._client.timeout_seconds = self._limits.timeout_seconds
+        try:
+            await self._client.check_health()
+        except EngineError as error:
+            member.liveness.failed(error.failure, began, time.monotonic(), self._limits)
+            self._suspect |= member.liveness.failures > 0
+            if member.liveness.state != "up":
+                self._report(str(error))
+        else:
+            if before == "down":
+                await self._discover()
+                member.breaker, self._compared = Breaker(), None
+            elif self._suspect:
+                self._discovery.wake()
+            member.liveness.passed()
+            if member.resolution is not None:
+                member.error = None
+        if member.liveness.state != before:
+            self._membership.changed()
+            self._load.wake()
+        if member.state == "down":
+            self._settle()
+        return member.liveness.probe_interval_seconds(self._limits)
+
+    def _report(self, error: str) -> None:
+        if error != self.member.error:
+            log.warning("%s: %s%s", self.member.id, error, "" if self.member.facts else "; it joins when it is healthy")
+        self.member.error = error
+
+    def _settle(self) -> None:
+        if not self.member.settled:
+            self.member.settled = True
+            self._membership.changed()
+
+    async def _refresh(self) -> float:
+        period_seconds = REFRESH_INTERVALS * self._limits.interval_seconds
+        is_due = self._suspect or time.monotonic() - self._discovered_at >= period_seconds / 2
+        if self.member.liveness.state == "up" and is_due:
+            await self._discover()
+            if self.member.tokens.may_improve:
+                self._compared = None
+                self._tokens.wake()
+        return period_seconds
+
+    async def _discover(self) -> None:
+        member, known = self.member, self.member.facts
+        self._suspect = False
+        facts = await self._client.discover(self.settings.engine)
+        self._discovered_at = time.monotonic()
+        # A route that failed just now must not erase what it told before, unless it goes on failing.
+        if set(facts.unanswered) - set(known.unanswered if known and not self._partial_discoveries else ()):
+            self._partial_discoveries += 1
+            self._suspect = self._partial_discoveries < DISCOVERY_TRIES or member.liveness.failures > 0
+            if self._suspect and known is not None:
+                return
+        if not self._suspect:
+            self._partial_discoveries = 0
+        if known is not None and facts.started != known.started:
+            self._restarted()
+        error = member.error
+        self._membership.discovered(member, facts)
+        if member.resolution is None and member.error != error:
+            log.warning("%s: %s", member.id, member.error)
+
+    def _restarted(self) -> None:
+        self.member.breaker, self._compared = Breaker(), None
+        self._membership.changed()
+
+    async def _read_load(self) -> float:
+        member = self.member
+        if member.liveness.state != "down" and member.facts and member.facts.load_route:
+            with contextlib.suppress(EngineError):
+                self._take_reading(await self._client.read_load(member.facts.load_route))
+        return self._limits.interval_seconds
+
+    def _take_reading(self, reading: LoadReading) -> None:
+        member, last = self.member, self._reading
+        self._reading = reading
+        if last is not None:
+            before, now = last.tokens_total, reading.tokens_total
+            if before is not None and now is not None and now > before:
+                member.liveness.progressed_at = time.monotonic()
+            if reading.started != last.started or (before is not None and now is not None and now < before):
+                member.restarted_at = time.time()
+                self._restarted()
+                self._suspect = True
+                self._discovery.wake()
+        if member.resolution is not None:
+            ranks = [rank.dp_rank for rank in member.resolution.instance.ranks if rank.dp_rank in reading.ranks]
+            self._outlet.report_load([EngineLoad(member.id, rank, *reading.ranks[rank]) for rank in ranks])
+
+    def _comparison_key(self) -> object:
+        """What the token verdict depends on; None while there is nothing to compare."""
+        if self.member.resolution is None or self.member.liveness.state != "up":
+            return None
+        instance = self.member.resolution.instance
+        return self._membership.snapshot().models.get(instance.model), instance.dialect, instance.served_names
+
+    async def _compare_tokens(self) -> float:
+        member, key = self.member, self._comparison_key()
+        if key is None or key == self._compared or member.resolution is None:
+            return math.inf
+        self._compared = key
+        try:
+            samples, hybrid = await self._sample_tokens(member.resolution.instance)
+        except (EngineError, OSError) as error:
+            log.debug("%s: token ids were not compared: %s", member.id, error)
+            self._compared = None
+            self._settle()
+            return 5 * self._limits.interval_seconds
+        verdict = judge_tokens(samples)
+        if (verdict, hybrid) != (member.tokens, member.hybrid_model):
+            member.tokens, member.hybrid_model = verdict, hybrid
+            self._membership.changed()
+        self._settle()
+        return math.inf
+
+    async def _sample_tokens(self, instance: Instance) -> tuple[list[Sample], bool]:
+        samples, hybrid = [], False
+        for route, body in probe_requests(instance.model):
+            request = Tokenize(0, instance.model, instance.dialect, route, json.dumps(body).encode())
+            local = await self._outlet.tokenize(request)
+            question = tokenize_body(route, {**body, "model": _served_name(instance)}, instance.dialect)
+            theirs = None if question is None else await self._client.tokenize(question)
+            samples.append(Sample(route, local.token_ids, theirs, local.error))
+            hybrid |= local.hybrid
+        return samples, hybrid
+
+    def _breaker_is_open(self) -> bool:
+        return bool(self.member.breaker.due(math.inf))
+
+    async def _probe_breaker(self) -> float:
+        member = self.member
+        for rank in member.breaker.due(time.monotonic()):
+            passed = await self._answers_a_request(rank)
+            member.breaker.probed(rank, passed, time.monotonic(), self._limits)
+            if passed:
+                self._membership.changed()
+        return min(self._limits.breaker_seconds / 4, 1.0) if self._breaker_is_open() else math.inf
+
+    async def _answers_a_request(self, rank: int | None) -> bool:
+        instance = self.member.published()
+        if instance is None or self.member.liveness.state != "up" or self.member.liveness.failures:
+            return False
+        if instance.role != "mixed":
+            # Half a hand-off cannot be tried alone, so the next real request is the trial.
+            return True
+        pins = [one.pin for one in instance.ranks if one.dp_rank == rank and len(instance.ranks) > 1]
+        try:
+            await self._client.try_completion(_served_name(instance), instance.profile, pins[0] if pins else None)
+        except EngineError as error:
+            log.debug("%s stays out of service: %s", instance.id, error)
+            return False
+        return True
+
+
+def _served_name(instance: Instance) -> str:
+    names = instance.served_names
+    return names[0] if names and instance.model not in names else instance.model

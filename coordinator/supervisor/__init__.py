@@ -1,0 +1,1 @@
+"""The `serve` process: it runs the front ends and the conductor, and tells them about the fleet."""

@@ -1,0 +1,153 @@
+"""The front-end processes and our links to them."""
+
+import asyncio
+import copy
+import logging
+import socket
+from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from coordinator.channel import Call, Channel, Reply
+from coordinator.control import (
+    Configure,
+    GetMetrics,
+    Listening,
+    MetricFamily,
+    Metrics,
+    Pulse,
+    RankActivity,
+    from_front_end,
+)
+from coordinator.supervisor.child import Child
+from coordinator.supervisor.totals import add_families, cumulative
+
+log = logging.getLogger(__name__)
+
+R = TypeVar("R", bound=Reply)
+
+CALL_SECONDS = 3.0
+CHECK_SECONDS = 5.0
+FROZEN_CHECKS = 6
+START_CHECKS = 36
+MAX_FAILED_STARTS = 3
+
+
+class FrontEnd(Child):
+    def __init__(self, index: int, pool: "FrontEnds") -> None:
+        super().__init__(f"front end {index}")
+        self.index = index
+        self.channel: Channel | None = None
+        self.listening = False
+        self.activity: list[RankActivity] = []
+        self.families: list[MetricFamily] = []
+        self.quiet_checks = 0
+        self._pool = pool
+
+    async def start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            _, self.channel = await asyncio.get_running_loop().create_connection(
+                lambda: Channel(from_front_end, self._on_message), sock=ours
+            )
+            await self.spawn("coordinator.proxy", [theirs.fileno()], theirs.fileno())
+        self.quiet_checks = 0
+        self.configure()
+
+    def configure(self) -> None:
+        if self.channel is not None and self._pool.state is not None:
+            self.channel.send(replace(self._pool.state, index=self.index))
+
+    def exited(self) -> None:
+        if self.channel is not None:
+            self.channel.abort()
+        self._pool.retired = add_families(self._pool.retired + cumulative(self.families))
+        self.channel, self.listening, self.activity, self.families = None, False, [], []
+        if not self._pool.has_listened and self.restarts + 1 >= MAX_FAILED_STARTS:
+            self._pool.on_fatal(f"{self.name} keeps exiting before it listens; see its output above")
+
+    async def fetch_metrics(self) -> None:
+        if (channel := self.channel) is None or not self.listening:
+            return
+        try:
+            reply = await channel.call(GetMetrics(0), Metrics, CALL_SECONDS)
+        except OSError:
+            return
+        if channel is self.channel:
+            self.families = reply.families
+
+    def _on_message(self, message: Listening | Pulse) -> None:
+        self.quiet_checks = 0
+        if isinstance(message, Pulse):
+            self.activity = message.ranks
+            if message.ranks:
+                self._pool.was_busy = True
+                self._pool.on_activity(message.ranks)
+        elif message.error is None:
+            self.listening = self._pool.has_listened = True
+        elif self._pool.has_listened:
+            log.error("%s: %s", self.name, message.error)
+            self.kill()
+        else:
+            self._pool.on_fatal(message.error)
+
+
+class FrontEnds:
+    def __init__(
+        self, count: int, on_activity: Callable[[list[RankActivity]], None], on_fatal: Callable[[str], None]
+    ) -> None:
+        self.on_activity = on_activity
+        self.on_fatal = on_fatal
+        self.state: Configure | None = None
+        self.retired: list[MetricFamily] = []
+        self.has_listened = False
+        self.was_busy = False
+        self.all = [FrontEnd(index, self) for index in range(count)]
+
+    @property
+    def listening(self) -> int:
+        return sum(front_end.listening for front_end in self.all)
+
+    def configure(self, state: Configure) -> None:
+        if state != self.state:
+            self.state = state
+            for front_end in self.all:
+                front_end.configure()
+
+    def open_requests(self) -> Counter[str]:
+        """By instance."""
+        counts: Counter[str] = Counter()
+        for front_end in self.all:
+            for activity in front_end.activity:
+                counts[activity.rank[0]] += activity.open
+        return counts
+
+    async def ask(self, call: Call, reply_type: type[R], timeout_seconds: float = CALL_SECONDS) -> list[R]:
+        """The replies of those that answered in time."""
+        channels = [one.channel for one in self.all if one.listening and one.channel is not None]
+        calls = [channel.call(copy.copy(call), reply_type, timeout_seconds) for channel in channels]
+        return [
+            reply for reply in await asyncio.gather(*calls, return_exceptions=True) if isinstance(reply, reply_type)
+        ]
+
+    async def metrics(self) -> list[MetricFamily]:
+        """A front end that does not answer counts as it last did, so that no total ever falls."""
+        await asyncio.gather(*(front_end.fetch_metrics() for front_end in self.all))
+        return add_families([*self.retired, *(family for one in self.all for family in one.families)])
+
+    async def watch(self) -> None:
+        """Checks are counted, not timed, so that a pause of this process is not blamed on its children."""
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            for front_end in self.all:
+                front_end.quiet_checks += self.state is not None
+                if front_end.quiet_checks > (FROZEN_CHECKS if front_end.listening else START_CHECKS):
+                    log.error("%s is frozen; killing it", front_end.name)
+                    front_end.quiet_checks = 0
+                    front_end.kill()
+            if self.was_busy:
+                # A crash then loses only the last few seconds of counts.
+                self.was_busy = False
+                await asyncio.gather(*(front_end.fetch_metrics() for front_end in self.all))

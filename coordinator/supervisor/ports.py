@@ -1,0 +1,75 @@
+"""Claims our ports before anything starts, so that a clash is one clear message."""
+
+import contextlib
+import errno
+import resource
+import socket
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from coordinator.config.schema import LOOPBACK, Config
+from engine_adapters.discovery.addresses import host_port, is_wildcard
+
+WANTED_OPEN_FILES = 1 << 20
+
+
+class PortError(OSError):
+    pass
+
+
+class Claim(NamedTuple):
+    config: Config
+    """With real ports in place of 0, and `conductor.urls` naming our own conductor if we run one."""
+    admin_socket: socket.socket
+
+
+def claim_ports(config: Config) -> Claim:
+    listen, conductor = config.listen, config.conductor
+    with contextlib.ExitStack() as held:
+        # Front ends bind with SO_REUSEPORT, which would let a second coordinator share the port unnoticed.
+        inference = held.enter_context(_bind(listen.host, listen.port, "listen.port (--port)"))
+        admin = held.enter_context(_bind(config.admin.host, config.admin.port, "admin.port (--admin-port)"))
+        if not conductor.urls:
+            port = held.enter_context(_bind(conductor.host, conductor.port, "conductor.port")).getsockname()[1]
+            conductor = replace(conductor, port=port, urls=(local_url(conductor.host, port),))
+        config = replace(
+            config,
+            listen=replace(listen, port=inference.getsockname()[1]),
+            admin=replace(config.admin, port=admin.getsockname()[1]),
+            conductor=conductor,
+        )
+        return Claim(config, admin.dup())
+
+
+def local_url(host: str, port: int, tls: bool = False) -> str:
+    """How this machine reaches a listener of its own."""
+    if is_wildcard(host):
+        host = "::1" if ":" in host else LOOPBACK
+    return f"{'https' if tls else 'http'}://{host_port(host, port)}"
+
+
+def raise_open_file_limit() -> int:
+    """Each open request takes two descriptors, and each rank's streams several. Children inherit the limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, WANTED_OPEN_FILES)
+    while wanted > soft >= 0:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        except (OSError, ValueError):
+            wanted //= 2
+        else:
+            return wanted
+    return soft
+
+
+def _bind(host: str, port: int, setting: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::", backlog=512)
+    except OSError as error:
+        reason = {
+            errno.EADDRINUSE: f"the port is already in use; stop what holds it, or change {setting}",
+            errno.EACCES: f"this user may not use that port; change {setting}",
+        }.get(error.errno or 0, "that is not an address of this machine")
+        raise PortError(f"cannot listen on {host_port(host, port)}: {reason}") from None

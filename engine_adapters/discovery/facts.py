@@ -1,0 +1,59 @@
+"""What discovery found. None means that the engine did not tell."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from engine_adapters.discovery.addresses import Endpoint
+from engine_adapters.profile import Engine, HandoffKind, parse_version
+
+
+class Publisher(NamedTuple):
+    """One rank's sockets as the engine names them: the ports include the rank, and a host may be a wildcard."""
+
+    events: Endpoint
+    replay: Endpoint | None = None
+
+
+@dataclass
+class EngineFacts:
+    engine: Engine | None = None
+    version: str | None = None
+    served_names: tuple[str, ...] | None = None
+    adapters: tuple[str, ...] | None = None
+    tokenizer: str | None = None
+    max_model_len: int | None = None
+    ranks: tuple[int, ...] | None = None
+    """The deployment's ranks that this HTTP port serves. A pin counts from the first of them."""
+    block_size: int | None = None
+    capacity_tokens: int | None = None
+    publishers: dict[int, Publisher] | None = None
+    """By rank. Empty if the engine said that it publishes no events."""
+    prefix_caching: bool | None = None
+    reports_cached_tokens: bool | None = None
+    hybrid: bool | None = None
+    role: Literal["mixed", "prefill", "decode"] | None = None
+    handoff: HandoffKind | None = None
+    group: str | None = None
+    bootstrap_port: int | None = None
+    output_parsers: bool | None = None
+    started: float | None = None
+    load_route: str | None = None
+
+    origins: dict[str, str] = field(default_factory=dict)
+    """The route that told each fact."""
+    warnings: list[str] = field(default_factory=list)
+    unanswered: list[str] = field(default_factory=list)
+    """Routes that timed out or failed, and may yet tell more."""
+
+    def learn(self, route: str, **facts: Any) -> None:
+        """The first route to tell a fact wins."""
+        for name, value in facts.items():
+            if value is not None and getattr(self, name) is None:
+                setattr(self, name, value)
+                self.origins[name] = route
+
+
+def default_block_size(engine: Engine, version: str | None) -> int:
+    if engine == "vllm":
+        return 64 if parse_version(version) >= (0, 35, 0) else 16
+    return 1 if engine == "sglang" else 128
