@@ -1,0 +1,97 @@
+"""What travels on the link. Each WebSocket message is a msgpack list of frames.
+
+The worker sends Register and gets Registered or Refused. From then on the gateway opens a stream for each connection
+to one of its ports, and the worker joins that stream to its own HTTP server or to a rank's event or replay socket.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+VERSION = 1
+PATH = "/link"
+MAX_MESSAGE_BYTES = 4 << 20
+MAX_RANKS = 256
+
+Service = Literal["http", "events", "replay"]
+Index = Annotated[int, Meta(ge=0)]
+
+
+class LinkError(ValueError):
+    """A link that cannot be made or cannot go on. The message is one line."""
+
+
+class Frame(Struct, tag=True, array_like=True):
+    """Fields travel by position, so new ones go last and have defaults."""
+
+
+class Register(Frame):
+    """It names no address: the gateway makes its own."""
+
+    version: int
+    name: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,99}\Z")]
+    event_ranks: Annotated[int, Meta(ge=0, le=MAX_RANKS)]
+    """0 if the worker publishes no events."""
+    replay: bool
+    api_key: Annotated[str, Meta(pattern=r"\A[ -~]{1,1024}\Z")] | None = None
+    """What the worker's HTTP API asks of its callers."""
+
+
+class Registered(Frame):
+    instance: str
+
+
+class Refused(Frame):
+    reason: str
+
+
+class Open(Frame):
+    stream: Index
+    service: Service
+    rank: Index = 0
+
+
+class Data(Frame):
+    stream: Index
+    data: bytes
+
+
+class Credit(Frame):
+    """This many more of the stream's bytes have been passed on, so as many more may be sent."""
+
+    stream: Index
+    size_bytes: Index
+
+
+class Close(Frame):
+    """From the gateway it aborts the stream's request. From the worker, in the middle of a reply, it is an error."""
+
+    stream: Index
+
+
+class Heartbeat(Frame):
+    pass
+
+
+class Drain(Frame):
+    """Asks for no new requests. The gateway closes the link once the open ones have finished."""
+
+
+_decoder = msgspec.msgpack.Decoder(
+    list[Register | Registered | Refused | Open | Data | Credit | Close | Heartbeat | Drain]
+)
+
+
+def encode(frames: Sequence[Frame]) -> bytes:
+    return msgspec.msgpack.encode(frames)
+
+
+def decode(message: bytes | str) -> Sequence[Frame]:
+    if isinstance(message, str) or len(message) > MAX_MESSAGE_BYTES:
+        raise LinkError(f"link messages are binary and at most {MAX_MESSAGE_BYTES} bytes")
+    try:
+        return _decoder.decode(message)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise LinkError(f"bad link message: {error}") from None

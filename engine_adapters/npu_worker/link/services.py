@@ -1,0 +1,93 @@
+"""The worker's own sockets, to which the link joins the gateway's streams. No others can be reached through it."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from typing import Any
+
+import uvicorn
+
+from engine_adapters.npu_worker.link.frames import Open
+from engine_adapters.npu_worker.link.tunnel import Stream
+
+log = logging.getLogger(__name__)
+
+App = Callable[[Any, Any, Any], Awaitable[None]]
+EventSource = tuple[str, str | None]
+"""A rank's ZMQ event and replay addresses."""
+
+CONNECT_SECONDS = 10.0
+_KEEP_ALIVE_SECONDS = 120
+_BACKLOG = 4096
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+class Services:
+    def __init__(self, app: App, event_sources: Sequence[EventSource]) -> None:
+        self.coordinator: tuple[str, int] | None = None
+        """Shown to the app as each request's client."""
+        self._app = app
+        self._addresses: dict[tuple[str, int], str | None] = {}
+        for rank, (events, replay) in enumerate(event_sources):
+            self._addresses |= {("events", rank): events, ("replay", rank): replay}
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Serves the app on a Unix socket in a folder that only this user can enter."""
+        config = uvicorn.Config(
+            self._serve,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=1,
+        )
+        with tempfile.TemporaryDirectory(prefix="npu-link-") as folder, socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(f"{folder}/http")
+            listener.listen(_BACKLOG)
+            self._addresses["http", 0] = f"ipc://{folder}/http"
+            server = _Server(config)
+            serving = asyncio.create_task(server.serve([listener]))
+            try:
+                yield
+            finally:
+                server.should_exit = True
+                await serving
+
+    async def join(self, stream: Stream, wanted: Open) -> None:
+        """ZMQ speaks the same bytes over TCP and Unix sockets, so a subscriber cannot tell that it is tunnelled."""
+        loop = asyncio.get_running_loop()
+        scheme, _, place = (self._addresses.get((wanted.service, wanted.rank)) or "").partition("://")
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                if scheme == "ipc":
+                    await loop.create_unix_connection(lambda: stream, place)
+                elif scheme == "tcp":
+                    host, _, port = place.rpartition(":")
+                    await loop.create_connection(lambda: stream, host.strip("[]").replace("*", "localhost"), int(port))
+                else:
+                    raise OSError("there is no such socket")
+        except OSError as error:
+            log.warning("cannot join the link to %s of rank %d: %s", wanted.service, wanted.rank, error)
+            stream.connection_lost(error)
+
+    async def _serve(self, scope: Any, receive: Any, send: Any) -> None:
+        if scope["path"] == "/kv_event_sources":
+            # Our own addresses mean nothing at the far end, where the gateway names its ports itself.
+            await send({"type": "http.response.start", "status": 404, "headers": [(b"content-length", b"0")]})
+            await send({"type": "http.response.body"})
+        else:
+            await self._app(scope | {"client": self.coordinator}, receive, send)
