@@ -25,19 +25,24 @@ def free_ports(count: int = 1) -> int:
     for _ in range(1000):
         first = random.SystemRandom().randrange(10_000, 32_000 - count)
         ports = range(first, first + count)
-        if _handed_out.isdisjoint(ports) and all(map(_is_free, ports)):
+        if _handed_out.isdisjoint(ports) and all(map(is_free, ports)):
             _handed_out.update(ports)
             return first
     raise OSError(f"found no {count} consecutive free ports")
 
 
-def _is_free(port: int) -> bool:
+def is_free(port: int) -> bool:
     with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind((LOOPBACK, port))
         except OSError:
             return False
     return True
+
+
+def local_url(port: int) -> str:
+    return f"http://{LOOPBACK}:{port}"
 
 
 class Server:
@@ -47,6 +52,7 @@ class Server:
         self.command = [str(word) for word in command]
         descriptor, name = tempfile.mkstemp(prefix="kv-coordinator-", suffix=".log")
         self._log = Path(name)
+        self._last_output: str | None = None
         with os.fdopen(descriptor, "wb") as log:
             self.process = subprocess.Popen(
                 self.command,
@@ -63,11 +69,17 @@ class Server:
         return cls(sys.executable, "-m", name, *arguments, env=env)
 
     def output(self) -> str:
-        return self._log.read_text(errors="replace")
+        return self._log.read_text(errors="replace") if self._last_output is None else self._last_output
 
     def wait_ready(self, url: str, timeout_seconds: float = 120.0) -> Self:
-        """Returns when `url` answers 200."""
-        deadline = time.monotonic() + timeout_seconds
+        """Returns when `url` answers 200. If it never does, the program is stopped."""
+        try:
+            return self._poll(url, time.monotonic() + timeout_seconds)
+        except BaseException:
+            self.stop()
+            raise
+
+    def _poll(self, url: str, deadline: float) -> Self:
         with httpx.Client(timeout=5, trust_env=False) as client:
             while self.process.poll() is None and time.monotonic() < deadline:
                 with contextlib.suppress(httpx.HTTPError):
@@ -81,16 +93,32 @@ class Server:
             os.killpg(self.process.pid, number)
 
     def stop(self, grace_seconds: float = 10.0) -> None:
+        if self._last_output is not None:
+            return
         self.signal_group(signal.SIGCONT)
         self.process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(grace_seconds)
         self.signal_group(signal.SIGKILL)
         self.process.wait()
-        self._log.unlink(missing_ok=True)
+        self._last_output = self.output()
+        self._log.unlink()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+
+def start_worker(port: int, *flags: object, timeout_seconds: float = 120.0) -> Server:
+    """A ready `npu-worker`, with its events on free ports unless the flags name some."""
+    ports = ("--port", port, "--kv-events-port", 0, "--kv-replay-port", 0)
+    worker = Server.module("engine_adapters.npu_worker", *ports, *flags)
+    return worker.wait_ready(f"{local_url(port)}/health", timeout_seconds)
+
+
+def start_coordinator(port: int, admin_port: int, *flags: object) -> Server:
+    """A ready `kv-coordinator serve`."""
+    coordinator = Server.module("coordinator", "serve", "--port", port, "--admin-port", admin_port, *flags)
+    return coordinator.wait_ready(f"{local_url(admin_port)}/readyz")

@@ -1,5 +1,6 @@
 """Answers the supervisor's questions about a request body, without serving it."""
 
+import asyncio
 from typing import Any
 
 import msgspec
@@ -42,7 +43,11 @@ async def explain(shared: Shared, request: ExplainRequest) -> dict[str, Any]:
         document["decode"] = _rank(placement.decode_rank)
     if problem is not None:
         document["fallback"] = {"reason": problem.reason, "detail": str(problem)}
-    if instance and instance.token_source == "local" and (divergence := _divergence(shared, job, instance.dialect)):
+    if (
+        instance
+        and instance.token_source == "local"
+        and (divergence := await _divergence(shared, job, instance.dialect))
+    ):
         document["divergence"] = divergence
     if request.token_ids:
         document["token_ids"] = prompt.token_ids() if prompt else None
@@ -75,8 +80,9 @@ def _rank(rank: RankId) -> dict[str, object]:
     return {"instance": rank[0], "dp_rank": rank[1]}
 
 
-def _divergence(shared: Shared, job: Job, dialect: str) -> object:
+async def _divergence(shared: Shared, job: Job, dialect: str) -> object:
     try:
-        return msgspec.to_builtins(shared.prompts.tokenizer(job.model).divergence(job.route, job.body.fields, dialect))
+        compare = shared.prompts.tokenizer(job.model).divergence
+        return msgspec.to_builtins(await asyncio.to_thread(compare, job.route, job.body.fields, dialect))
     except (Untokenized, TokenizeError):
         return None

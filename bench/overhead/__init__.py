@@ -1,0 +1,1 @@
+"""The CPU that a router costs, and what one front end can hold."""

@@ -1,0 +1,73 @@
+"""The three units of work. Each workload warms the router, calls `begin`, and returns how many units followed."""
+
+import asyncio
+import json
+import random
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+import aiohttp
+
+from bench.overhead.traffic import post, random_prompt, source_code
+
+STREAMS, STREAM_TOKENS, TOKENS_PER_SECOND = 200, 400, 40
+CLIENTS, REQUESTS_EACH, PROMPT_TOKENS = 16, 200, 256
+CHATS, HISTORY_BYTES, TURN_BYTES, TURNS = 8, 100_000, 2_000, 25
+
+
+class Workload(NamedTuple):
+    run: Callable[[aiohttp.ClientSession, Callable[[], None]], Awaitable[int]]
+    engine_flags: tuple[object, ...]
+
+
+async def tokens(client: aiohttp.ClientSession, begin: Callable[[], None]) -> int:
+    rng = random.Random(1)
+    await post(client, "/v1/completions", prompt="warm", max_tokens=2, stream=True)
+
+    async def stream(number: int) -> None:
+        await asyncio.sleep(number / STREAMS)
+        await post(client, "/v1/completions", prompt=random_prompt(rng, 16), max_tokens=STREAM_TOKENS, stream=True)
+
+    begin()
+    await asyncio.gather(*map(stream, range(STREAMS)))
+    return STREAMS * STREAM_TOKENS
+
+
+async def requests(client: aiohttp.ClientSession, begin: Callable[[], None]) -> int:
+    rng = random.Random(2)
+
+    async def send(count: int) -> None:
+        for _ in range(count):
+            await post(client, "/v1/completions", prompt=random_prompt(rng, PROMPT_TOKENS), max_tokens=1)
+
+    await asyncio.gather(*(send(5) for _ in range(CLIENTS)))
+    begin()
+    await asyncio.gather(*(send(REQUESTS_EACH) for _ in range(CLIENTS)))
+    return CLIENTS * REQUESTS_EACH
+
+
+async def turns(client: aiohttp.ClientSession, begin: Callable[[], None]) -> int:
+    code, span = source_code(), HISTORY_BYTES + TURNS * TURN_BYTES
+    chats: list[list[dict[str, str]]] = [[] for _ in range(CHATS)]
+
+    async def say(chat: int, start: int, size: int) -> None:
+        chats[chat].append({"role": "user", "content": code[chat * span + start : chat * span + start + size]})
+        reply = await post(client, "/v1/chat/completions", messages=chats[chat], max_tokens=1)
+        chats[chat].append({"role": "assistant", "content": json.loads(reply)["choices"][0]["message"]["content"]})
+
+    async def follow_up(chat: int) -> None:
+        for turn in range(TURNS):
+            await say(chat, HISTORY_BYTES + turn * TURN_BYTES, TURN_BYTES)
+
+    await asyncio.gather(*(say(chat, 0, HISTORY_BYTES) for chat in range(CHATS)))
+    await asyncio.sleep(0.5)
+    begin()
+    await asyncio.gather(*map(follow_up, range(CHATS)))
+    return CHATS * TURNS
+
+
+WORKLOADS = {
+    "token": Workload(tokens, ("--token-rate", TOKENS_PER_SECOND)),
+    "request": Workload(requests, ("--zero-cost",)),
+    "turn": Workload(turns, ("--zero-cost",)),
+}

@@ -1,0 +1,1 @@
+"""`kv-coordinator demo`: the whole system on one machine."""
