@@ -57,6 +57,7 @@ class Pulse(Message):
     """Sent four times a second, and at once after a failure. Ranks that are left out have nothing open."""
 
     ranks: list[RankActivity]
+    has_conductor: bool = False
 
 
 class GetMetrics(Call):

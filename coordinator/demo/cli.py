@@ -88,9 +88,10 @@ def _table(results: dict[str, list[Turn]], timed: bool) -> Table:
 
 def _keep_serving(coordinator: Server, port: int, admin_port: int) -> int:
     body = json.dumps({"model": "demo", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32})
+    chat_url = f"{local_url(port)}/v1/chat/completions"
     print(
         f"\nStatus page: {local_url(admin_port)}/\n"
-        f"Try: curl -i {local_url(port)}/v1/chat/completions -H 'content-type: application/json' -d {shlex.quote(body)}\n"
+        f"Try: curl -i {chat_url} -H 'content-type: application/json' -d {shlex.quote(body)}\n"
         "Serving until Ctrl-C.",
         flush=True,
     )

@@ -146,7 +146,9 @@ class FrontEnd:
 
     def _pulse(self) -> None:
         self._pulse_is_due = False
-        self._supervisor.send(control.Pulse(self._shared.engines.take_activity(self._shared.placer.open_ranks())))
+        placer = self._shared.placer
+        activity = self._shared.engines.take_activity(placer.open_ranks())
+        self._supervisor.send(control.Pulse(activity, placer.conductors.channel is not None))
 
     async def _drain(self) -> None:
         if self._listener is not None:
