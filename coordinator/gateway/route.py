@@ -29,7 +29,8 @@ def router(runtime: Runtime) -> APIRouter:
             check_key(runtime.config.admin, socket.headers)
         except HTTPException as refusal:
             log.warning("refused a link from %s: %s", origin, refusal.detail)
-            return await socket.close()
+            await socket.close()
+            return
 
         async def send(message: bytes) -> None:
             try:

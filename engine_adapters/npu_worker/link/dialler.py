@@ -61,12 +61,10 @@ class Link:
             retry_seconds, last_reason = FIRST_RETRY_SECONDS, None
             while not self._draining:
                 started = time.monotonic()
-                try:
-                    await self._serve_once()
-                except (OSError, LinkError, WebSocketException) as error:
-                    reason = _reason(error)
+                reason = await self._failure_of_one_link()
                 if self._draining:
                     return
+                # Only a link that lasted earns a quick retry, or one that keeps failing would be dialled without pause.
                 if self._unlinked.is_set() and time.monotonic() - started > MAX_RETRY_SECONDS:
                     retry_seconds, last_reason = FIRST_RETRY_SECONDS, None
                 level = logging.DEBUG if reason == last_reason else logging.WARNING
@@ -82,6 +80,15 @@ class Link:
             self._tunnel.send(Drain())
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._unlinked.wait(), timeout_seconds)
+
+    async def _failure_of_one_link(self) -> str:
+        try:
+            await self._serve_once()
+        except (OSError, LinkError, WebSocketException) as error:
+            return _reason(error)
+        except Exception:
+            log.exception("the link failed")
+        return "internal error"
 
     async def _serve_once(self) -> None:
         self._unlinked.clear()
