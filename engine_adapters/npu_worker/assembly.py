@@ -4,8 +4,10 @@ from importlib.util import find_spec
 
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.renderer import ChatRenderer
+from engine_adapters.npu_worker.backends.timed import TimedRunner
 from engine_adapters.npu_worker.dispatcher import Dispatcher
 from engine_adapters.npu_worker.paged_rank import PagedRank
+from engine_adapters.npu_worker.process_rank import ProcessRank
 from engine_adapters.npu_worker.rank import Rank
 from engine_adapters.npu_worker.request import SetupError
 from engine_adapters.npu_worker.settings import Settings
@@ -24,11 +26,7 @@ def build_dispatcher(settings: Settings, renderer: ChatRenderer) -> Dispatcher:
     return Dispatcher(settings, renderer, [_build_rank(settings, rank, renderer) for rank in range(settings.dp_size)])
 
 
-def _build_rank(settings: Settings, rank: int, renderer: ChatRenderer) -> Rank:
-    if settings.backend == "timed":
-        from engine_adapters.npu_worker.backends.timed import TimedRunner
-
-        return PagedRank(settings, rank, TimedRunner(settings, renderer))
+def build_computing_rank(settings: Settings, rank: int) -> Rank:
     if settings.backend == "mindie":
         from engine_adapters.npu_worker.mindie.rank import MindieRank
 
@@ -36,3 +34,9 @@ def _build_rank(settings: Settings, rank: int, renderer: ChatRenderer) -> Rank:
     from engine_adapters.npu_worker.backends.torch.runner import TorchRunner
 
     return PagedRank(settings, rank, TorchRunner(settings, rank))
+
+
+def _build_rank(settings: Settings, rank: int, renderer: ChatRenderer) -> Rank:
+    if settings.backend == "timed":
+        return PagedRank(settings, rank, TimedRunner(settings, renderer))
+    return ProcessRank(settings, rank) if settings.dp_size > 1 else build_computing_rank(settings, rank)

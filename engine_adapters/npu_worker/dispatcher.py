@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from engine_adapters.chat.renderer import ChatRenderer
 from engine_adapters.npu_worker.admission import checked
 from engine_adapters.npu_worker.core.events import Event
-from engine_adapters.npu_worker.paged_rank import PagedRank
-from engine_adapters.npu_worker.rank import Rank, RankInfo
+from engine_adapters.npu_worker.rank import CacheOwner, Rank, RankInfo
 from engine_adapters.npu_worker.request import (
     DuplicateRequest,
     EngineUnavailable,
@@ -119,8 +118,8 @@ class Dispatcher:
         try:
             self._accept(request, on_output)
         except WorkerError:
-            if isinstance(rank := self.ranks[0], PagedRank) and rank.handoff is not None:
-                rank.handoff.refuse(request)
+            if request.kv_transfer_params and isinstance(rank := self.ranks[0], CacheOwner):
+                rank.refuse(request)
             raise
 
     def _accept(self, request: Request, on_output: OnOutput) -> None:
@@ -158,12 +157,12 @@ class Dispatcher:
     def compute_locally(self, request_id: str) -> None:
         """Stops waiting for a peer's KV."""
         ticket = self._ticket_of.get(request_id)
-        if ticket is not None and isinstance(rank := self.ranks[self._open[ticket].rank], PagedRank):
+        if ticket is not None and isinstance(rank := self.ranks[self._open[ticket].rank], CacheOwner):
             rank.compute_locally(ticket)
 
-    def clear_caches(self) -> bool:
+    async def clear_caches(self) -> bool:
         """False if any rank has blocks in use."""
-        cleared = [isinstance(rank, PagedRank) and rank.clear_cache() for rank in self.ranks]
+        cleared = [isinstance(rank, CacheOwner) and await rank.clear_cache() for rank in self.ranks]
         return all(cleared)
 
     def hold(self, count: int, timeout_seconds: float) -> None:
@@ -180,7 +179,7 @@ class Dispatcher:
                 try:
                     self.ranks[entry.rank].add(ticket, entry.request)
                 except WorkerError as error:
-                    self._deliver(ticket, Output([], "error", error=str(error)))
+                    self._deliver(ticket, Output.refusal(error))
 
     def _queued(self, rank: int) -> int:
         return self.ranks[rank].stats().waiting + sum(self._open[ticket].rank == rank for ticket in self._held)

@@ -238,7 +238,7 @@ class Handoff:
             self._count_failure(problem)
             if isinstance(problem, Mismatch):
                 self._rank.abort(sequence.id)
-                self._sink.outputs([(sequence.id, Output([], "error", error=f"the KV does not fit: {problem}"))])
+                self._sink.outputs([(sequence.id, Output.refusal(InvalidRequest(f"the workers differ: {problem}")))])
         self._rank.scheduler.received(sequence, complete=problem is None)
         self._rank.wake()
 

@@ -112,7 +112,11 @@ class PagedRank:
         if self.handoff is not None and ticket in self._sequences:
             self.handoff.stop_receiving(self._sequences[ticket])
 
-    def clear_cache(self) -> bool:
+    def refuse(self, request: Request) -> None:
+        if self.handoff is not None:
+            self.handoff.refuse(request)
+
+    async def clear_cache(self) -> bool:
         cleared = not self._sequences and self.scheduler.blocks.clear()
         if cleared:
             self._sink.events(self.scheduler.blocks.take_events())

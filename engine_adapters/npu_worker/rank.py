@@ -4,7 +4,7 @@ Every call, in both directions, is made on the engine's event loop and returns a
 that is never used again, so a late output cannot be mistaken for that of a newer request with the same id.
 """
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -61,3 +61,17 @@ class Rank(Protocol):
     def stats(self) -> RankStats: ...
 
     async def close(self) -> None: ...
+
+
+@runtime_checkable
+class CacheOwner(Protocol):
+    """What a rank can also do if its blocks are ours to manage."""
+
+    def compute_locally(self, ticket: int) -> None:
+        """Stops waiting for a peer's KV."""
+
+    def refuse(self, request: Request) -> None:
+        """The engine has turned the request away, so a peer need not keep KV for it."""
+
+    async def clear_cache(self) -> bool:
+        """False while any block is in use."""

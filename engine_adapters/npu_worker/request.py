@@ -59,6 +59,12 @@ class Output(Struct):
     request_id: str = ""
     text: str = ""
     stop_reason: str | int | None = None
+    error_status: int = 500
+    """The HTTP status that goes with `error`."""
+
+    @classmethod
+    def refusal(cls, error: "WorkerError") -> "Output":
+        return cls([], "error", error=str(error), error_status=error.status)
 
     def extend(self, later: "Output") -> None:
         self.token_ids += later.token_ids
@@ -69,7 +75,7 @@ class Output(Struct):
             self.logprobs += later.logprobs
         if later.finish_reason is not None:
             self.finish_reason, self.stop_reason, self.error = later.finish_reason, later.stop_reason, later.error
-            self.kv_transfer_params = later.kv_transfer_params
+            self.kv_transfer_params, self.error_status = later.kv_transfer_params, later.error_status
 
 
 class Quotas(Struct, frozen=True):

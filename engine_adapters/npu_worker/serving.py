@@ -144,7 +144,8 @@ class _Instance:
         from engine_adapters.npu_worker.link import Link, LinkError
 
         try:
-            link = Link(self._flags.coordinator, app, [(each.endpoint, each.replay_endpoint) for each in publishers])
+            sources = [(each.endpoint, each.replay_endpoint) for each in publishers]
+            link = Link(self._flags.coordinator, app, sources, api_key=self._flags.api_key)
         except LinkError as error:
             raise SetupError(str(error)) from error
         self._link.callback(asyncio.create_task(link.run()).cancel)

@@ -158,7 +158,7 @@ class WorkerApp:
         await exchange.reply_json({"count": len(prompts[0]), "max_model_len": limit, "tokens": prompts[0]})
 
     async def _reset_prefix_cache(self, exchange: Exchange) -> None:
-        await exchange.reply_json({"success": self._dispatcher.clear_caches()})
+        await exchange.reply_json({"success": await self._dispatcher.clear_caches()})
 
     async def _health(self, exchange: Exchange) -> None:
         if self._dispatcher.unavailable is not None:

@@ -8,7 +8,7 @@ from typing import Any
 from engine_adapters.npu_worker.api.exchange import ClientGone, Exchange, Json
 from engine_adapters.npu_worker.api.replies import Choice, Reply
 from engine_adapters.npu_worker.dispatcher import Dispatcher
-from engine_adapters.npu_worker.request import EngineUnavailable, Output, Request, WorkerError
+from engine_adapters.npu_worker.request import EngineUnavailable, Output, Request
 
 AskForPrefill = Callable[[Json], Coroutine[Any, Any, None]]
 
@@ -50,7 +50,8 @@ class Generation:
             events: list[Json] = []
             for choice, output in arrived:
                 if output.finish_reason == "error":
-                    raise WorkerError(output.error)
+                    await self._exchange.reply_error(output.error_status, output.error or "the engine failed")
+                    return
                 if output.finish_reason == "abort":
                     raise EngineUnavailable("the engine is shutting down")
                 choice.total.extend(output)

@@ -1,1 +1,1 @@
-"""Back ends. Each is imported only when it is chosen, so that the timed one needs no torch."""
+"""Back ends. The torch one is imported only when it is chosen, so that the timed one needs no torch."""

@@ -1,0 +1,1 @@
+"""`npu-worker` on a real model, against transformers, vLLM and round robin in the same run."""
