@@ -11,9 +11,10 @@ from starlette.routing import Match
 from coordinator.admin import explain, instances, metrics, motor, probes, requests, speeds
 from coordinator.admin.documents import error_reply, named_schemas
 from coordinator.admin.guard import Guard
+from coordinator.gateway import route as gateway
 from coordinator.supervisor.runtime import Runtime
 
-ROUTERS = (probes, metrics, motor, instances, explain, requests, speeds)
+ROUTERS = (probes, metrics, motor, instances, explain, requests, speeds, gateway)
 _METHODS = ("GET", "POST", "DELETE")
 
 

@@ -9,6 +9,7 @@ import uvicorn
 
 from coordinator.admin.app import create_app
 from coordinator.supervisor.runtime import Runtime
+from engine_adapters.npu_worker.link.frames import MAX_MESSAGE_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,10 @@ class AdminServer(uvicorn.Server):
             proxy_headers=False,
             timeout_keep_alive=75,
             timeout_graceful_shutdown=1,
+            ws_max_size=MAX_MESSAGE_BYTES,
+            ws_per_message_deflate=False,
+            # Workers' links have their own heartbeats.
+            ws_ping_interval=None,
             ssl_certfile=tls.cert_file if tls else None,
             ssl_keyfile=tls.key_file if tls else None,
         )

@@ -62,7 +62,8 @@ class Binder:
     def _section(self, node: Node, kind: inspect.StructType, path: KeyPath) -> Any:
         fields = {field.name: field for field in kind.fields}
         if not isinstance(node.value, dict):
-            raise _Mismatch(f'expected "key: value" pairs, with keys such as {", ".join(list(fields)[:3])}')
+            examples = [name for name, field in fields.items() if field.required] or list(fields)[:3]
+            raise _Mismatch(f'expected "key: value" pairs, with keys such as {", ".join(examples)}')
         earlier_faults = len(self.faults)
         values = {}
         misspelt = False

@@ -5,6 +5,8 @@ import ssl
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from msgspec.structs import asdict
+
 from coordinator.config.errors import KeyPath, Problem, quoted
 from coordinator.config.schema import Config, InstanceConfig, ModelConfig, Tls
 from coordinator.config.urls import base_url, instance_id, url_fault, url_host
@@ -25,6 +27,8 @@ def config_problems(config: Config) -> Iterator[Problem]:
     yield from _writable(config.telemetry.trace_file, ("telemetry", "trace_file"))
     yield from _client_keys(config)
     yield from _repeats(((("models", i, "name"), model.name) for i, model in enumerate(config.models)), "model name")
+    motor_instance = InstanceConfig(**asdict(config.motor_instances), url="http://engine")
+    yield from instance_problems(motor_instance, ("motor_instances",))
     sound: dict[KeyPath, InstanceConfig] = {}
     for index, model in enumerate(config.models):
         yield from _model(model, ("models", index))

@@ -151,9 +151,7 @@ class KvEvents(Section, frozen=True, kw_only=True):
     ranks: tuple[RankRange, ...] = ()
 
 
-class InstanceConfig(Section, frozen=True, kw_only=True):
-    url: Text
-    id: Text | None = None
+class InstanceSettings(Section, frozen=True, kw_only=True):
     engine: Engine | None = None
     version: Text | None = None
     role: Role | None = None
@@ -168,6 +166,11 @@ class InstanceConfig(Section, frozen=True, kw_only=True):
     """Whether the engine parses reasoning out of its output, which rules out continuing a broken chat stream."""
     api_key: Text | None = None
     ca_file: Text | None = None
+
+
+class InstanceConfig(InstanceSettings, frozen=True, kw_only=True):
+    url: Text
+    id: Text | None = None
 
 
 class ModelConfig(Section, frozen=True, kw_only=True):
@@ -194,3 +197,5 @@ class Config(Section, frozen=True, kw_only=True):
     logging: Logging = Logging()
     telemetry: Telemetry = Telemetry()
     models: tuple[ModelConfig, ...] = ()
+    motor_instances: InstanceSettings = InstanceSettings()
+    """For instances that arrive through Motor's /instances/refresh, which carries little but their addresses."""

@@ -100,7 +100,7 @@ def _server_info(facts: EngineFacts, config: dict[str, Any]) -> None:
         output_parsers=bool(parsers.get("reasoning_parser") or parsers.get("reasoning_backend")) if parsers else None,
     )
     _cache(facts, route, section(config.get("cache_config")))
-    _transfer(facts, section(config.get("kv_transfer_config")))
+    read_transfer(facts, section(config.get("kv_transfer_config")))
     if "kv_events_config" in config and facts.publishers is None:
         base = _publisher(facts, section(config["kv_events_config"]))
         facts.learn(route, publishers=publishers_from(base, facts.ranks or (0,)))
@@ -126,7 +126,7 @@ def _served_ranks(parallel: dict[str, Any]) -> tuple[int, ...] | None:
     return tuple(range(size)) if size else None
 
 
-def _transfer(facts: EngineFacts, transfer: dict[str, Any]) -> None:
+def read_transfer(facts: EngineFacts, transfer: dict[str, Any]) -> None:
     """Connectors that only offload blocks also call themselves producers, so only a hand-off gives a role."""
     nested = sections(section(transfer.get("kv_connector_extra_config")).get("connectors"))
     for connector in (transfer, *nested):
