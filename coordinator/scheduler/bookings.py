@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from itertools import takewhile
 
 from coordinator.scheduler.cache_view import CacheView
-from coordinator.scheduler.ledger import DETACHED, Account, Ledger, Ticket
+from coordinator.scheduler.ledger import DETACHED, TYPICAL_OUTPUT_TOKENS, Account, Ledger, Ticket
 from coordinator.scheduler.overlay import Overlay
 from coordinator.scheduler.speed import attention_pairs
 from coordinator.scheduler.types import HASH_BYTES, Demand, Outcome, Placement, PromptKeys
@@ -38,6 +38,7 @@ class Bookings:
             new_tokens=total - placement.cached_tokens,
             pairs=attention_pairs(total, placement.cached_tokens),
             active_tokens=total - credit_tokens,
+            kv_tokens=total + max(min(demand.max_output_tokens or TYPICAL_OUTPUT_TOKENS, TYPICAL_OUTPUT_TOKENS), 0),
             sent=now,
             pinned=pinned,
             signals=demand.streamed or placement.decode_rank is not None,
@@ -50,12 +51,12 @@ class Bookings:
             if stores and pinned and not ticket.signals:
                 ticket.watched = not self._cache.approximate_slots() >> account.slot & 1
         self.settle(account, now)
-        account.hold(demand.prompt_tokens, ticket.active_tokens)
+        account.hold(ticket.kv_tokens, ticket.active_tokens)
         account.start_prefill(ticket, now)
         ledger.take_turn(account)
         if placement.decode_rank is not None:
             ticket.decoder = ledger.account(placement.decode_rank, demand.model)
-            ticket.decoder.hold(demand.prompt_tokens, demand.prompt_tokens)
+            ticket.decoder.hold(ticket.kv_tokens, ticket.kv_tokens)
             ledger.take_turn(ticket.decoder)
         return ticket
 
@@ -104,7 +105,7 @@ class Bookings:
             reported = outcome.cached_tokens if ticket.pinned else None
             self._cache.served(account.rank, demand, ticket.keys, ticket.promised_tokens, reported, now)
         last = ticket.decoder or account
-        last.let_go(demand.prompt_tokens, demand.prompt_tokens if ticket.decoder else ticket.active_tokens)
+        last.let_go(ticket.kv_tokens, ticket.kv_tokens if ticket.decoder else ticket.active_tokens)
         last.publish()
         self._ledger.close_if_gone(last)
 
@@ -114,7 +115,7 @@ class Bookings:
             self._overlay.fade(ticket.expected, now)
             ticket.expected = None
         if ticket.decoder is not None:
-            ticket.account.let_go(ticket.demand.prompt_tokens, ticket.active_tokens)
+            ticket.account.let_go(ticket.kv_tokens, ticket.active_tokens)
             self._ledger.close_if_gone(ticket.account)
 
     def _drop_expected(self, ticket: Ticket) -> None:

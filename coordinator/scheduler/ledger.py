@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from coordinator.fleet.view import EngineLoad, Instance, RankId
 from coordinator.scheduler.overlay import Entry
@@ -13,6 +14,9 @@ from coordinator.scheduler.types import Demand, PromptKeys, RankLoad
 
 SEQUENCE_SHARE = 0.25
 """What one running sequence adds to a newcomer's wait, as a share of the rank's fixed time for a prefill."""
+
+TYPICAL_OUTPUT_TOKENS = 512
+"""The KV memory booked for a reply, unless the request asks for fewer tokens."""
 
 REPORT_LIFE_SECONDS = 30.0
 DETACHED = -1
@@ -29,6 +33,7 @@ class Ticket:
     new_tokens: int
     pairs: float
     active_tokens: int
+    kv_tokens: int
     sent: float
     pinned: bool
     signals: bool
@@ -54,9 +59,12 @@ class Columns:
         self.queued_seconds = np.zeros(width)
         self.factor = np.ones(width)
         self.sequences = np.zeros(width)
+        self.decoding = np.zeros(width)
+        self.total_decoding = 0.0
         self.active_tokens = np.zeros(width)
         self.kv_tokens = np.zeros(width)
-        self.kv_capacity = np.full(width, math.inf)
+        self.kv_share = np.zeros(width)
+        """`kv_tokens` over the rank's capacity, or 0 if that is unknown. Shared prefixes can take it above 1."""
         self.turn = np.zeros(width)
         """Lowest for the rank that has waited longest for a request."""
 
@@ -74,6 +82,7 @@ class Account:
         self.prefill_tokens = 0
         self.active_tokens = 0
         self.kv_tokens = 0
+        self.capacity_tokens = math.inf
         self.turn = 0.0
         self.busy_until = -math.inf
         self.report: EngineLoad | None = None
@@ -89,6 +98,11 @@ class Account:
     @property
     def overhead_seconds(self) -> float:
         return self.stopwatch.pace.factor * self.curve.a
+
+    @property
+    def dry_at(self) -> float:
+        """When its prefills will be done if they share one step, as they do on an engine that batches."""
+        return self.busy_until - self.overhead_seconds * len(self.prefilling)
 
     def hold(self, kv_tokens: int, active_tokens: int) -> None:
         self.in_flight += 1
@@ -132,14 +146,16 @@ class Account:
 
     def take_report(self, report: EngineLoad | None, now: float) -> None:
         """A report is older than the ledger, so only a surplus that two reports show counts as foreign traffic."""
+        if report and report.kv_usage is not None and not 0 <= report.kv_usage < math.inf:
+            report = replace(report, kv_usage=None)
         self.report, self.reported = report, now
         surplus = max(report.running + report.waiting - self._peak_in_flight, 0) if report else 0
         self._foreign = min(surplus, self._last_surplus)
         self._last_surplus, self._peak_in_flight = surplus, self.in_flight
         self._foreign_waiting = min(self._foreign, report.waiting) if report else 0
-        self._foreign_kv_tokens = 0
-        if report and report.kv_usage and self._foreign and self.instance and self.instance.capacity_tokens:
-            self._foreign_kv_tokens = max(int(report.kv_usage * self.instance.capacity_tokens) - self.kv_tokens, 0)
+        self._foreign_kv_tokens = self._foreign * TYPICAL_OUTPUT_TOKENS
+        if report and report.kv_usage and self._foreign and self.capacity_tokens < math.inf:
+            self._foreign_kv_tokens = max(int(report.kv_usage * self.capacity_tokens) - self.kv_tokens, 0)
         self.publish()
 
     def publish(self) -> None:
@@ -153,14 +169,18 @@ class Account:
         columns.factor[slot] = factor
         columns.sequences[slot] = sequences
         columns.active_tokens[slot] = self.active_tokens
-        columns.kv_tokens[slot] = self.kv_tokens + self._foreign_kv_tokens
+        decoding = sequences - len(self.prefilling) - self._foreign_waiting
+        columns.total_decoding += decoding - columns.decoding.item(slot)
+        columns.decoding[slot] = decoding
+        columns.kv_tokens[slot] = kv_tokens = self.kv_tokens + self._foreign_kv_tokens
+        columns.kv_share[slot] = kv_tokens / self.capacity_tokens
         columns.turn[slot] = self.turn
 
     def load(self, queued: int, now: float) -> RankLoad:
         factor, curve = self.stopwatch.pace.factor, self.curve
         usage = self.report.kv_usage if self.report else None
-        if usage is None and self.instance and self.instance.capacity_tokens:
-            usage = min(self.kv_tokens / self.instance.capacity_tokens, 1.0)
+        if usage is None and self.capacity_tokens < math.inf:
+            usage = min(self.kv_tokens / self.capacity_tokens, 1.0)
         backlog = max(self.busy_until - now, 0.0) + self._foreign_waiting * factor * curve.typical_seconds
         return RankLoad(
             in_flight=self.in_flight,
@@ -205,7 +225,7 @@ class Ledger:
                     account.stopwatch.pace = Pace()
                 account.instance, account.slot = instance, slots[account.rank]
                 self.by_slot[account.slot] = account
-                self.columns.kv_capacity[account.slot] = instance.capacity_tokens or math.inf
+                account.capacity_tokens = instance.capacity_tokens or math.inf
                 account.publish()
         for account in list(self.accounts.values()):
             self.close_if_gone(account)

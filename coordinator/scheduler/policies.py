@@ -15,7 +15,7 @@ from coordinator.scheduler.speed import Curve
 
 CONGESTION_WEIGHT = 7.0
 """Beyond its own time, a prefill delays everything behind it and evicts other people's blocks."""
-CHURN_WEIGHT = 2.0
+CHURN_WEIGHT = 1.0
 LATENESS_WEIGHT = 0.5
 HOST_TIER_WEIGHT = 0.8
 DISK_TIER_WEIGHT = 0.4
@@ -47,9 +47,14 @@ def wait_seconds(situation: Situation) -> Floats:
     return wait
 
 
+def matched_tokens(prospect: Prospect) -> Floats:
+    """Blocks in a slower tier save less, since they have to be loaded."""
+    return prospect.weighted(1.0, HOST_TIER_WEIGHT, DISK_TIER_WEIGHT)
+
+
 def work_seconds(prospect: Prospect, curve: Curve) -> Floats:
     """What the uncached tokens would take on a rank of the usual pace."""
-    cached = prospect.weighted(1.0, HOST_TIER_WEIGHT, DISK_TIER_WEIGHT)
+    cached = matched_tokens(prospect)
     token_seconds = max(curve.b, curve.a / WORTH_OVERHEAD_TOKENS)
     return (prospect.tokens - cached) * (curve.c * cached + (token_seconds + curve.c * prospect.tokens))
 
@@ -68,9 +73,19 @@ def churn(pool: Pool, situation: Situation) -> Floats | float:
     return share
 
 
+def crowding(columns: Columns) -> Floats | float:
+    """A prefill stalls the sequences that decode on its rank, and competes with them for KV memory."""
+    if not columns.total_decoding:
+        return 0.0
+    usual = 1 + columns.total_decoding / len(columns.decoding)
+    crowded: Floats = columns.decoding / usual + np.minimum(columns.kv_share, 1.0)
+    return crowded
+
+
 def predicted_latency(prospect: Prospect, situation: Situation) -> Floats:
-    weight = situation.columns.factor + (CONGESTION_WEIGHT + CHURN_WEIGHT * churn(prospect.pool, situation))
-    return wait_seconds(situation) + work_seconds(prospect, situation.curve) * weight + situation.curve.a
+    pool, columns, curve = prospect.pool, situation.columns, situation.curve
+    harm = CONGESTION_WEIGHT + CHURN_WEIGHT * churn(pool, situation) + crowding(columns)
+    return wait_seconds(situation) + work_seconds(prospect, curve) * (columns.factor + harm) + curve.a
 
 
 def kv_cache_affinity(prospect: Prospect, situation: Situation) -> Floats:
@@ -100,11 +115,7 @@ def round_robin(prospect: Prospect, situation: Situation) -> Floats:
 
 def kv_occupancy(pool: Pool, columns: Columns) -> Floats:
     """The cost of a decode rank: the share of its cache in use, or its tokens unless all capacities are known."""
-    if all(instance.capacity_tokens for instance in pool.instances):
-        return columns.kv_tokens / columns.kv_capacity + pool.barred
-    tokens_each = columns.kv_tokens.sum() / max(columns.sequences.sum(), 1.0)
-    occupancy: Floats = columns.kv_tokens + columns.sequences * max(tokens_each, 1.0) + pool.barred
-    return occupancy
+    return (columns.kv_share if pool.capacities_known else columns.kv_tokens) + pool.barred
 
 
 def pick(costs: Floats, turn: Floats) -> int:

@@ -1,5 +1,6 @@
 """The filter: which ranks may take a request."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -17,14 +18,12 @@ MAX_REMEMBERED_POOLS = 256
 
 @dataclass(slots=True)
 class Pool:
-    instances: Sequence[Instance]
     slots: dict[RankId, int]
     barred: Floats
     """By slot: 0 for a member and infinity for any other rank, to be added to costs."""
     dialects: dict[str, int]
     """A mask of the members that speak each dialect."""
-    max_prompt_tokens: float
-    """What every member accepts."""
+    capacities_known: bool
     decoders: dict[Pairing, "Pool"] = field(default_factory=dict)
     """Empty unless the members only prefill."""
 
@@ -38,18 +37,22 @@ class Pools:
         self._instances = instances
         self._slots = slots
         self._width = width
+        self._context_limits = sorted({each.max_model_len for each in instances if each.max_model_len})
         self._known: dict[tuple[object, ...], Pool | None] = {}
 
     def for_demand(self, demand: Demand) -> Pool | None:
-        key = (demand.model, demand.route, demand.adapter, demand.handoff, demand.only_instance)
-        if key not in self._known:
+        too_short = bisect_left(self._context_limits, demand.prompt_tokens)
+        key = demand.model, demand.route, demand.adapter, demand.handoff, demand.only_instance, demand.avoid, too_short
+        try:
+            return self._known[key]
+        except KeyError:
             if len(self._known) >= MAX_REMEMBERED_POOLS:
                 self._known.clear()
-            self._known[key] = self._by_role(self._able(demand), demand, frozenset())
-        pool = self._known[key]
-        if pool is None or (not demand.avoid and demand.prompt_tokens <= pool.max_prompt_tokens):
-            return pool
-        return self._narrowed(demand) or pool
+        able = self._able(demand)
+        # If the prompt fits nowhere, an engine says so better than we could.
+        roomy = [instance for instance in able if demand.prompt_tokens <= (instance.max_model_len or np.inf)]
+        pool = self._known[key] = self._avoiding(roomy, demand) or self._avoiding(able, demand)
+        return pool
 
     def _able(self, demand: Demand) -> list[Instance]:
         able = [
@@ -68,10 +71,8 @@ class Pools:
             return [instance for instance in able if demand.adapter in instance.adapters]
         return able
 
-    def _narrowed(self, demand: Demand) -> Pool | None:
-        """Leaves out instances whose context is too short and ranks that failed, as far as any others remain."""
-        able = self._able(demand)
-        able = [instance for instance in able if demand.prompt_tokens <= (instance.max_model_len or np.inf)] or able
+    def _avoiding(self, able: Sequence[Instance], demand: Demand) -> Pool | None:
+        """Leaves out the instances that failed, or else just the ranks that failed, as far as others remain."""
         failed = frozenset(demand.avoid)
         names = {name for name, _ in failed}
         siblings = frozenset((each.id, rank.dp_rank) for each in able if each.id in names for rank in each.ranks)
@@ -120,4 +121,4 @@ class Pools:
         dialects: dict[str, int] = {}
         for rank, instance in ranks.items():
             dialects[instance.dialect] = dialects.get(instance.dialect, 0) | 1 << slots[rank]
-        return Pool(instances, slots, barred, dialects, min(each.max_model_len or np.inf for each in instances))
+        return Pool(slots, barred, dialects, all(instance.capacity_tokens for instance in instances))

@@ -27,6 +27,10 @@ class Prospect:
     """How far the host tier reaches, where that is further; likewise `disk`."""
     disk: Floats | None = None
 
+    @property
+    def tiered(self) -> bool:
+        return self.host is not None or self.disk is not None
+
     def weighted(self, device: float, host: float, disk: float) -> Floats:
         """Each token counts once, with the weight of the fastest tier that holds it."""
         reach = self.cached

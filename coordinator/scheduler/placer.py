@@ -1,0 +1,130 @@
+"""Filter, score and pick for one request, and the reservation that follows."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from coordinator.config.schema import Scheduling
+from coordinator.fleet.view import Instance
+from coordinator.scheduler import policies, verdict
+from coordinator.scheduler.bookings import Bookings
+from coordinator.scheduler.cache_view import CacheView
+from coordinator.scheduler.hot_prefixes import HotPrefixes
+from coordinator.scheduler.ledger import Account, Ledger
+from coordinator.scheduler.overlay import Overlay
+from coordinator.scheduler.policies import POLICIES, Score, Situation, pick
+from coordinator.scheduler.pools import Floats, Pools, pairing
+from coordinator.scheduler.prospect import Prospect, look_up
+from coordinator.scheduler.shadow import Shadow
+from coordinator.scheduler.speed import attention_pairs
+from coordinator.scheduler.types import HASH_BYTES, Demand, Placement
+
+LISTED_CANDIDATES = 3
+
+
+@dataclass(slots=True)
+class Quote:
+    prospect: Prospect
+    situation: Situation
+    costs: Floats
+    account: Account
+    """The choice so far."""
+
+    def own_seconds(self) -> float:
+        tokens, cached = self.prospect.tokens, self.prospect.cached.item(self.account.slot)
+        return self.account.seconds(tokens - cached, attention_pairs(tokens, cached))
+
+
+class Placer:
+    def __init__(self, settings: Scheduling, cache: CacheView, score: Score | None) -> None:
+        self.ledger = Ledger()
+        self._cache = cache
+        self._overlay = Overlay()
+        self.bookings = Bookings(self.ledger, self._overlay, cache)
+        self._pools = Pools((), {}, self.ledger.width)
+        self._hot = HotPrefixes()
+        self._foreign_score = score
+        self.shadow: Shadow | None = None
+        self.settings = Scheduling()
+        self.configure(settings)
+
+    def configure(self, settings: Scheduling) -> None:
+        if settings.shadow_policy != self.settings.shadow_policy:
+            self.shadow = Shadow(POLICIES[settings.shadow_policy]) if settings.shadow_policy else None
+        self.settings = settings
+        self._score = self._foreign_score or POLICIES[settings.policy]
+        self.predicting = self._foreign_score is None and settings.policy == "predicted_latency"
+
+    def set_fleet(self, instances: Sequence[Instance]) -> None:
+        ranks = [(instance.id, rank.dp_rank) for instance in instances for rank in instance.ranks]
+        slots = {rank: self._cache.slot(rank) for rank in ranks}
+        self.ledger.set_fleet(instances, slots)
+        self._pools = Pools(instances, slots, self.ledger.width)
+
+    def expire(self, now: float) -> None:
+        self._overlay.expire(now)
+        self.ledger.expire_reports(now)
+
+    def quote(self, demand: Demand, now: float) -> Quote | None:
+        pool = self._pools.for_demand(demand)
+        if pool is None:
+            return None
+        ledger, columns = self.ledger, self.ledger.columns
+        prospect = look_up(demand, pool, self._cache, self._overlay)
+        situation = Situation(columns, ledger.curves[demand.model], self._cache, self.settings.kv_affinity, now)
+        costs = self._score(prospect, situation) + pool.barred
+        slot = pick(costs, columns.turn)
+        passed_over = prospect.cached.item(slot) < prospect.longest or prospect.tiered
+        if self.predicting and passed_over and not columns.sequences[pool.barred == 0].any():
+            # On an idle fleet the longest match wins, whatever has been learnt about speeds and evictions.
+            matched = policies.matched_tokens(prospect)
+            slot = pick(np.where(matched == matched.max(), costs, math.inf), columns.turn)
+        return Quote(prospect, situation, costs, ledger.by_slot[slot])
+
+    def spread(self, quote: Quote) -> None:
+        """Moves the request to a free rank if the users of its prefix have waited long enough to pay for a copy."""
+        prospect, home, now = quote.prospect, quote.account, quote.situation.now
+        if not home.prefilling or not self.predicting:
+            return
+        cached = int(prospect.cached.item(home.slot))
+        waiting = home.dry_at - now + home.columns.queued_seconds.item(home.slot)
+        keys = self.bookings.keys_for(home, prospect.demand)
+        # Waiting for blocks that are still being computed is no loss: any other rank would have to compute them too.
+        if waiting <= 0 or keys is None or not cached or prospect.announced.item(home.slot) < cached:
+            return
+        waits = policies.wait_seconds(quote.situation) + prospect.pool.barred
+        other = self.ledger.by_slot[pick(waits, home.columns.turn)]
+        price = quote.costs.item(other.slot) - quote.costs.item(home.slot)
+        if price <= 0 or prospect.cached.item(other.slot) >= cached or waits.item(other.slot) >= waiting:
+            return
+        prefix = hash(keys.hashes[: cached // keys.block_size * HASH_BYTES])
+        if self._hot.earns_copy(prefix, waiting - waits.item(other.slot), price, now) and other.dry_at <= now:
+            self._hot.copied(prefix)
+            quote.account = other
+
+    def commit(self, key: Hashable, quote: Quote, queued_seconds: float) -> Placement:
+        placement = self.describe(quote, queued_seconds, LISTED_CANDIDATES)
+        by_cache = self.settings.policy in ("predicted_latency", "kv_cache_affinity")
+        credit_tokens = placement.cached_tokens if by_cache else 0
+        ticket = self.bookings.open(key, quote.prospect.demand, placement, credit_tokens, quote.situation.now)
+        ticket.promised_tokens = placement.candidates[0].cached_tokens
+        return placement
+
+    def describe(self, quote: Quote, queued_seconds: float, listed: int | None) -> Placement:
+        ledger, prospect, account = self.ledger, quote.prospect, quote.account
+        decode_rank = None
+        if prospect.pool.decoders and account.instance is not None:
+            occupancy = policies.kv_occupancy(prospect.pool.decoders[pairing(account.instance)], ledger.columns)
+            decode_rank = ledger.by_slot[pick(occupancy, ledger.columns.turn)].rank
+        keys = self.bookings.keys_for(account, prospect.demand)
+        return Placement(
+            account.rank,
+            verdict.reason(prospect, account.slot, self.settings.policy),
+            int(prospect.cached.item(account.slot)),
+            decode_rank,
+            verdict.miss_cause(prospect, account.slot, keys, ledger, self._cache),
+            queued_seconds,
+            verdict.candidates(prospect, quote.costs, account.slot, ledger, self._cache, listed),
+        )
