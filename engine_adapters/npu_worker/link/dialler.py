@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from engine_adapters.npu_worker.link import frames
 from engine_adapters.npu_worker.link.frames import Drain, Frame, LinkError, Open, Refused, Register, Registered
@@ -157,6 +157,8 @@ def _default_name() -> str:
 
 
 def _reason(error: Exception) -> str:
+    if isinstance(error, ConnectionClosed):
+        return "the connection closed"
     if not isinstance(error, InvalidStatus):
         return str(error) or type(error).__name__
     status = error.response.status_code

@@ -96,3 +96,10 @@ def test_bad_arguments_are_refused_at_the_call(manager):
         ours.read(cache, 0, [0])
     ours.close()
     assert ended.result(WAIT) == "removed"
+
+
+def test_the_manuals_example_runs(pytestconfig):
+    page = (pytestconfig.rootpath / "docs" / "kv-transfer.md").read_text()
+    names = {}
+    exec(page.partition("```python")[2].partition("```")[0], names)
+    assert names["decode"].usage().keys == 0
