@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from engine_adapters.profile import Engine, parse_version
+from engine_adapters.profile import Engine, parse_version, profile_of
 
 DEVICE, HOST, DISK = 0, 1, 2
 TIERS = {
@@ -91,6 +91,11 @@ def event_traits(engine: Engine, version: str | None) -> EventTraits:
     if engine == "vllm":
         return EventTraits(shows_salt=release >= (0, 17, 0), names_adapter=release >= (0, 14, 0))
     return EventTraits()
+
+
+def counts_duplicates(engine_name: str) -> bool:
+    """For an engine that is known only by a name that someone else spelt."""
+    return profile_of("sglang" if "sglang" in engine_name.lower() else "vllm", None).counts_duplicates
 
 
 def enable_events_hint(engine: Engine) -> str:
@@ -180,7 +185,8 @@ _Array = _StoredArray | _RemovedArray | _ClearedArray
 _batch_decoders = (msgspec.msgpack.Decoder(_Batch[_Map]).decode, msgspec.msgpack.Decoder(_Batch[_Array]).decode)
 _KNOWN_TYPES = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
 _UNREADABLE = (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError)
-_tier_of_medium = {None: DEVICE, "": DEVICE, **TIERS, **{name.upper(): tier for name, tier in TIERS.items()}}
+_tier_of_medium: dict[str | None, int] = {None: DEVICE, "": DEVICE}
+_tier_of_medium.update((spelling, tier) for name, tier in TIERS.items() for spelling in (name, name.upper()))
 
 
 def decode_batch(payload: bytes) -> Batch:
@@ -258,7 +264,8 @@ def _stored(item: Any, tier: int) -> Stored:
     if tokens and not isinstance(tokens[0], int):
         tokens = [pair[0] for pair in tokens]
     if isinstance(adapter, dict):
-        adapter, salt = None, msgspec.convert(adapter.get("cache_salt"), str | None)
+        salt = msgspec.convert(adapter.get("cache_salt"), str | None)
+        adapter = None
     event = Stored(
         item.block_hashes,
         None if parent is None else unsigned_hash(parent),

@@ -98,6 +98,7 @@ class Index:
     def remove_rank(self, rank: RankId) -> None:
         entry = self.ranks.pop(rank)
         entry.cache.clear()
+        entry.cache.retired = True
         entry.publishes, entry.trusted, entry.silent = True, True, False
         self._restate(entry)
         self._evicted_last_use[entry.cache.slot] = math.nan
@@ -275,14 +276,12 @@ class Index:
             or (old.engine, old.version) != (instance.engine, instance.version)
         ):
             layout.traits = event_traits(instance.engine, instance.version)
-            layout.counts_duplicates = instance.profile.counts_duplicates
         layout.hybrid |= instance.hybrid
         layout.configure(instance.block_size)
         self.layouts[instance.id] = layout
         for rank in instance.ranks:
             entry = self.ranks.get((instance.id, rank.dp_rank)) or self.add_rank(layout, rank.dp_rank)
-            for shelf in entry.cache.shelves:
-                shelf.counts_copies = layout.counts_duplicates
+            entry.cache.count_copies(instance.profile.counts_duplicates)
             if old is not None and instance.started not in (None, old.started):
                 entry.guesses.shelf.clear()
             entry.publishes = layout.traits.chained and (rank.events is not None or len(entry.cache.device) > 0)

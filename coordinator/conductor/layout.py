@@ -18,7 +18,6 @@ class Layout:
     model: str
     configured_block_size: int
     tenant: str = DEFAULT_TENANT
-    counts_duplicates: bool = True
     traits: EventTraits = EventTraits()  # noqa: RUF009 (it is frozen)
     hybrid: bool = False
     block_size: int = 0

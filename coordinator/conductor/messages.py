@@ -135,11 +135,15 @@ class StreamStatus(Struct, kw_only=True):
     blocks: dict[str, int] = {}
     """By tier: npu, cpu, disk."""
     events: dict[str, int] = {}
-    """Totals by kind: stored, removed, cleared, garbled, unplaced, anchored."""
+    """Totals of blocks stored, removed, unplaced and anchored, and of events that cleared or were garbled."""
     gaps: int = 0
     restarts: int = 0
     drift_blocks: int = 0
     last_event_age_seconds: float | None = None
+    approximate: bool = False
+    """Its matches come from our own placements."""
+    problem: str | None = None
+    """Why the last attempt to connect failed."""
 
 
 class RankStatus(Struct, kw_only=True):

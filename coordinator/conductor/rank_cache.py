@@ -38,7 +38,9 @@ class RankCache:
         self.bit = 1 << slot
         self.layout = layout
         self.tree = tree
-        self.shelves = [Shelf(tree, tier, self.bit, layout.counts_duplicates) for tier in range(OFFERED + 1)]
+        self.shelves = [Shelf(tree, tier, self.bit, counts_copies=True) for tier in range(OFFERED + 1)]
+        self.retired = False
+        """It has left the index, and its bit may be another rank's."""
         self.device = self.shelves[DEVICE]
         self.anchors = Anchors(self.device)
         self.prompts = RecentPrompts()
@@ -50,10 +52,15 @@ class RankCache:
         self.partial_groups: set[int] = set()
         self.last_event_at = -math.inf
         self.evicted_last_use = math.nan
-        self.changes = 0
+        self.changes = self.clears = 0
+        """They tell work that is done in slices whether the blocks have changed under it."""
         self._evicted = evicted
         self._on_layout_change = on_layout_change
         self._short: Stored | None = None
+
+    def count_copies(self, counts_copies: bool) -> None:
+        for shelf in self.shelves[:OFFERED]:
+            shelf.counts_copies = counts_copies
 
     def apply(self, events: Iterable[Event], now: float) -> bool:
         """Returns whether anything was stored."""
@@ -73,6 +80,7 @@ class RankCache:
 
     def clear(self, tiers: Iterable[int] = range(OFFERED + 1)) -> None:
         self.changes += 1
+        self.clears += 1
         for tier in tiers:
             self.shelves[tier].clear()
             if tier == DEVICE:
@@ -93,6 +101,7 @@ class RankCache:
     def copy_to(self, tier: int, ids: Sequence[int], now: float) -> list[int]:
         """Holds blocks that are known from another tier, and returns the ids that are not."""
         unknown = []
+        self.changes += 1
         for block_id in ids:
             if (place := self.locate(block_id)) is None:
                 unknown.append(block_id)

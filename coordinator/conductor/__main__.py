@@ -1,0 +1,3 @@
+from coordinator.conductor.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""MindIE-Motor's kv-conductor API, served from the same tree."""

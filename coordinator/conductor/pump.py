@@ -1,0 +1,58 @@
+"""Runs background work in short slices, so that placements are served in between."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+
+log = logging.getLogger(__name__)
+
+SLICE_SECONDS = 0.0003
+
+Step = Callable[[], bool]
+"""Does a little work, and returns whether there is more."""
+
+
+class Pump:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._ready: deque[Step] = deque()
+        self._queued: set[Step] = set()
+        self._budget_seconds = SLICE_SECONDS
+        self._busy = False
+
+    def wake(self, step: Step) -> None:
+        """With no backlog the step runs at once, which saves a turn of the loop."""
+        if step not in self._queued:
+            self._queued.add(step)
+            self._ready.append(step)
+            if not self._busy:
+                self._run()
+
+    def _run(self) -> None:
+        self._busy = True
+        ready = self._ready
+        now = perf_counter()
+        deadline = now + self._budget_seconds
+        while ready and now < deadline:
+            step = ready.popleft()
+            try:
+                more = step()
+            except Exception:
+                log.exception("background work failed")
+                more = False
+            if more:
+                ready.append(step)
+            else:
+                self._queued.remove(step)
+            now = perf_counter()
+        self._budget_seconds = deadline - now
+        if ready:
+            self._loop.call_soon(self._resume)
+        else:
+            self._busy = False
+
+    def _resume(self) -> None:
+        self._budget_seconds = SLICE_SECONDS
+        self._run()

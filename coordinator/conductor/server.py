@@ -1,0 +1,91 @@
+"""Runs the service and its HTTP API on one listening socket until it is told to stop."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import uvicorn
+
+from coordinator.conductor.doorway import Doorway
+from coordinator.conductor.link import Link
+from coordinator.conductor.motor.api import create_app
+from coordinator.conductor.motor.registry import Registry
+from coordinator.conductor.motor.wire import Options
+from coordinator.conductor.service import Service
+from coordinator.config.schema import Tls
+
+log = logging.getLogger(__name__)
+
+LAST_SNAPSHOT_SECONDS = 20.0
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+async def serve(
+    listener: socket.socket,
+    api_key: str | None,
+    tls: Tls | None,
+    snapshot_file: Path | None,
+    parent_fd: int | None,
+    options: Options,
+) -> None:
+    loop = asyncio.get_running_loop()
+    service = Service(snapshot_file)
+    registry = Registry(service.index, service.feeds, options)
+    service.before_fleet_change = registry.yield_to
+    new_link = partial(Link, api_key, service.receive, service.link_closed)
+    server = _Server(
+        uvicorn.Config(
+            create_app(registry, api_key),
+            http=cast(Any, partial(Doorway, new_link)),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=2,
+            ssl_certfile=tls.cert_file if tls else None,
+            ssl_keyfile=tls.key_file if tls else None,
+        )
+    )
+
+    def stop() -> None:
+        server.should_exit = True
+        service.stop()
+
+    def read_parent(descriptor: int) -> None:
+        if not os.read(descriptor, 4096):
+            loop.remove_reader(descriptor)
+            stop()
+
+    loop.add_signal_handler(signal.SIGTERM, stop)
+    if parent_fd is None:
+        loop.add_signal_handler(signal.SIGINT, stop)
+    else:
+        # A terminal signals the whole group, and the parent needs us until its requests have drained.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        loop.add_reader(parent_fd, read_parent, parent_fd)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    # Without this, every full collection would walk all the imported modules while placements wait.
+    gc.freeze()
+    tasks = [asyncio.create_task(work) for work in (service.run(), registry.run(), service.feeds.keep_snapshots())]
+    log.info("listening on %s port %d", *listener.getsockname()[:2])
+    await server.serve([listener])
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(service.feeds.write_snapshot(), LAST_SNAPSHOT_SECONDS)
