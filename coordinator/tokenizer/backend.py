@@ -1,5 +1,6 @@
 """Text to packed ids: through fastokens where it agrees with the tokenizers library, else through that library."""
 
+import contextlib
 import logging
 import os
 import struct
@@ -9,7 +10,6 @@ from typing import Any
 
 from coordinator.tokenizer.hashing import ID_BYTES, pack_ids
 from coordinator.tokenizer.prompt import TokenizeError
-from engine_adapters.chat.rendered import Segment
 from engine_adapters.chat.renderer import ChatRenderer
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,8 @@ _SINGLE_THREADED = {
     "FASTOKENS_BPE_THREADS": "1",
     "FASTOKENS_SPIN_US": "0",
 }
+_LONG_S = "\u017f"
+"""The tokenizers library takes it for the s of a contraction where a pattern ignores case, and fastokens does not."""
 _SAMPLES = (
     "",
     " ",
@@ -46,15 +48,16 @@ class Backend:
     def name(self) -> str:
         return "tokenizers" if self._fast is None else "fastokens"
 
-    def encode(self, texts: Sequence[str], literal: bool = False) -> list[bytes]:
+    def encode(self, texts: Sequence[str]) -> list[bytes]:
         """Each text on its own, with no special tokens. The GIL is released meanwhile."""
-        if self._fast is not None and not literal:
-            try:
+        if self._fast is not None and not any(_LONG_S in text for text in texts):
+            # It refuses some texts that the renderer takes, such as those with escaped markers.
+            with contextlib.suppress(ValueError):
                 return _encode_fast(self._fast, texts)
-            except ValueError:
-                pass  # It gives up on some texts that the other library takes.
+        if self._fast is not None and len(texts) > 1:
+            return [self.encode([text])[0] for text in texts]
         try:
-            return [pack_ids(self._renderer.segment_ids(Segment(text, literal))) for text in texts]
+            return [pack_ids(self._renderer.segment_ids(text)) for text in texts]
         except Exception as error:
             raise TokenizeError(
                 f"the text cannot be tokenized; is it valid Unicode? ({type(error).__name__})"
@@ -80,7 +83,7 @@ def _checked_fastokens(renderer: ChatRenderer) -> Any:
     except Exception as error:
         log.info("tokenizing without fastokens, which is absent or refuses this tokenizer: %s", error)
         return None
-    if found != [pack_ids(renderer.segment_ids(Segment(sample))) for sample in samples]:
+    if found != [pack_ids(renderer.segment_ids(sample)) for sample in samples]:
         log.info("tokenizing without fastokens, whose ids differ for this tokenizer")
         return None
     return fast

@@ -103,12 +103,14 @@ def _estimate_shared_bytes(new: bytes, old: bytes, common: int) -> float:
 
 def _shared_runs(new: bytes, old: bytes, common: int) -> list[tuple[int, int]]:
     """The stretches of the new prompt, past the common prefix, that the old one has too."""
-    runs = []
+    runs: list[tuple[int, int]] = []
     at, shift, spare = common, 0, len(old) - common
     while at + _RUN_BYTES <= len(new) and at + shift < len(old) + _DRIFT_BYTES and spare > 0:
         found = _find_run(new, at, old, at + shift, common)
         if found < 0:
-            at += ID_BYTES
+            # The longer a stretch of new text has been, the larger the steps through it.
+            unshared = at - (runs[-1][1] if runs else common)
+            at += ID_BYTES * (1 + unshared // _RUN_BYTES // 8)
             continue
         length = min(_common_bytes(new, at, old, found), spare)
         runs.append((at, at + length))

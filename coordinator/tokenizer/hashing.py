@@ -15,6 +15,7 @@ TokenIds: TypeAlias = "Sequence[int] | array[int] | NDArray[Any]"
 SEED = 1337
 ID_BYTES = 4
 HASH_BYTES = 8
+_PACKED_AT_ONCE = 1 << 16
 
 
 def pack_ids(token_ids: TokenIds) -> bytes:
@@ -24,6 +25,10 @@ def pack_ids(token_ids: TokenIds) -> bytes:
         if packed is not token_ids and not (packed == token_ids).all():
             raise ValueError("token ids must be integers from 0 to 2**32 - 1")
         return bytes(packed.tobytes())
+    if len(token_ids) > _PACKED_AT_ONCE:
+        # Packing holds the GIL.
+        starts = range(0, len(token_ids), _PACKED_AT_ONCE)
+        return b"".join([pack_ids(token_ids[at : at + _PACKED_AT_ONCE]) for at in starts])
     try:
         return struct.Struct(f"<{len(token_ids)}I").pack(*token_ids)
     except struct.error:

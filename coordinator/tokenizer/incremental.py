@@ -9,7 +9,7 @@ from coordinator.tokenizer.cache import PieceCache
 from coordinator.tokenizer.hashing import pack_ids
 from coordinator.tokenizer.prompt import Piece, Prompt
 from coordinator.tokenizer.splitting import Splitter
-from engine_adapters.chat.rendered import CHARS_PER_TOKEN, Rendered, Segment
+from engine_adapters.chat.rendered import CHARS_PER_TOKEN, Rendered
 
 PIECE_CHARS = 1024
 """A piece ends at the first safe cut past this length, so texts that begin alike are cut alike."""
@@ -29,7 +29,7 @@ class Plan:
 
 
 class IncrementalEncoder:
-    """Only a prompt's first segment is cached. Few prompts have a second one, and it is seldom long."""
+    """Only a prompt's first segment is cached. A second one is the start of a reply that is to be continued."""
 
     def __init__(self, backend: Backend, splitter: Splitter, cache: PieceCache, piece_chars: int = PIECE_CHARS) -> None:
         self.backend = backend
@@ -45,14 +45,14 @@ class IncrementalEncoder:
         before = tuple(rendered.before)
         piece = self._roots.get(before) or self._roots.setdefault(before, Piece(pack_ids(before)))
         chain, at = [piece], 0
-        text, literal = rendered.segments[0]
-        while not literal and at + self._piece_chars < len(text):
+        text = rendered.segments[0]
+        while at + self._piece_chars < len(text):
             following = self._cached_after(piece, text, at)
             if following is None:
                 break
             chain.append(piece := following)
             at += len(piece.key[1])
-        return Plan(rendered, chain, at, sum([len(segment.text) for segment in rendered.segments]) - at)
+        return Plan(rendered, chain, at, sum(map(len, rendered.segments)) - at)
 
     def finish(self, plan: Plan, remember: bool, pause: Callable[[], None]) -> Prompt:
         """`pause` is called between stretches of work, and may raise to abandon it."""
@@ -63,10 +63,10 @@ class IncrementalEncoder:
         first, *others = rendered.segments
         skipped_chars = self._extend(chain, first, plan.cached_chars, pause)
         # The root is kept apart, and the last piece ends where the text does and not at a safe cut.
-        if remember and len(chain) > 2 and not first.literal:
+        if remember and len(chain) > 2:
             self.cache.keep(chain[1:-1])
         for segment in others:
-            skipped_chars += len(segment.text) if skipped_chars else self._extend(chain, segment, 0, pause)
+            skipped_chars += len(segment) if skipped_chars else self._extend(chain, segment, 0, pause)
         if unknown_tokens := rendered.unknown_tokens + skipped_chars // CHARS_PER_TOKEN:
             return Prompt(chain, unknown_tokens, self.cache.recount)
         if rendered.after:
@@ -86,20 +86,19 @@ class IncrementalEncoder:
             piece.successor = ref(found)
         return found
 
-    def _extend(self, chain: list[Piece], segment: Segment, at: int, pause: Callable[[], None]) -> int:
+    def _extend(self, chain: list[Piece], text: str, at: int, pause: Callable[[], None]) -> int:
         """Appends the pieces of the text from `at` on, and returns how many characters were left out."""
-        text, literal = segment
         while at < len(text):
             texts, stop = [], min(at + _ENCODED_AT_ONCE_CHARS, len(text))
             while at < stop:
-                end = len(text) if literal else self._splitter.next_cut(text, at + self._piece_chars)
+                end = self._splitter.next_cut(text, at + self._piece_chars)
                 if end - at > LONGEST_PIECE_CHARS:
                     break
                 texts.append(text[at:end])
                 at = end
             if not texts:
                 return len(text) - at
-            for piece_text, ids in zip(texts, self.backend.encode(texts, literal), strict=True):
+            for piece_text, ids in zip(texts, self.backend.encode(texts), strict=True):
                 chain.append(Piece(ids, (chain[-1].serial, piece_text)))
             if at < len(text):
                 pause()

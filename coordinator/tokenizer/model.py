@@ -18,7 +18,7 @@ from coordinator.tokenizer.prompt import Prompt, TokenizeError, no_pause
 from coordinator.tokenizer.splitting import safe_splitter
 from engine_adapters.chat.architecture import is_hybrid
 from engine_adapters.chat.errors import RenderError, malformed_requests
-from engine_adapters.chat.rendered import Rendered, Segment
+from engine_adapters.chat.rendered import Rendered
 from engine_adapters.chat.renderer import ChatRenderer
 from engine_adapters.chat.routes import CHAT_ROUTES
 from engine_adapters.profile import Route
@@ -64,7 +64,7 @@ class ModelTokenizer:
     @classmethod
     def load(cls, settings: ModelConfig) -> Self:
         """Blocks, for seconds the first time."""
-        source = settings.tokenizer or settings.name
+        source = settings.tokenizer
         if source is None:
             raise TokenizeError("no tokenizer is known for this model; set tokenizer to a folder or a hub name")
         use_one_thread()
@@ -119,7 +119,7 @@ class ModelTokenizer:
 
     def encode_continuation(self, text: str) -> list[int]:
         """With no special tokens."""
-        plan = self._encoder.plan(Rendered([Segment(text)]))
+        plan = self._encoder.plan(Rendered([text]))
         return self._encoder.finish(plan, remember=False, pause=no_pause).token_ids()
 
     def divergence(self, route: Route, body: Body, dialect: str) -> Divergence | None:
@@ -135,7 +135,7 @@ class ModelTokenizer:
             shared = unpack_ids(ids[len(rendered.before) * ID_BYTES : position * ID_BYTES])
             at = len(self._renderer.decode(shared, skip_special_tokens=False))
             with contextlib.suppress(RenderError), malformed_requests():
-                origin = origin_of(body, "".join(segment.text for segment in rendered.segments), at)
+                origin = origin_of(body, rendered.text, at)
         return Divergence(position, origin.message_index, origin.role, lost_tokens)
 
     def _render(self, route: Route, body: Body, dialect: str) -> list[Rendered]:

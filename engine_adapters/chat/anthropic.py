@@ -7,19 +7,27 @@ from engine_adapters.chat.conversation import BILLING_HEADER
 from engine_adapters.chat.dialects import Dialect
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.tools import Json
+from engine_adapters.chat.traits import Traits
 
 _IMAGE = {"type": "image_url"}
 """Where an image is matters here, and not what it shows."""
 
 
-def messages_as_chat(body: Json, dialect: Dialect) -> Json:
+def messages_as_chat(body: Json, dialect: Dialect, traits: Traits) -> Json:
     if not isinstance(body.get("messages"), list):
         raise RenderError('"messages" must be a list of at least one message')
     vllm = dialect.family == "vllm"
-    messages = _system(body.get("system"), vllm)
+    system = _system_texts(body.get("system"), vllm)
+    messages: list[Json] = []
     for message in body["messages"]:
         if message["role"] == "system":
-            messages += _system(message["content"], vllm)
+            texts = _system_texts(message["content"], vllm)
+            if traits.inline_system:
+                messages += _system(texts, vllm)
+            elif not (dialect.tags_late_system and messages):
+                system += texts
+            elif texts:
+                _add_note(messages, "\n".join(text.strip() for text in texts))
         elif isinstance(message["content"], str):
             messages.append({"role": message["role"], "content": message["content"]})
         else:
@@ -28,14 +36,14 @@ def messages_as_chat(body: Json, dialect: Dialect) -> Json:
     tools = [tool for tool in body.get("tools") or () if "input_schema" in tool]
     effort = (body.get("output_config") or {}).get("effort")
     chat = {
-        "messages": messages,
+        "messages": _system(system, vllm) + messages,
         "tools": [{"type": "function", "function": _function(tool)} for tool in tools],
         "tool_choice": _tool_choice(body.get("tool_choice") or {}),
         "chat_template_kwargs": body.get("chat_template_kwargs"),
     }
     thinking = (body.get("thinking") or {}).get("type")
     if vllm:
-        return chat | {"reasoning_effort": "none" if thinking == "disabled" else effort}
+        return chat | {"reasoning_effort": traits.least_effort if thinking == "disabled" else effort}
     # SGLang sets these after validation, so here the effort does not switch thinking on.
     options: Json = {} if thinking is None else dict.fromkeys(("thinking", "enable_thinking"), thinking != "disabled")
     if effort is not None:
@@ -43,13 +51,25 @@ def messages_as_chat(body: Json, dialect: Dialect) -> Json:
     return chat | {"chat_template_kwargs": (chat["chat_template_kwargs"] or {}) | options}
 
 
-def _system(system: Any, vllm: bool) -> list[Json]:
+def _system_texts(system: Any, vllm: bool) -> list[str]:
     if isinstance(system, str):
-        texts = [system] if (system if vllm else system.strip()) else []
-    else:
-        texts = [block["text"] for block in system or () if block.get("text")]
-        texts = [text for text in texts if not (vllm and text.startswith(BILLING_HEADER))]
+        return [system] if (system if vllm else system.strip()) else []
+    texts = [block["text"] for block in system or () if block.get("text")]
+    return [text for text in texts if not (vllm and text.startswith(BILLING_HEADER))]
+
+
+def _system(texts: list[str], vllm: bool) -> list[Json]:
     return [{"role": "system", "content": ("" if vllm else "\n").join(texts)}] if texts else []
+
+
+def _add_note(messages: list[Json], text: str) -> None:
+    note, previous = f"<system>{text}</system>", messages[-1]
+    if previous["role"] == "assistant":
+        messages.append({"role": "user", "content": note})
+    elif isinstance(previous["content"], list):
+        previous["content"] = [*previous["content"], {"type": "text", "text": note}]
+    else:
+        previous["content"] = f"{previous['content']}\n\n{note}" if previous["content"] else note
 
 
 def _blocks(role: str, blocks: list[Json], vllm: bool) -> list[Json]:
@@ -103,7 +123,8 @@ def _tool_result(block: Json, vllm: bool) -> list[Json]:
 
 
 def _function(tool: Json) -> Json:
-    function = {"name": tool["name"], "description": tool.get("description"), "parameters": tool["input_schema"]}
+    schema = tool["input_schema"] | {"type": tool["input_schema"].get("type", "object")}
+    function = {"name": tool["name"], "description": tool.get("description"), "parameters": schema}
     return {key: value for key, value in (function | {"strict": tool.get("strict")}).items() if value is not None}
 
 

@@ -109,11 +109,10 @@ def _content(content: Any, role: str, dialect: Dialect, style: Style, chat: Chat
     texts = [text for part in content if (text := _part_text(part)) is not None]
     if role == "system" and dialect.drops_billing_header:
         texts = _without_billing_header(texts)
-    if MEDIA in texts:
-        chat.has_media = True
-        if vllm and not style.keeps_parts:
-            # vLLM puts a string's placeholders before its text.
-            texts.sort(key=lambda text: text != MEDIA)
+    chat.has_media |= MEDIA in texts
+    if vllm and not style.keeps_parts:
+        # In one string, vLLM leaves out empty parts and puts the placeholders of images first.
+        texts = sorted(filter(None, texts), key=lambda text: text != MEDIA)
     if role == "tool":
         return style.tool_separator.join(texts)
     if style.keeps_parts:
@@ -147,7 +146,9 @@ def _without_billing_header(texts: list[str]) -> list[str]:
 
 def _tool_call(call: Json, dialect: Dialect, style: Style) -> Json:
     name, arguments = call["function"]["name"], _arguments(call["function"].get("arguments"), dialect, style)
-    function = {"name": name, "arguments": arguments}
+    function = (
+        {"arguments": arguments, "name": name} if dialect.arguments_first else {"name": name, "arguments": arguments}
+    )
     if dialect.family == "vllm":
         return {"id": call.get("id"), "function": function, "type": "function"}
     return {"id": call.get("id"), "index": call.get("index"), "type": "function", "function": function}

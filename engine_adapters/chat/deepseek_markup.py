@@ -1,6 +1,7 @@
 """What the prompt formats of DeepSeek-V4 and V3.2 have in common."""
 
 import json
+import re
 from importlib.resources import files
 from typing import Any
 
@@ -14,9 +15,24 @@ THINK = "<think>"
 END_THINK = "</think>"
 DSML = "｜DSML｜"
 
+ESCAPE = "\udc00"
+"""Breaks up a marker that is to be spelt out like any other text. Being a lone surrogate, it is in no valid text."""
+_MARKER = re.compile(f"(<｜[^｜]{{1,64}}｜>|</?think>|{DSML})")
+
 TEXTS: dict[str, str] = json.loads(files("engine_adapters.chat").joinpath("deepseek_texts.json").read_bytes())
 
 to_json = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def escape_markers(text: str) -> str:
+    if "｜" not in text and "think>" not in text:
+        return text
+    return _MARKER.sub(lambda marker: f"{marker[0][0]}{ESCAPE}{marker[0][1:]}", text)
+
+
+def split_escaped(text: str) -> list[tuple[str, bool]]:
+    """Stretches of the text, each with whether the markers in it are spelt out."""
+    return [(part.replace(ESCAPE, ""), ESCAPE in part) for part in _MARKER.split(text) if part]
 
 
 def tools_text(tools: list[Json], model: str) -> str:

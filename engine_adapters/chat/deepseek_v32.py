@@ -4,7 +4,6 @@ from engine_adapters.chat.conversation import Chat, Style, read_chat
 from engine_adapters.chat.deepseek_markup import ASSISTANT, BOS, END_THINK, EOS, THINK, USER, calls_text, tools_text
 from engine_adapters.chat.dialects import Dialect
 from engine_adapters.chat.errors import RenderError
-from engine_adapters.chat.rendered import Segment
 from engine_adapters.chat.tools import Json
 
 _STYLES = {"vllm": Style("\n", "\n"), "sglang": Style(" ", " ")}
@@ -12,7 +11,7 @@ _DEVELOPER_HEAD = "\n\n# The user's message is: "
 
 
 class DeepSeekV32:
-    def render(self, body: Json, dialect: Dialect, defaults: Json) -> tuple[Chat, list[Segment]]:
+    def render(self, body: Json, dialect: Dialect, defaults: Json) -> tuple[Chat, list[str]]:
         vllm = dialect.family == "vllm"
         chat = read_chat(body, dialect, _STYLES[dialect.family], defaults, tools_follow_choice=False)
         messages, options = chat.messages, chat.options
@@ -32,7 +31,7 @@ class DeepSeekV32:
             parts.append(ASSISTANT + (THINK if thinking else END_THINK))
         elif final_role in ("user", "developer") and not answered:
             del parts[-1]
-        return chat, [Segment("".join(parts))]
+        return chat, ["".join(parts)]
 
 
 def _write(messages: list[Json], thinking: bool) -> list[str]:

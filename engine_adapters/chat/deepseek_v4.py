@@ -1,25 +1,23 @@
 """DeepSeek-V4's prompt format, which has no Jinja template, as each engine renders it."""
 
-import re
 from dataclasses import dataclass
 
 from engine_adapters.chat.conversation import Chat, Style, merge_system, read_chat
 from engine_adapters.chat.deepseek_markup import (
     ASSISTANT,
     BOS,
-    DSML,
     END_THINK,
     EOS,
     TEXTS,
     THINK,
     USER,
     calls_text,
+    escape_markers,
     to_json,
     tools_text,
 )
 from engine_adapters.chat.dialects import Dialect
 from engine_adapters.chat.errors import RenderError
-from engine_adapters.chat.rendered import Segment
 from engine_adapters.chat.tools import Json
 
 _HIGH, _MAX = TEXTS["v4_effort_high"], TEXTS["v4_effort_max"]
@@ -29,16 +27,12 @@ _PREVIEW_EFFORTS = {"max": _HIGH}
 _OFFICIAL_EFFORTS = {"high": _HIGH, "max": _MAX}
 _NATIVE_EFFORTS = _VLLM_EFFORTS | {"medium": _HIGH}
 
-_MARKER = re.compile(f"(<｜[^｜]{{1,64}}｜>|</?think>|{DSML})")
-_ESCAPE = "\udc00"
-"""Breaks up a marker that a client typed. Being a lone surrogate, it is in no valid text."""
-
 
 @dataclass(frozen=True, slots=True)
 class DeepSeekV4:
     official_efforts: bool
 
-    def render(self, body: Json, dialect: Dialect, defaults: Json) -> tuple[Chat, list[Segment]]:
+    def render(self, body: Json, dialect: Dialect, defaults: Json) -> tuple[Chat, list[str]]:
         separator, native = dialect.v4_part_separator, dialect.v4_native
         style = Style(separator, "\n" if dialect.family == "vllm" else separator, keeps_bad_arguments=native)
         chat = read_chat(body, dialect, style, defaults, tools_follow_choice=native)
@@ -51,7 +45,7 @@ class DeepSeekV4:
         keeps_reasoning = bool(chat.tools) or not chat.options.get("drop_thinking", True)
         effort = self._effort_text(chat.options.get("reasoning_effort"), dialect) if thinking else ""
         text = "".join([BOS, effort, *_write(_turns(chat.messages), dialect, thinking, keeps_reasoning)])
-        return chat, _literal_segments(text) if native and _ESCAPE in text else [Segment(text)]
+        return chat, [text]
 
     def _effort_text(self, effort: object, dialect: Dialect) -> str:
         level = effort if isinstance(effort, str) else None
@@ -85,8 +79,8 @@ def _system_for_tools(messages: list[Json], dialect: Dialect) -> Json:
 def _prepare_native(chat: Chat, body: Json) -> None:
     for message in chat.messages:
         for key in ("content", "reasoning_content"):
-            if key in message and ("｜" in message[key] or "think>" in message[key]):
-                message[key] = _MARKER.sub(lambda marker: f"{marker[0][0]}{_ESCAPE}{marker[0][1:]}", message[key])
+            if key in message:
+                message[key] = escape_markers(message[key])
     chat.messages = merge_system(chat.messages, "\n\n")
     suffix = ""
     if chat.tools:
@@ -99,12 +93,6 @@ def _prepare_native(chat: Chat, body: Json) -> None:
         if chat.messages[0]["role"] != "system":
             chat.messages.insert(0, {"role": "system", "content": ""})
         chat.messages[0]["content"] += suffix
-
-
-def _literal_segments(text: str) -> list[Segment]:
-    """Splitting on a pattern with one group leaves the markers at the odd places."""
-    parts = _MARKER.split(text)
-    return [Segment(part.replace(_ESCAPE, ""), literal=index % 2 == 0) for index, part in enumerate(parts) if part]
 
 
 def _turns(messages: list[Json]) -> list[Json]:

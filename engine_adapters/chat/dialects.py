@@ -19,11 +19,15 @@ class Dialect:
     """Developer messages become system ones under a template that does not know the role."""
     forgives_arguments: bool = False
     """Tool-call arguments that are not a JSON object count as an empty one, and not as an error."""
+    arguments_first: bool = False
+    """A tool call's arguments come before its name."""
     reads_short_reasoning: bool = True
     """Whether a message's `reasoning` counts as its `reasoning_content`."""
     keeps_reasoned_final: bool = False
     """A final assistant message with reasoning stays the assistant's."""
     drops_billing_header: bool = False
+    tags_late_system: bool = False
+    """A system message that the template cannot take in place joins the turn before it, and not the first one."""
     reads_transfer_ids: bool = False
     tokenizes_chat: bool = True
     """Whether /tokenize takes messages."""
@@ -41,7 +45,7 @@ class Dialect:
 
 
 # Each dialect is the one before it with a few changes.
-_V10 = Dialect("vllm", (0, 10, 0), "name_first")
+_V10 = Dialect("vllm", (0, 10, 0), "name_first", arguments_first=True)
 _V23 = replace(_V10, release=(0, 23, 0), folds_developer=True)
 _V28 = replace(_V23, release=(0, 28, 0), forgives_arguments=True, v4_thinks_by_default=True)
 _V30 = replace(_V28, release=(0, 30, 0), reads_transfer_ids=True)
@@ -61,6 +65,7 @@ _S23 = replace(
     tool_shape="as_sent",
     reads_short_reasoning=True,
     keeps_reasoned_final=True,
+    tags_late_system=True,
     v4_part_separator="\n\n",
     v4_native=True,
 )

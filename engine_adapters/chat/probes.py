@@ -5,6 +5,7 @@ from engine_adapters.chat.dialects import Dialect, dialect_of
 from engine_adapters.chat.errors import RenderError, malformed_requests
 from engine_adapters.chat.routes import CHAT_ROUTES, as_chat, id_prompts, text_prompts, truncation
 from engine_adapters.chat.tools import Json
+from engine_adapters.chat.traits import Traits
 from engine_adapters.profile import Route
 
 _TEXT = "High tide is at 06:40, 1234567 mm.\n\n\tdef naïve(x):  return x**2  # 潮汐表 🌊 Приливы"
@@ -59,7 +60,7 @@ def _question(route: Route, body: Json, dialect: Dialect) -> Json | None:
         text, *others = text_prompts(route, body)
         special = dialect.family == "sglang" or body.get("add_special_tokens", True)
         return None if others else {"prompt": text, "add_special_tokens": special}
-    chat = as_chat(route, body, dialect)
+    chat = as_chat(route, body, dialect, Traits())
     if not dialect.tokenizes_chat or not chat.get("messages") or _has_media(chat["messages"]):
         return None
     keys = (*_CHAT_KEYS, *_OWN_CHAT_KEYS[dialect.family])

@@ -1,6 +1,7 @@
 """One model's way from a request to its ids, with no cache: what an engine does, and what the router predicts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -15,17 +16,18 @@ from engine_adapters.chat.deepseek_v32 import DeepSeekV32
 from engine_adapters.chat.dialects import WORKER_DIALECT, Dialect, dialect_of
 from engine_adapters.chat.errors import RenderError, malformed_requests
 from engine_adapters.chat.files import ModelFiles, load_files
-from engine_adapters.chat.rendered import Rendered, Segment, cut_at_media
+from engine_adapters.chat.rendered import Rendered, cut_at_media
 from engine_adapters.chat.routes import CHAT_ROUTES, as_chat, id_prompts, text_prompts, truncation
 from engine_adapters.chat.template import ContentFormat, Template
 from engine_adapters.chat.tools import Json
+from engine_adapters.chat.traits import Traits, probe_traits
 from engine_adapters.profile import Route
 
 _GENERATE_MEDIA_KEYS = ("image_data", "video_data", "audio_data")
 
 
 class ChatFormat(Protocol):
-    def render(self, body: Json, dialect: Dialect, defaults: Json) -> tuple[Chat, list[Segment]]: ...
+    def render(self, body: Json, dialect: Dialect, defaults: Json) -> tuple[Chat, list[str]]: ...
 
 
 class ChatRenderer:
@@ -38,13 +40,16 @@ class ChatRenderer:
         self.tokenizer = Tokenizer.from_str(files.export.definition)
         self._files = files
         self._defaults = default_options
+        self._traits: dict[str, Traits] = {}
         self._before, self._after = _added_ids(self.tokenizer)
 
         sources = {"default": template} if template else files.export.templates
         if not sources and files.processor_template:
             sources = {"default": files.processor_template}
         self._formats: dict[str, ChatFormat]
-        if native := native_format(files.config, has_template=bool(sources)):
+        native = native_format(files.config, has_template=bool(sources))
+        self._escapes = native == "deepseek_v4"
+        if native:
             encoder = DeepSeekV4(files.official_efforts) if native == "deepseek_v4" else DeepSeekV32()
             self._formats = {"default": encoder}
             self._framing = deepseek_markup.USER + deepseek_markup.ASSISTANT + deepseek_markup.EOS
@@ -91,7 +96,7 @@ class ChatRenderer:
         return frozenset(token for token in found if isinstance(token, int))
 
     @cached_property
-    def literal_tokenizer(self) -> Tokenizer:
+    def _literal_tokenizer(self) -> Tokenizer:
         """The same vocabulary with no added tokens."""
         literal = Tokenizer(self.tokenizer.model)
         literal.normalizer = self.tokenizer.normalizer
@@ -105,15 +110,19 @@ class ChatRenderer:
             kept = truncation(body, rules)
             if (given := id_prompts(route, body, rules)) is not None:
                 return [Rendered(before=ids, kept=kept) for ids in given]
+            if route == "chat":
+                return [self._chat(body, rules, kept)]
             if route in CHAT_ROUTES:
-                return [self._chat(as_chat(route, body, rules), rules, kept)]
+                chat = as_chat(route, body, rules, self._traits_in(rules))
+                # vLLM's chat schema is what reorders a tool call's keys, and responses do not pass through it.
+                return [
+                    self._chat(chat, replace(rules, arguments_first=False) if route == "responses" else rules, kept)
+                ]
             texts = text_prompts(route, body)
             special = rules.family == "sglang" or bool(body.get("add_special_tokens", True))
             has_media = route == "generate" and any(body.get(key) for key in _GENERATE_MEDIA_KEYS)
             # Only the model knows its placeholder, so nothing of a raw prompt with an image is certain.
-            return [
-                self._framed([Segment(MEDIA + text if has_media else text)], special, has_media, kept) for text in texts
-            ]
+            return [self._framed([MEDIA + text if has_media else text], special, has_media, kept) for text in texts]
 
     def encode(self, route: Route, body: Json, dialect: str = WORKER_DIALECT) -> list[list[int]]:
         """The ids of each prompt of the batch. A prompt with an image is refused."""
@@ -126,7 +135,7 @@ class ChatRenderer:
         return self.encode("chat", body, dialect)[0]
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self.ids(self._framed([Segment(text)], add_special_tokens, has_media=False, kept=None))
+        return self.ids(self._framed([text], add_special_tokens, has_media=False, kept=None))
 
     def ids(self, rendered: Rendered) -> list[int]:
         with malformed_requests():
@@ -138,10 +147,12 @@ class ChatRenderer:
             ids += rendered.after
             return ids[rendered.kept] if rendered.kept else ids
 
-    def segment_ids(self, segment: Segment) -> list[int]:
-        tokenizer = self.literal_tokenizer if segment.literal else self.tokenizer
-        # Unlike `encode`, this releases the GIL and computes no offsets.
-        ids: list[int] = tokenizer.encode_batch_fast([segment.text], add_special_tokens=False)[0].ids
+    def segment_ids(self, segment: str) -> list[int]:
+        if not (self._escapes and deepseek_markup.ESCAPE in segment):
+            return _text_ids(self.tokenizer, segment)
+        ids = []
+        for text, literal in deepseek_markup.split_escaped(segment):
+            ids += _text_ids(self._literal_tokenizer if literal else self.tokenizer, text)
         return ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
@@ -156,10 +167,22 @@ class ChatRenderer:
             raise RenderError("the tokenizer has no chat template; set chat_template to the file that the engines use")
         chat, segments = chat_format.render(body, dialect, self._defaults)
         if chat.prefill:
-            segments.append(Segment(chat.prefill))
+            segments.append(chat.prefill)
         return self._framed(segments, vllm and bool(body.get("add_special_tokens")), chat.has_media, kept)
 
-    def _framed(self, segments: Sequence[Segment], special: bool, has_media: bool, kept: slice | None) -> Rendered:
+    def _traits_in(self, dialect: Dialect) -> Traits:
+        def text_of(body: Json) -> str | None:
+            try:
+                return self._chat(body, dialect, None).text
+            except RenderError:
+                return None
+
+        if dialect.name not in self._traits:
+            has_template = isinstance(self._formats.get("default"), Template)
+            self._traits[dialect.name] = probe_traits(text_of, dialect, has_template)
+        return self._traits[dialect.name]
+
+    def _framed(self, segments: Sequence[str], special: bool, has_media: bool, kept: slice | None) -> Rendered:
         known, unknown_tokens = cut_at_media(segments) if has_media else (segments, 0)
         if unknown_tokens:
             return Rendered(known, self._before if special else (), unknown_tokens=unknown_tokens)
@@ -168,6 +191,12 @@ class ChatRenderer:
     def _special_id(self, name: str) -> int | None:
         token = self._files.export.special_tokens.get(name)
         return self.tokenizer.token_to_id(token) if isinstance(token, str) else None
+
+
+def _text_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    # Unlike `encode`, this releases the GIL and computes no offsets.
+    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    return ids
 
 
 def _added_ids(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:

@@ -6,11 +6,12 @@ from engine_adapters.chat.conversation import merge_system
 from engine_adapters.chat.dialects import Dialect
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.tools import Json
+from engine_adapters.chat.traits import Traits
 
 _DEVELOPER_LABEL = "Developer instructions:\n"
 
 
-def responses_as_chat(body: Json, dialect: Dialect) -> Json:
+def responses_as_chat(body: Json, dialect: Dialect, traits: Traits) -> Json:
     if body.get("previous_response_id"):
         raise RenderError("the prompt of a request with previous_response_id is known only to its engine")
     items = body.get("input")
@@ -29,7 +30,7 @@ def responses_as_chat(body: Json, dialect: Dialect) -> Json:
 
     functions = [tool for tool in body.get("tools") or () if tool.get("type") == "function"]
     chat = {
-        "messages": messages if vllm else merge_system(messages, "\n\n"),
+        "messages": messages if vllm or traits.inline_system else merge_system(messages, "\n\n"),
         "tools": [{"type": "function", "function": _function(tool, vllm)} for tool in functions],
         "tool_choice": _tool_choice(body.get("tool_choice")),
         "reasoning_effort": (body.get("reasoning") or {}).get("effort"),
@@ -54,10 +55,10 @@ def _message(item: Json, vllm: bool) -> Json:
     if kind == "function_call_output":
         return {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}
     if kind == "reasoning":
-        content, summary = ([part["text"] for part in item.get(key) or ()] for key in ("content", "summary"))
+        full, summary = ([part["text"] for part in item.get(key) or ()] for key in ("content", "summary"))
         return {
             "role": "assistant",
-            "reasoning_content": "\n".join((content or summary)[:1] if vllm else summary or content),
+            "reasoning_content": "\n".join((full or summary)[:1] if vllm else summary or full),
         }
     if kind != "message":
         raise RenderError("an input item is of a type that is not rendered here")

@@ -7,15 +7,16 @@ from engine_adapters.chat.dialects import Dialect
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.responses import responses_as_chat
 from engine_adapters.chat.tools import Json
+from engine_adapters.chat.traits import Traits
 from engine_adapters.profile import Route
 
 CHAT_ROUTES: frozenset[Route] = frozenset({"chat", "responses", "messages"})
 
 
-def as_chat(route: Route, body: Json, dialect: Dialect) -> Json:
+def as_chat(route: Route, body: Json, dialect: Dialect, traits: Traits) -> Json:
     if route == "responses":
-        return responses_as_chat(body, dialect)
-    return messages_as_chat(body, dialect) if route == "messages" else body
+        return responses_as_chat(body, dialect, traits)
+    return messages_as_chat(body, dialect, traits) if route == "messages" else body
 
 
 def id_prompts(route: Route, body: Json, dialect: Dialect | None) -> list[list[Any]] | None:
@@ -33,7 +34,7 @@ def id_prompts(route: Route, body: Json, dialect: Dialect | None) -> list[list[A
             given = transfer.get("prompt_token_ids")
     if not isinstance(given, list) or not given or isinstance(given[0], str):
         return None
-    return given if isinstance(given[0], list) else [given]
+    return given if isinstance(given[0], list) and all(isinstance(ids, list) for ids in given) else [given]
 
 
 def text_prompts(route: Route, body: Json) -> list[str]:

@@ -8,7 +8,6 @@ from engine_adapters.chat.content_format import sglang_keeps_parts, vllm_keeps_p
 from engine_adapters.chat.conversation import Chat, Style, merge_system, read_chat
 from engine_adapters.chat.dialects import Dialect
 from engine_adapters.chat.errors import RenderError
-from engine_adapters.chat.rendered import Segment
 from engine_adapters.chat.sandbox import template_sandbox
 from engine_adapters.chat.tools import Json
 
@@ -33,25 +32,22 @@ class Template:
             "sglang": Style(" ", " ", keeps_parts=sglang_keeps_parts(source, tree)),
         }
 
-    def render(self, body: Json, dialect: Dialect, defaults: Json) -> tuple[Chat, list[Segment]]:
+    def render(self, body: Json, dialect: Dialect, defaults: Json) -> tuple[Chat, list[str]]:
         sglang = dialect.family == "sglang"
         chat = read_chat(body, dialect, self._styles[dialect.family], defaults, tools_follow_choice=sglang)
         if dialect.folds_developer and not self._knows_developer:
             chat.messages = _without_developer(chat.messages)
-        for message in chat.messages:
-            if "reasoning_content" in message:
-                message["thinking"] = message["reasoning_content"]
         if chat.options.get("continue_final_message"):
-            return chat, [Segment(self._continued(chat))]
+            return chat, [self._continued(chat)]
         if not (sglang and chat.tools):
-            return chat, [Segment(self._text(chat, chat.tools))]
+            return chat, [self._text(chat, chat.tools)]
 
         bare = [tool["function"] for tool in chat.tools]
         first, second = (bare, chat.tools) if dialect.tool_shape == "bare" else (chat.tools, bare)
         try:
-            return chat, [Segment(self._text(chat, first))]
+            return chat, [self._text(chat, first)]
         except RenderError:
-            return chat, [Segment(self._text(chat, second))]
+            return chat, [self._text(chat, second)]
 
     def _text(self, chat: Chat, tools: list[Json] | None) -> str:
         variables = {**self._special_tokens, "documents": None, "tools": tools, **chat.options}
