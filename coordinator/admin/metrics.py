@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from coordinator.conductor.messages import RankStatus, Status, StreamState
 from coordinator.control import MetricFamily
 from coordinator.fleet.view import InstanceState
+from coordinator.kubernetes.metrics import pod_families
 from coordinator.supervisor.runtime import Runtime
 
 PREFIX = "kv_coordinator_"
@@ -49,6 +50,7 @@ def router(runtime: Runtime) -> APIRouter:
         """Prometheus text."""
         totals, status = await asyncio.gather(runtime.front_ends.metrics(), runtime.conductors.status())
         families = [*map(_from_front_ends, totals), *process_families(runtime), *fleet_families(runtime)]
+        families += pod_families(runtime.pods)
         families += conductor_families(runtime, status) if status else []
         return Response(generate_latest(_Scrape(families)), media_type=CONTENT_TYPE)
 

@@ -14,7 +14,7 @@ from coordinator.config.schema import Config
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INTEGER = re.compile(r"[+-]?\d{1,18}(_\d{1,6}){0,6}", re.ASCII)
 _NUMBER = re.compile(r"[+-]?(\d[\d_]*\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
-_FILE_KEYS = {"cert_file", "key_file", "ca_file", "snapshot_file", "trace_file", "chat_template"}
+_FILE_KEYS = {"cert_file", "key_file", "ca_file", "snapshot_file", "trace_file", "chat_template", "kubeconfig"}
 
 
 class _Mismatch(Exception):

@@ -3,12 +3,13 @@
 import re
 import ssl
 from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 from msgspec.structs import asdict
 
 from coordinator.config.errors import KeyPath, Problem, quoted
-from coordinator.config.schema import Config, InstanceConfig, ModelConfig, Tls
+from coordinator.config.schema import Config, InstanceConfig, Kubernetes, ModelConfig, Tls
 from coordinator.config.urls import base_url, instance_id, url_fault, url_host
 from engine_adapters.discovery.addresses import MAX_RANKS, Endpoint, is_host, is_loopback, is_wildcard, machine_of
 
@@ -109,9 +110,24 @@ def _client_keys(config: Config) -> Iterator[Problem]:
 
 def _model(model: ModelConfig, path: KeyPath) -> Iterator[Problem]:
     yield from _readable(model.chat_template, (*path, "chat_template"))
+    if model.kubernetes is not None:
+        yield from _kubernetes(model.kubernetes, (*path, "kubernetes"))
+        if model.name is None:
+            yield Problem(path, 'missing key "name", which a model with a kubernetes section needs')
     if model.tokenizer and Path(model.tokenizer).is_absolute() and not Path(model.tokenizer).is_dir():
         message = f"{quoted(model.tokenizer)} is not a folder on this machine; the engines' /tokenize will be used"
         yield Problem((*path, "tokenizer"), message, fatal=False)
+
+
+def _kubernetes(settings: Kubernetes, path: KeyPath) -> Iterator[Problem]:
+    if find_spec("kubernetes_asyncio") is None:
+        yield Problem(path, "needs the package's `kubernetes` extra; install it with: pip install kubernetes_asyncio")
+    if settings.namespace and not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", settings.namespace):
+        yield Problem((*path, "namespace"), "a namespace has up to 63 lower-case letters, digits and hyphens")
+    if ":" in settings.selector:
+        yield Problem((*path, "selector"), 'write it as for kubectl -l, such as "app=vllm,tier=prod"')
+    yield from _readable(settings.kubeconfig, (*path, "kubeconfig"))
+    yield from instance_problems(InstanceConfig(url="http://pod", **asdict(settings.instance)), (*path, "instance"))
 
 
 def _event_settings(instance: InstanceConfig, path: KeyPath) -> Iterator[Problem]:

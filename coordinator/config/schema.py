@@ -173,6 +173,20 @@ class InstanceConfig(InstanceSettings, frozen=True, kw_only=True):
     id: Text | None = None
 
 
+class Kubernetes(Section, frozen=True, kw_only=True):
+    selector: Text
+    namespace: Text | None = None
+    """Default: the coordinator's own, or that of the kubeconfig's context."""
+    port: Annotated[int, Meta(ge=1, le=65535)] = 8000
+    scheme: Literal["http", "https"] = "http"
+    every_pod_serves: bool = False
+    """Each pod of a multi-node group has its own HTTP port, and so is an instance by itself."""
+    kubeconfig: Text | None = None
+    context: Text | None = None
+    instance: InstanceSettings = InstanceSettings()
+    """For every pod, unless its labels or annotations say otherwise."""
+
+
 class ModelConfig(Section, frozen=True, kw_only=True):
     name: Text | None = None
     """What clients send as "model". If absent, each instance joins the model that it says it serves."""
@@ -183,6 +197,7 @@ class ModelConfig(Section, frozen=True, kw_only=True):
     chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
     trust_remote_code: bool = False
     instances: tuple[InstanceConfig, ...] = ()
+    kubernetes: Kubernetes | None = None
 
 
 class Config(Section, frozen=True, kw_only=True):

@@ -41,6 +41,7 @@ class FrontEnd(Child):
         self.index = index
         self.channel: Channel | None = None
         self.listening = False
+        self.has_conductor = False
         self.activity: list[RankActivity] = []
         self.families: list[MetricFamily] = []
         self.quiet_checks = 0
@@ -81,7 +82,7 @@ class FrontEnd(Child):
     def _on_message(self, message: Listening | Pulse) -> None:
         self.quiet_checks = 0
         if isinstance(message, Pulse):
-            self.activity = message.ranks
+            self.activity, self.has_conductor = message.ranks, message.has_conductor
             if message.ranks:
                 self._pool.was_busy = True
                 self._pool.on_activity(message.ranks)

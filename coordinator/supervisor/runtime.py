@@ -17,6 +17,7 @@ from coordinator.fleet.membership import Membership
 from coordinator.fleet.snapshot import Snapshot, describe_changes
 from coordinator.fleet.view import EngineLoad
 from coordinator.fleet.watcher import Watcher
+from coordinator.kubernetes.discovery import PodDiscovery
 from coordinator.supervisor.conductors import ConductorProcess, Conductors
 from coordinator.supervisor.front_ends import FrontEnds
 
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 COALESCE_SECONDS = 0.05
 CONDUCTOR_START_SECONDS = 20.0
 TOKENIZER_LOAD_SECONDS = 60.0
+POD_LIST_SECONDS = 15.0
 STREAMS_SECONDS = 2.0
 DRAIN_CHECK_SECONDS = 0.3
 """Just over the time between a front end's pulses."""
@@ -41,6 +43,7 @@ class Runtime:
     ) -> None:
         self._dirty = asyncio.Event()
         self.membership = Membership(config, self._dirty.set)
+        self.pods = PodDiscovery(self.membership, self.spawn)
         self.front_ends = FrontEnds(config.listen.processes, self._on_activity, on_fatal)
         self.conductor_process = conductor_process
         self.conductors = Conductors(config.conductor, conductor_process)
@@ -137,7 +140,10 @@ class Runtime:
     async def _finish_starting(self) -> None:
         while self.front_ends.listening < len(self.front_ends.all):
             await asyncio.sleep(COALESCE_SECONDS)
+        await _until(lambda: self.pods.has_answered, POD_LIST_SECONDS)
         await self.settle(list(self.membership.members.values()), TOKENIZER_LOAD_SECONDS + 5)
+        if any(link.is_up for link in self.conductors.links):
+            await _until(lambda: all(one.has_conductor for one in self.front_ends.all), CONDUCTOR_START_SECONDS)
         self.started = True
         reason = self.unready_reason()
         log.info("ready" if reason is None else f"started, but not ready: {reason}")
@@ -158,6 +164,7 @@ class Runtime:
         self._follow_members()
 
     def _follow_members(self) -> None:
+        self.pods.follow()
         members = self.membership.members
         for member, (watcher, task) in list(self._watchers.items()):
             if members.get(member.id) is not member or watcher.settings != member.wanted.instance:

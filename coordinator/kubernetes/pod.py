@@ -1,0 +1,50 @@
+"""The parts of a pod that discovery reads, decoded straight from the API server's JSON."""
+
+from msgspec import Struct, field
+
+
+class Metadata(Struct, frozen=True, rename="camel"):
+    name: str = ""
+    namespace: str = ""
+    resource_version: str = ""
+    deletion_timestamp: str | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    next_page: str = field(default="", name="continue")
+
+
+class Condition(Struct, frozen=True):
+    type: str
+    status: str
+
+
+class Status(Struct, frozen=True):
+    phase: str = ""
+    ip: str = field(default="", name="podIP")
+    conditions: tuple[Condition, ...] = ()
+
+
+class Pod(Struct, frozen=True):
+    metadata: Metadata
+    status: Status = Status()
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.metadata.deletion_timestamp is not None or self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.status.ip) and Condition("Ready", "True") in self.status.conditions
+
+    def marks(self) -> dict[str, str]:
+        """Labels and annotations together. An annotation wins."""
+        return self.metadata.labels | self.metadata.annotations
+
+
+class PodList(Struct, frozen=True):
+    metadata: Metadata
+    items: list[Pod] | None = None
