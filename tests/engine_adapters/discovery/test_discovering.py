@@ -1,0 +1,216 @@
+"""Discovery over real sockets, against recorded vLLM replies and others shaped as each release documents."""
+
+import asyncio
+import json
+import ssl
+
+import pytest
+import trustme
+from aiohttp import web
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from coordinator.launch import free_ports
+from engine_adapters.discovery import models, sglang, vllm
+from engine_adapters.discovery.addresses import Endpoint
+from engine_adapters.discovery.client import EngineClient, EngineError
+from engine_adapters.discovery.facts import EngineFacts, Publisher
+from engine_adapters.discovery.load import RankReading, read_loads, read_metrics
+
+
+@pytest.fixture
+def recorded(vectors):
+    exchanges = json.loads((vectors / "vllm_http.json").read_text()).values()
+    return {e["request"]["path"].partition("?")[0]: e["body"] for e in exchanges if e["request"]["method"] == "GET"}
+
+
+@pytest.fixture
+async def engine():
+    """engine(replies) serves a body, or a status, for each path, and returns a client."""
+    closers = []
+
+    async def start(replies, key=None, tls=None, **options):
+        async def answer(request):
+            reply = replies.get(request.path, 404)
+            if key and request.headers.get("authorization") != f"Bearer {key}":
+                reply = 401
+            if reply == "hang":
+                await asyncio.sleep(60)
+            if isinstance(reply, int):
+                return web.Response(status=reply)
+            return web.Response(text=reply if isinstance(reply, str) else json.dumps(reply))
+
+        runner, port = web.ServerRunner(web.Server(answer, handler_cancellation=True)), free_ports()
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", port, ssl_context=tls).start()
+        client = EngineClient(f"{'https' if tls else 'http'}://127.0.0.1:{port}", **{"timeout_seconds": 30} | options)
+        closers.extend([client.close, runner.cleanup])
+        return client
+
+    yield start
+    for close in closers:
+        await close()
+
+
+def card(owner, **more):
+    return {"data": [{"id": "m", "owned_by": owner, "root": "/weights"} | more]}
+
+
+@pytest.mark.parametrize("dev_mode", [True, False])
+async def test_a_real_vllm_tells_everything(engine, recorded, dev_mode):
+    facts = await (await engine(recorded | ({} if dev_mode else {"/server_info": 404}))).discover()
+    assert (facts.engine, facts.version, facts.served_names, facts.adapters) == ("vllm", "0.32.0", ("smol",), ())
+    assert (facts.tokenizer, facts.max_model_len) == ("HuggingFaceTB/SmolLM2-135M-Instruct", 1024)
+    assert (facts.ranks, facts.block_size, facts.capacity_tokens, facts.prefix_caching) == ((0, 1), 32, 1536, True)
+    assert facts.publishers[1] == Publisher(Endpoint("127.0.0.1", 18121), Endpoint("127.0.0.1", 18221))
+    assert (facts.origins["publishers"], facts.role, facts.hybrid) == ("/kv_event_sources", None, None)
+
+
+async def test_an_older_vllm_tells_its_ports_only_in_dev_mode(engine, recorded):
+    older = recorded | {"/kv_event_sources": 404}
+    older["/metrics"] = older["/metrics"].replace("kv_cache_size_tokens", "other")
+    facts = await (await engine(older)).discover()
+    assert (facts.publishers[1].events.port, facts.capacity_tokens) == (18121, 1536)
+    assert (await (await engine(older | {"/server_info": 404})).discover()).publishers is None
+
+
+async def test_events_that_are_off_differ_from_events_that_are_not_told(engine, recorded):
+    assert (await (await engine(recorded | {"/kv_event_sources": {}})).discover()).publishers == {}
+
+
+@pytest.mark.parametrize(
+    ("transfer", "expected"),
+    [
+        ({"kv_connector": "NixlConnector", "kv_role": "kv_both"}, ("nixl", None)),
+        ({"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_consumer"}, ("ascend_pull", "decode")),
+        ({"kv_connector": "OffloadingConnector", "kv_role": "kv_producer"}, (None, None)),
+        (
+            {
+                "kv_connector": "MultiConnector",
+                "kv_connector_extra_config": {
+                    "connectors": [{"kv_connector": "MooncakeLayerwiseConnector", "kv_role": "kv_producer"}]
+                },
+            },
+            ("ascend_layerwise", "prefill"),
+        ),
+    ],
+)
+async def test_the_connector_gives_the_hand_off_and_the_role(engine, transfer, expected):
+    replies = {"/v1/models": card("vllm"), "/server_info": {"vllm_config": {"kv_transfer_config": transfer}}}
+    facts = await (await engine(replies)).discover()
+    assert (facts.handoff, facts.role) == expected
+
+
+async def test_sglang_with_dp_attention_across_hosts(engine):
+    events = {"endpoint_host": "*", "endpoint_port_base": 5557, "replay_endpoint_port_base": 6667, "block_size": 128}
+    info = {
+        "version": "1.0.1",
+        "dp_size": 2,
+        "attn_dp_size": 8,
+        "kv_events": events | {"sources": [{"dp_rank": 15, "endpoint": "tcp://10.0.0.2:5572"}]},
+        "disaggregation_mode": "prefill",
+        "disaggregation_bootstrap_port": 9001,
+        "reasoning_parser": "deepseek-v4",
+        "tokenizer_path": "/tokenizer",
+        "max_total_num_tokens": 9000,
+    }
+    facts = await (await engine({"/v1/models": card("sglang"), "/server_info": info})).discover()
+    assert (facts.engine, facts.ranks, facts.block_size, facts.capacity_tokens) == (
+        "sglang",
+        tuple(range(16)),
+        128,
+        9000,
+    )
+    assert (facts.role, facts.bootstrap_port, facts.output_parsers, facts.tokenizer) == (
+        "prefill",
+        9001,
+        True,
+        "/tokenizer",
+    )
+    assert facts.publishers[3] == Publisher(Endpoint("*", 5560), Endpoint("*", 6670))
+    assert facts.publishers[15] == Publisher(Endpoint("10.0.0.2", 5572), Endpoint("10.0.0.2", 6682))
+
+
+async def test_an_old_sglang_is_known_by_its_launch_arguments(engine):
+    launch = json.dumps({"publisher": "zmq", "endpoint": "tcp://*:7000"})
+    info = {"model_path": "org/m", "page_size": 64, "dp_size": 2, "kv_events_config": launch}
+    facts = await (await engine({"/get_server_info": info})).discover()
+    assert (facts.engine, facts.served_names, facts.tokenizer, facts.block_size) == ("sglang", ("org/m",), "org/m", 64)
+    assert facts.publishers[1] == Publisher(Endpoint("*", 7001))
+
+
+async def test_our_worker_tells_its_role_and_adapters_are_not_models(engine):
+    info = {"role": "decode", "handoff": "nixl", "group": "g", "tokenizer": "/t", "started": 5.0}
+    cards = {"data": [{"id": "lora", "parent": "m", "root": "/lora"}, *card("npu_worker")["data"]]}
+    facts = await (await engine({"/v1/models": cards, "/worker_info": info})).discover()
+    assert {name: getattr(facts, name) for name in info} == info
+    assert (facts.engine, facts.served_names, facts.adapters) == ("npu_worker", ("m",), ("lora",))
+
+
+async def test_an_engine_with_only_health_tells_nothing(engine):
+    client = await engine({"/health": ""})
+    await client.check_health()
+    assert await client.discover() == EngineFacts()
+    assert await client.tokenize({"prompt": "x"}) is None
+
+
+async def test_a_route_that_fails_is_not_taken_for_one_that_is_absent(engine, recorded):
+    assert (await (await engine(recorded | {"/metrics": 500})).discover()).unanswered == ["/metrics"]
+
+
+async def test_failures_are_told_apart(engine):
+    closed = EngineClient(f"http://127.0.0.1:{free_ports()}")
+    slow, sick = await engine({"/health": "hang"}, timeout_seconds=0.2), await engine({"/health": 503})
+    for client, failure in ((closed, "refused"), (slow, "slow"), (sick, "failed")):
+        with pytest.raises(EngineError) as raised:
+            await client.check_health()
+        assert raised.value.failure == failure
+
+
+async def test_the_key_and_the_ca_file_are_used_and_their_absence_is_named(engine, recorded, tmp_path, monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", f"http://127.0.0.1:{free_ports()}")
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(ca_file := str(tmp_path / "ca.pem"))
+    assert (await (await engine(recorded, "k", tls, api_key="k", ca_file=ca_file)).discover()).version == "0.32.0"
+    assert "api_key" in (await (await engine(recorded, "k", tls, ca_file=ca_file)).discover()).warnings[0]
+    with pytest.raises(EngineError, match="set ca_file"):
+        await (await engine(recorded, tls=tls)).check_health()
+
+
+def test_load_comes_from_the_right_lines(recorded):
+    reading = read_metrics(recorded["/metrics"].encode() + b"process_start_time_seconds 1.5e9\n")
+    assert reading.ranks == {0: RankReading(0, 0, 0.0), 1: RankReading(1, 0, 0.04255319148936165)}
+    assert (reading.tokens_total, reading.started) == (8409 + 4404 + 143 + 248, 1.5e9)
+
+
+def test_sglangs_tensor_parallel_workers_are_not_added_up():
+    page = b"".join(b'sglang:num_running_reqs{model_name="a} b",dp_rank="1",tp_rank="%d"} 3 17\n' % n for n in range(4))
+    assert read_metrics(page + b'sglang:token_usage{dp_rank="1"} NaN').ranks == {1: RankReading(3, 0, None)}
+    loads = {"loads": [{"dp_rank": 1, "num_running_reqs": 3, "num_waiting_reqs": 2, "token_usage": 0.5}]}
+    assert read_loads(json.dumps(loads).encode()).ranks == {1: RankReading(3, 2, 0.5)}
+
+
+KEYS = st.sampled_from(
+    [
+        *("data", "id", "parent", "owned_by", "vllm_config", "parallel_config", "data_parallel_size", "kv_events"),
+        *("kv_events_config", "endpoint", "0", "role", "dp_size", "sources", "dp_rank", "endpoint_port_base"),
+        *("loads", "handoff", "kv_transfer_config", "cache_config", "block_size"),
+    ]
+)
+LEAVES = st.sampled_from([None, True, 0, -1, 2, 1e300, 10**400, "", "x", "tcp://*:1", "{", "\ud800"])
+DOCUMENTS = st.recursive(
+    LEAVES, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner), max_leaves=12
+)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(DOCUMENTS)
+def test_a_reply_of_any_shape_gives_usable_facts_or_none(document):
+    body = json.dumps(document).encode()
+    for parser in (vllm, sglang):
+        facts = EngineFacts()
+        models.read_models(facts, body)
+        parser.read(facts, dict.fromkeys([*parser.ROUTES, vllm.WORKER_INFO], body))
+        assert facts.block_size is None or facts.block_size > 0
+        assert facts.ranks is None or 0 < len(facts.ranks) <= 4096
