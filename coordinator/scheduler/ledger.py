@@ -88,7 +88,7 @@ class Account:
         self.report: EngineLoad | None = None
         self.reported = -math.inf
         self._pairs = 0.0
-        self._late_after = math.inf
+        self.late_after = math.inf
         self._peak_in_flight = 0
         self._last_surplus = self._foreign = self._foreign_waiting = self._foreign_kv_tokens = 0
 
@@ -118,7 +118,7 @@ class Account:
     def start_prefill(self, ticket: Ticket, now: float) -> None:
         self.busy_until = max(self.busy_until, now) + self.seconds(ticket.new_tokens, ticket.pairs)
         if not self.prefilling and ticket.signals and self.curve.trusted:
-            self._late_after = self.busy_until
+            self.late_after = self.busy_until
         self.prefilling[ticket] = None
         self.prefill_tokens += ticket.new_tokens
         self._pairs += ticket.pairs
@@ -133,13 +133,13 @@ class Account:
             self.stopwatch.finished(ticket.new_tokens, ticket.pairs, ticket.sent, now)
         if not self.prefilling:
             self.stopwatch.flush()
-            self._pairs, self.busy_until, self._late_after = 0.0, -math.inf, math.inf
+            self._pairs, self.busy_until, self.late_after = 0.0, -math.inf, math.inf
             return
         left = self.seconds(self.prefill_tokens, self._pairs) + (len(self.prefilling) - 1) * self.overhead_seconds
         self.busy_until = now + left if seen else min(self.busy_until, now + left)
         head = next(iter(self.prefilling))
         punctual = head.signals and self.curve.trusted
-        self._late_after = now + self.seconds(head.new_tokens, head.pairs) if punctual else math.inf
+        self.late_after = now + self.seconds(head.new_tokens, head.pairs) if punctual else math.inf
         if not seen and self.busy_until > now:
             # Part of the next gap between first tokens went on this ticket.
             head.timed = False
@@ -162,7 +162,7 @@ class Account:
         columns, slot, factor = self.columns, self.slot, self.stopwatch.pace.factor
         sequences = self.in_flight + self._foreign
         columns.busy_until[slot] = self.busy_until
-        columns.late_after[slot] = self._late_after
+        columns.late_after[slot] = self.late_after
         columns.extra_seconds[slot] = factor * (
             SEQUENCE_SHARE * self.curve.a * sequences + self._foreign_waiting * self.curve.typical_seconds
         )

@@ -42,7 +42,8 @@ Score = Callable[[Prospect, Situation], Floats]
 def wait_seconds(situation: Situation) -> Floats:
     """The work that is running or queued on each rank. A rank whose next first token is late looks ever worse."""
     columns, now = situation.columns, situation.now
-    running = np.maximum(columns.busy_until - now, LATENESS_WEIGHT * np.maximum(now - columns.late_after, 0.0))
+    late = np.maximum(now - columns.late_after, 0.0)
+    running = np.maximum(columns.busy_until - now + (1 + LATENESS_WEIGHT) * late, 0.0)
     wait: Floats = running + columns.queued_seconds + columns.extra_seconds
     return wait
 

@@ -18,6 +18,8 @@ AGEING = 0.1
 """Each second waited counts as this many seconds less work, so a long prompt cannot starve."""
 LEAD_OVERHEADS = 2.0
 BATCH_OVERHEADS = 8.0
+LATE_SLOWDOWN = 20.0
+"""A rank that is late is still fed, but this many times more slowly, so no prediction can block it for good."""
 LOOK_AHEAD = 32
 """How many of a model's most urgent waiters a rank considers besides its own."""
 DELAY_WEIGHT = 0.3
@@ -48,7 +50,9 @@ def ready_at(account: Account, seconds: float, queued_seconds: float) -> float:
     """
     overhead = account.overhead_seconds
     batch = BATCH_OVERHEADS * overhead + math.sqrt(BATCH_OVERHEADS * overhead * queued_seconds)
-    return account.dry_at - max(LEAD_OVERHEADS * overhead, batch - seconds)
+    when = account.dry_at - max(LEAD_OVERHEADS * overhead, batch - seconds)
+    # Past the time of the next first token, its absence would show that the rank is not keeping to the prediction.
+    return when + LATE_SLOWDOWN * max(when - account.late_after, 0.0)
 
 
 def _hashes(demand: Demand) -> bytes:
