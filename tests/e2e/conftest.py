@@ -1,7 +1,6 @@
-"""Starting `serve` costs seconds, so most tests share one: each gets a model of its own by reloading the config."""
+"""Starting `serve` costs seconds, so most tests share one, and put their engines behind it by reloading the config."""
 
 import contextlib
-import itertools
 import ssl
 from types import SimpleNamespace
 
@@ -13,12 +12,11 @@ from tests.support.sglang import Sglang
 from tests.support.vllm import Vllm
 from tests.support.waiting import eventually
 
-_numbers = itertools.count()
-
 
 @pytest.fixture
 def model():
-    return f"model-{next(_numbers)}"
+    """The same name in every test, so that the front ends keep its tokenizer loaded."""
+    return "model"
 
 
 @pytest.fixture
@@ -49,7 +47,7 @@ def sglang(cleanup, smol_tokenizer, model):
 @pytest.fixture(scope="session")
 def shared_coordinator():
     """Two front ends, so that every test also crosses between them."""
-    with Coordinator(listen={"processes": 2}, models=[{"name": "none"}]) as coordinator:
+    with Coordinator(listen={"processes": 2}, models=[{"name": "model"}]) as coordinator:
         yield coordinator
 
 
@@ -59,17 +57,24 @@ def serve(shared_coordinator, cleanup):
     coordinator = shared_coordinator
     log_start = len(coordinator.log())
 
+    coordinator.zero_counters()
+    models = []
+
     def configure(*engines, wait=True, **sections):
-        coordinator.reload(**{"models": [model_of(*engines)] if engines else []} | sections)
+        sections.setdefault("models", [model_of(*engines)])
+        models[:] = sections["models"]
+        coordinator.reload(**sections)
         return coordinator.wait_serving(*engines) if wait else coordinator
 
     yield configure
+    coordinator.leave_all()
     try:
         eventually(lambda: coordinator.metric("open_requests") + coordinator.metric("rank_in_flight") == 0, 15)
     finally:
         log = coordinator.log()[log_start:]
         print(log[-6000:])
-        coordinator.reload()
+        coordinator.reload(models=[each | {"instances": []} for each in models])
+        eventually(lambda: not coordinator.instances())
     assert "Traceback" not in log
 
 

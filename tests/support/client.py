@@ -42,7 +42,7 @@ class Call:
         payload = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         self._connection.request(method, path, payload, {"content-type": "application/json"} | (headers or {}))
         self._response = None
-        self.raw = b""
+        self.raw = bytearray()
 
     def read(self):
         """The next piece of the body, or nothing at its end."""

@@ -42,6 +42,8 @@ class Coordinator:
             for section in (self._config["listen"], self._config["admin"])
         )
         self._tls = tls
+        self._zero = {}
+        self._calls = []
         key = self._config["admin"].get("api_key")
         headers = {"authorization": f"Bearer {key}"} if key else {}
         self.admin = httpx.Client(
@@ -62,6 +64,7 @@ class Coordinator:
     def __exit__(self, failure=None, *_):
         if failure:
             print(self.log()[-8000:])
+        self.leave_all()
         self.admin.close()
         self.server.stop()
         self._folder.cleanup()
@@ -100,7 +103,12 @@ class Coordinator:
             return None
 
     def open(self, path, body, headers=None, method="POST"):
-        return Call(self.url, path, body, headers, method=method, tls=self._tls)
+        self._calls.append(call := Call(self.url, path, body, headers, method=method, tls=self._tls))
+        return call
+
+    def leave_all(self):
+        while self._calls:
+            self._calls.pop().leave()
 
     def post(self, path, body, headers=None):
         return self.open(path, body, headers).finish()
@@ -117,28 +125,39 @@ class Coordinator:
 
     def wait_hits(self, body, expected):
         def matches():
-            assert self.hits(body) == expected
+            found = self.hits(body)
+            assert found == expected, f"/explain gives {found}, not {expected}"
             return True
 
         eventually(matches)
 
     def in_flight(self, engine):
         """The ledger's count for all of this engine's ranks."""
-        return self.metric("rank_in_flight", instance=engine.id)
+        return self.metric("rank_in_flight", engine_instance=engine.id)
+
+    def instances(self):
+        return self.admin.get("/instances").json()["instances"]
 
     def state(self, engine):
         """As in GET /instances; None if it is not listed."""
-        listed = self.admin.get("/instances").json()["instances"]
-        return next((instance["state"] for instance in listed if instance["id"] == engine.id), None)
+        return next((instance["state"] for instance in self.instances() if instance["id"] == engine.id), None)
+
+    def _scrape(self, prefix):
+        lines = [line for line in self.admin.get("/metrics").text.splitlines() if line.startswith(prefix)]
+        return [sample for family in text_string_to_metric_families("\n".join(lines)) for sample in family.samples]
 
     def samples(self, name, **labels):
-        families = text_string_to_metric_families(self.admin.get("/metrics").text)
-        named = [sample for family in families for sample in family.samples if sample.name == f"kv_coordinator_{name}"]
-        return [sample for sample in named if labels.items() <= sample.labels.items()]
+        name = f"kv_coordinator_{name}"
+        return [each for each in self._scrape(name) if each.name == name and labels.items() <= each.labels.items()]
 
     def metric(self, name, **labels):
         """The sum of the samples of kv_coordinator_NAME that have these labels."""
-        return sum(sample.value for sample in self.samples(name, **labels))
+        return sum(each.value - self._zero.get(repr(each[:2]), 0) for each in self.samples(name, **labels))
+
+    def zero_counters(self):
+        """From now on `metric` counts from here."""
+        counters = [each for each in self._scrape("kv_coordinator_") if each.name.endswith(("_total", "_count"))]
+        self._zero = {repr(each[:2]): each.value for each in counters}
 
     def log(self):
         return self.server.output()

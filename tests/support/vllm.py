@@ -22,6 +22,8 @@ class Vllm(StandIn):
 
     def check(self, generation):
         body = generation.body
+        if not isinstance(body.get("model"), str | None):
+            raise Rejected(400, "model: Input should be a valid string")
         if body.get("model") not in (None, self.model, *self.adapters):
             raise Rejected(404, f"The model `{body['model']}` does not exist.")
         if body.get("stream_options") and not generation.streamed:
