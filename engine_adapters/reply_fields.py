@@ -17,6 +17,7 @@ RECOMPUTED_HINT = b'"recomputed"'
 _number = re.compile(rb"\s*:\s*(\d{1,12})").match
 _response_id = re.compile(rb'"id"\s*:\s*"([\w.:-]{1,200})"').search
 _recomputed = re.compile(rb'"stop_reason"\s*:\s*"recomputed"').search
+_finish_reason = re.compile(rb'"finish_reason"\s*:\s*["{]').search
 _stream_end = re.compile(
     rb'^data: ?\[DONE\]|"type"\s*:\s*"(?:message_stop|response\.(?:completed|incomplete|failed))"', re.MULTILINE
 ).search
@@ -63,6 +64,10 @@ def is_recomputed(reply: bytes) -> bool:
 
 def ends_stream(events: bytes) -> bool:
     return _stream_end(events) is not None
+
+
+def has_finished(last_events: bytes) -> bool:
+    return ends_stream(last_events) or _finish_reason(last_events) is not None
 
 
 def error_message(event: Mapping[str, Any]) -> str:

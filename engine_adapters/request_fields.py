@@ -5,8 +5,7 @@ from typing import Any
 
 from engine_adapters.profile import Route
 
-COMPLETION_DEFAULT_TOKENS = 16
-
+_DEFAULT_OUTPUT_TOKENS: dict[Route, int] = {"completions": 16, "generate": 128}
 _MAX_TOKENS_KEYS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
 _LARGEST = 1 << 31
 
@@ -22,13 +21,18 @@ def int_field(body: Mapping[str, Any], key: str) -> int | None:
     return max(-_LARGEST, min(value, _LARGEST)) if type(value) is int else None
 
 
-def max_output_tokens(route: Route, body: Mapping[str, Any]) -> int | None:
-    if route == "generate" and isinstance(sampling := body.get("sampling_params"), dict):
-        body = sampling
+def flattened(route: Route, body: dict[str, Any]) -> dict[str, Any]:
+    """With the sampling settings at the top level, where all routes but /generate have them."""
+    sampling = body.get("sampling_params") if route == "generate" else None
+    return body | sampling if isinstance(sampling, dict) else body
+
+
+def max_output_tokens(route: Route, body: dict[str, Any]) -> int | None:
+    body = flattened(route, body)
     for key in _MAX_TOKENS_KEYS:
         if (tokens := int_field(body, key)) is not None:
             return max(tokens, 0)
-    return COMPLETION_DEFAULT_TOKENS if route == "completions" and "max_tokens" not in body else None
+    return _DEFAULT_OUTPUT_TOKENS.get(route) if body.keys().isdisjoint(_MAX_TOKENS_KEYS) else None
 
 
 def batch_size(route: Route, body: Mapping[str, Any]) -> int | None:

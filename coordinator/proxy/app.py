@@ -154,4 +154,4 @@ class App:
             series.reported_prompt.inc(record.prompt_tokens or 0)
             series.reported_cached.inc(record.reported_cached_tokens)
         if record.miss_cause is not None:
-            metrics.misses.labels(model, record.miss_cause).inc()
+            series.misses[record.miss_cause].inc()

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import msgspec
 
 from coordinator.control import AttemptRecord
-from coordinator.fleet.view import Instance, RankId
+from coordinator.fleet.view import Instance
 from coordinator.proxy import sse
 from coordinator.proxy.body import JsonBody
 from coordinator.proxy.continuation import Continuation, StreamContinuation, WholeContinuation, obstacle
@@ -16,6 +16,7 @@ from coordinator.proxy.errors import ApiError, no_instance
 from coordinator.proxy.job import Job
 from coordinator.proxy.journal import Entry
 from coordinator.proxy.legs import Legs
+from coordinator.proxy.metrics import Fallback
 from coordinator.proxy.placer import Ticket
 from coordinator.proxy.prompts import Untokenized
 from coordinator.proxy.relay import Relay
@@ -88,7 +89,7 @@ class Attempts:
                 raise
             if self._plan.is_futile(placement):
                 return False
-            number = self._record(placement)
+            number = self._record(placement, ticket.demand)
             # An engine refuses an id that is still in flight, as that of the attempt before may be.
             request_id = self._exchange.request_id + (f"-{number}" if number > 1 else "")
             with Legs(self._job, ticket, request_id, shared.catalog, shared.engines, shared.callbacks) as legs:
@@ -101,21 +102,18 @@ class Attempts:
         demand = self._job.demand()
         if self._plan.failures:
             demand = msgspec.structs.replace(demand, avoid=self._plan.avoid)
-        if (holder := self._holder()) is not None:
+        if (holder := self._shared.holder_of(self._job.response_id)) is not None:
             # The instance has the response, and the rank that made it has its blocks.
             siblings = [rank for rank in self._shared.catalog.pins if rank[0] == holder[0] and rank != holder]
             demand = msgspec.structs.replace(demand, only_instance=holder[0], avoid=demand.avoid or tuple(siblings))
         return demand
-
-    def _holder(self) -> RankId | None:
-        return self._shared.holder_of(self._job.response_id)
 
     async def _deliver(self, reply: Reply, legs: Legs, ticket: Ticket, instance: Instance) -> None:
         entry, job, continuation = self._entry, self._job, self._continuation
         if status := reply.error_status():
             if continuation is not None:
                 raise LegFailure(reply.rank, "busy", f"the engine refused the continuation with {status}")
-            if status == 404 and job.response_id is not None and self._holder() is None:
+            if status == 404 and job.response_id is not None and ticket.demand.only_instance is None:
                 raise LegFailure(reply.rank, "not_held", "the instance does not hold that response", reply)
             await reply.wait_complete()
             self._pass_on(reply)
@@ -134,7 +132,9 @@ class Attempts:
         self._shared.engines.succeeded(reply.rank)
         prefill = legs.prefill_reply
         cached = reply_fields.cached_tokens(tail if prefill is None else prefill.held())
-        ticket.outcome = Outcome(True, cached, reply_fields.output_tokens(tail))
+        # The conductor holds this count against the one prompt whose hashes it was given.
+        comparable = cached if job.batch_size is None else None
+        ticket.outcome = Outcome(True, comparable, reply_fields.output_tokens(tail))
         if continuation is None:
             entry.record.reported_cached_tokens, self.output_tokens = cached, ticket.outcome.output_tokens
 
@@ -235,7 +235,7 @@ class Attempts:
         else:
             raise ApiError(502, "engine_failed", last.detail)
 
-    def _record(self, placement: Placement) -> int:
+    def _record(self, placement: Placement, demand: Demand) -> int:
         """Returns the attempt's number."""
         shared, entry, record = self._shared, self._entry, self._entry.record
         entry.enter("prefill")
@@ -243,9 +243,10 @@ class Attempts:
         record.attempts.append(
             AttemptRecord(instance=instance, dp_rank=dp_rank, decode_instance=decode[0], decode_dp_rank=decode[1])
         )
-        reason = "previous_response" if self._holder() is not None else placement.reason
-        shared.metrics.placements.labels(self._job.model, reason).inc()
-        shared.metrics.of(self._job.model).queued.observe(placement.queued_seconds)
+        reason = "previous_response" if demand.only_instance else placement.reason
+        series = shared.metrics.of(self._job.model)
+        series.placements[reason].inc()
+        series.queued.observe(placement.queued_seconds)
         if placement.reason == "no_conductor":
             self._fall_back("no_conductor")
         if self._continuation is None:
@@ -256,7 +257,7 @@ class Attempts:
                 entry.routing_headers = (_ROUTING % (name, dp_rank, placement.cached_tokens, reason)).encode()
         return len(record.attempts)
 
-    def _fall_back(self, reason: str) -> None:
+    def _fall_back(self, reason: Fallback) -> None:
         if self._entry.fallback != reason:
             self._entry.fallback = reason
             self._shared.metrics.fallbacks.labels(reason).inc()

@@ -34,14 +34,15 @@ _CARRIED_OVER = (
 
 def obstacle(route: Route, body: Fields, instance: Instance) -> str | None:
     """Why a request's output cannot be continued as plain text, if it cannot."""
-    if route not in ("completions", "chat", "messages", "responses"):
-        return "this route's replies cannot be rebuilt"
+    if route == "other":
+        return "it is not generated text"
+    body = request_fields.flattened(route, body)
     if (
         any(body.get(key) not in (None, 1) for key in ("n", "best_of"))
         or (request_fields.batch_size(route, body) or 1) > 1
     ):
         return "it has several choices"
-    if body.get("seed") is not None:
+    if body.get("seed") is not None or body.get("sampling_seed") is not None:
         return "it has a seed"
     if any(body.get(key) is not None and body[key] is not False for key in ("logprobs", "prompt_logprobs")):
         return "it asks for log probabilities"
@@ -67,7 +68,7 @@ class Continuation:
         self, route: Route, body: Fields, prompt_ids: list[int], encode: Callable[[str], list[int]], text: str
     ) -> None:
         self._route = route
-        self._body = body
+        self._body = request_fields.flattened(route, body)
         self._prompt_ids = prompt_ids
         self._encode = encode
         self._texts: list[str] = []
@@ -134,7 +135,7 @@ class StreamContinuation(Continuation):
         self, route: Route, body: Fields, prompt_ids: list[int], encode: Callable[[str], list[int]], transcript: bytes
     ) -> None:
         events = [fields for fields in map(sse.payload, sse.each_event(transcript)) if fields]
-        self._wrapper: Wrapper = wrapper_for(route, body, events)
+        self._wrapper: Wrapper = wrapper_for(route, body, events, encode)
         super().__init__(route, body, prompt_ids, encode, self._wrapper.sent_text)
         self.finish_reason = self._wrapper.finish_reason
 

@@ -2,10 +2,16 @@
 
 from collections.abc import Collection
 from functools import partial
+from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from coordinator.control import MetricFamily
+from coordinator.proxy.reply import Cause
+from coordinator.scheduler.types import MissCause, Reason
+
+Fallback = Literal["no_conductor", "no_tokenizer", "tokenize_failed", "engine_tokenize_failed"]
+Continued = Literal["continued", "unsafe", "failed"]
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 
@@ -21,6 +27,8 @@ class ModelMetrics:
         self.predicted_cached = metrics.predicted_cached.labels(model)
         self.reported_cached = metrics.reported_cached.labels(model)
         self.reported_prompt = metrics.reported_prompt.labels(model)
+        self.misses = {cause: metrics.misses.labels(model, cause) for cause in get_args(MissCause)}
+        self.placements = {reason: metrics.placements.labels(model, reason) for reason in get_args(Reason)}
 
 
 class Metrics:
@@ -44,6 +52,10 @@ class Metrics:
         self.continued = counter("continued_streams", "Broken streams, by what became of them.", ["result"])
         self.open_requests = Gauge("kv_coordinator_open_requests", "Requests in progress.", registry=registry)
         self._by_model: dict[str, ModelMetrics] = {}
+        # A series that first appears with a count above zero hides that count from rate().
+        for metric, values in ((self.fallbacks, Fallback), (self.retries, Cause), (self.continued, Continued)):
+            for value in get_args(values):
+                metric.labels(value)
 
     def of(self, model: str) -> ModelMetrics:
         return self._by_model.get(model) or self._by_model.setdefault(model, ModelMetrics(self, model))

@@ -15,6 +15,7 @@ from coordinator.proxy.body import JsonBody
 from coordinator.proxy.catalog import Catalog
 from coordinator.proxy.engines import Engines
 from coordinator.proxy.job import Job
+from coordinator.proxy.metrics import Fallback
 from coordinator.proxy.reply import LegFailure
 from coordinator.scheduler.types import PromptKeys
 from coordinator.tokenizer.model import ModelTokenizer
@@ -28,10 +29,9 @@ ENGINE_TOKENIZE_SECONDS = 3.0
 
 
 class Untokenized(Exception):
-    def __init__(self, reason: str, detail: str) -> None:
+    def __init__(self, reason: Fallback, detail: str) -> None:
         super().__init__(detail)
-        self.reason = reason
-        """A label of the fallback metric."""
+        self.reason: Fallback = reason
 
 
 class _TokenizeReply(msgspec.Struct):

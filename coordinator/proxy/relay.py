@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable
 
-from coordinator.proxy import sse
+from coordinator.proxy import routes, sse
 from coordinator.proxy.exchange import Exchange
 from coordinator.proxy.reply import LegFailure, Reply
 from engine_adapters import reply_fields
@@ -12,7 +12,7 @@ from engine_adapters.reply_fields import ERROR_HINT, RECOMPUTED_HINT
 PIECES_PER_PACK = 128
 TAIL_PIECES = 4
 """Usage is in one of a stream's last few events."""
-MAX_PACKED_BYTES = 8 << 20
+MAX_KEPT_BYTES = 128 << 20
 
 
 class Relay:
@@ -28,7 +28,7 @@ class Relay:
         self._write = exchange.write if translate is None else self._write_translated
         self._pieces: list[bytes] = []
         self._packs: list[bytes] | None = [] if keep else None
-        self._packed_bytes = 0
+        self._kept_bytes = 0
 
     def tail(self) -> bytes:
         return b"".join(self._pieces[-TAIL_PIECES:])
@@ -60,8 +60,10 @@ class Relay:
                 raise
         finally:
             exchange.source = None
-        if reply.ended_by_close and reply.is_event_stream and not reply_fields.ends_stream(self.tail()):
-            raise LegFailure(reply.rank, "broken", "the engine closed the connection")
+        # An engine that is shutting down, or a proxy in front of it, can end the HTTP body neatly in mid-reply.
+        must_finish = reply.is_event_stream and (reply.ended_by_close or exchange.path in routes.GENERATION)
+        if must_finish and not reply_fields.has_finished(self.tail()):
+            raise LegFailure(reply.rank, "broken", "the engine's stream ended before its last event")
 
     def _take_events(self, events: bytes) -> None:
         """The per-token path."""
@@ -98,9 +100,10 @@ class Relay:
         """Events repeat almost all their bytes, so thousands of long streams fit in memory this way."""
         pieces = self._pieces
         if self._packs is not None:
-            self._packs.append(zlib.compress(b"".join(pieces[:-TAIL_PIECES]), 1))
-            self._packed_bytes += len(self._packs[-1])
-            if self._packed_bytes > MAX_PACKED_BYTES:
+            events = b"".join(pieces[:-TAIL_PIECES])
+            self._packs.append(zlib.compress(events, 1))
+            self._kept_bytes += len(events)
+            if self._kept_bytes > MAX_KEPT_BYTES:
                 self._packs = None
         del pieces[:-TAIL_PIECES]
 

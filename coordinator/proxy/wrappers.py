@@ -1,6 +1,7 @@
 """Writes the rest of a broken stream in the API, and under the id, that its beginning had."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 from coordinator.proxy import sse
@@ -37,12 +38,14 @@ class Wrapper(Protocol):
     def end(self, whole_text: str, finish_reason: str, stop_reason: object, usage: Usage) -> bytes: ...
 
 
-def wrapper_for(route: Route, body: Event, events: Sequence[Event]) -> Wrapper:
+def wrapper_for(route: Route, body: Event, events: Sequence[Event], encode: Callable[[str], list[int]]) -> Wrapper:
     try:
         if route == "messages":
             return MessagesWrapper(events)
         if route == "responses":
             return ResponsesWrapper(events)
+        if route == "generate":
+            return GenerateWrapper(events, encode)
         return ChunkWrapper(route == "chat", body, events)
     except (LookupError, TypeError, AttributeError):
         raise NotContinuable("its events have an unexpected form") from None
@@ -144,6 +147,43 @@ class ResponsesWrapper:
     def _event(self, kind: str, **fields: object) -> bytes:
         self._sequence += 1
         return sse.named_event({"type": kind, "sequence_number": self._sequence, **fields})
+
+
+class GenerateWrapper:
+    """Each event holds all the output so far, or with a server flag only what is new."""
+
+    def __init__(self, events: Sequence[Event], encode: Callable[[str], list[int]]) -> None:
+        texts = [event["text"] for event in events]
+        self._is_cumulative = all(later.startswith(earlier) for earlier, later in pairwise(texts))
+        if self._is_cumulative and len(set(texts) - {""}) < 2:
+            raise NotContinuable("too little had been sent to tell whether its events are cumulative")
+        self._last = events[-1]
+        self._encode = encode
+        self._held = ""
+        self.sent_text = texts[-1] if self._is_cumulative else "".join(texts)
+        finish = self._last["meta_info"].get("finish_reason")
+        self.finish_reason: str | None = finish and finish["type"]
+
+    def delta(self, text: str, finish_reason: str | None, stop_reason: object) -> bytes:
+        if finish_reason:
+            self._held = text  # It goes out with the final counts, which come after it.
+        return self._event(text, {}) if text and not finish_reason else b""
+
+    def end(self, whole_text: str, finish_reason: str, stop_reason: object, usage: Usage) -> bytes:
+        if self.finish_reason:
+            return sse.DONE
+        detail = {"length": usage.output_tokens} if finish_reason == "length" else {"matched": stop_reason}
+        counts = {"finish_reason": {"type": finish_reason, **detail}, "completion_tokens": usage.output_tokens}
+        return self._event(self._held, counts) + sse.DONE
+
+    def _event(self, text: str, meta: Event) -> bytes:
+        last, ids = self._last, self._encode(text)
+        new: Event = {"text": text} | ({"output_ids": ids} if "output_ids" in last else {})
+        if self._is_cumulative:
+            new = {key: last[key] + value for key, value in new.items()}
+        counted = {"completion_tokens": last["meta_info"].get("completion_tokens", 0) + len(ids)}
+        self._last = last | new | {"meta_info": last["meta_info"] | counted | meta}
+        return sse.data_event(self._last)
 
 
 def _require_only(events: Sequence[Event], *kinds: str) -> None:

@@ -145,3 +145,18 @@ def test_requests_that_cannot_be_continued(body):
 def test_harmless_values_of_the_same_fields_are_no_obstacle():
     body = {"n": 1, "seed": None, "logprobs": False, "tools": [{}], "tool_choice": "none"}
     assert obstacle("chat", body | {"response_format": {"type": "text"}}, INSTANCE) is None
+
+
+@pytest.mark.parametrize(("begun", "rest_texts"), [(["a", "ab"], ["abc", "abcd"]), (["a", "b"], ["c", "d"])])
+def test_generate_goes_on_cumulatively_or_not_as_it_began(begun, rest_texts):
+    events = [{"text": text, "meta_info": {"id": "g", "completion_tokens": n + 1}} for n, text in enumerate(begun)]
+    body = {"sampling_params": {"max_new_tokens": 4, "temperature": 0}}
+    rest = StreamContinuation("generate", body, [1], encode, stream(*events))
+    assert rest.next_body(False, None) == {"temperature": 0, "prompt": [1, 97, 98], "max_tokens": 2}
+    sent = parsed(rest.translate(stream(completion("c"), completion("d", "length"), usage(2))) + rest.last_events())
+    assert [event["text"] for event in sent] == rest_texts
+    assert sent[-1]["meta_info"] == {
+        "id": "g",
+        "completion_tokens": 4,
+        "finish_reason": {"type": "length", "length": 4},
+    }
