@@ -3,7 +3,7 @@
 An engine's hashes are opaque. Here they are all unsigned 64-bit integers, however they were sent.
 """
 
-import struct
+from array import array
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
@@ -245,8 +245,8 @@ def _translate(wire: list[Any]) -> list[Event]:
     for event in events:
         if not isinstance(event, Cleared):
             try:
-                struct.pack(f"{len(event.hashes)}Q", *event.hashes)
-            except struct.error:
+                array("Q", event.hashes)  # The quickest check that they are all unsigned integers.
+            except (TypeError, OverflowError):
                 event.hashes = list(map(unsigned_hash, event.hashes))
     return events
 
@@ -268,7 +268,7 @@ def _stored(item: Any, tier: int) -> Stored:
         adapter = None
     event = Stored(
         item.block_hashes,
-        None if parent is None else unsigned_hash(parent),
+        parent if parent is None or (type(parent) is int and parent >= 0) else unsigned_hash(parent),
         tokens,
         item.block_size,
         tier,

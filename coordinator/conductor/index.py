@@ -169,10 +169,10 @@ class Index:
         root = _root(demand, keys)
         trusted = self._fleet_slots & ~self.untrusted_slots if self.untrusted_slots else self._fleet_slots
         if root.adapter is None and root.salt is None:
-            match = match_tiers(self.tree.walk(root, keys.hashes), trusted)
+            match = match_tiers(self.tree, self.tree.walk(root, keys.hashes), trusted)
         else:
             parts = [
-                match_tiers(self.tree.walk(seen, keys.hashes), trusted & slots)
+                match_tiers(self.tree, self.tree.walk(seen, keys.hashes), trusted & slots)
                 for seen, slots in self._as_announced(root).items()
             ]
             match = Match(*(longest(step for steps in tier for step in steps) for tier in zip(*parts, strict=True)))
@@ -300,8 +300,10 @@ class Index:
             self._slots_by_traits[layout.traits] = self._slots_by_traits.get(layout.traits, 0) | slots
 
 
-def match_tiers(path: Path, ranks: int) -> Match:
+def match_tiers(tree: Tree, path: Path, ranks: int) -> Match:
     device = reach(path, DEVICE, ranks)
+    if tree.tiers_used <= 1 << DEVICE:
+        return Match(device)
     host = reach_beyond(path, HOST, ranks, device)
     reached: Steps = longest([*device, *host]) if host else device
     return Match(device, host, reach_beyond(path, DISK, ranks, reached))

@@ -2,7 +2,6 @@
 
 import math
 import struct
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from xxhash import xxh3_64_digest
@@ -44,7 +43,7 @@ class RankCache:
         self.device = self.shelves[DEVICE]
         self.anchors = Anchors(self.device)
         self.prompts = RecentPrompts()
-        self.counts = Counter(dict.fromkeys(EVENT_KINDS, 0))
+        self.counts = dict.fromkeys(EVENT_KINDS, 0)
         """Of blocks, except `cleared` and `garbled`, which count events."""
         self.block_size = layout.block_size
         """Of the blocks that are held."""
@@ -141,11 +140,12 @@ class RankCache:
             return False
         if (event.block_size != layout.block_size or not layout.confirmed) and not self._fits(event, now):
             return False
-        place = self._place_after_parent(event, hashes, now)
-        if place is None:
-            self.counts["unplaced"] += len(ids)
-            return False
-        self.shelves[event.tier].put(self.tree.grow(*place, hashes), ids, now)
+        shelf = self.shelves[event.tier]
+        if event.parent is None or not shelf.append(event.parent, ids, hashes, now):
+            if (place := self._place_after_parent(event, hashes, now)) is None:
+                self.counts["unplaced"] += len(ids)
+                return False
+            shelf.put(self.tree.grow(*place, hashes), ids, now)
         self.counts["stored"] += len(ids)
         return True
 

@@ -6,11 +6,12 @@ from itertools import groupby, repeat
 
 from msgspec import Struct
 
-from coordinator.conductor.tree import Path, Run, Span, Tree
+from coordinator.conductor.tree import MAX_RUN_BYTES, Path, Run, Span, Tree
 
 HOLE = 0x9D5C_71E3_0B46_A8F2
 """The id of a block that is not held. It is arbitrary because zero is a legal hash."""
-_HOLE = HOLE.to_bytes(8, "little")
+_pack_one = struct.Struct("<Q").pack
+_HOLE = _pack_one(HOLE)
 
 
 def pack_ids(ids: Sequence[int]) -> bytes:
@@ -32,7 +33,7 @@ class Holding(Struct, gc=False, eq=False):
     """Since then: how many leading blocks a prompt used, and when. Later ones are shorter."""
 
     def offset_of(self, block_id: int) -> int:
-        packed = block_id.to_bytes(8, "little")
+        packed = _pack_one(block_id)
         position = self.ids.rfind(packed)
         while position & 7 and position > 0:
             position = self.ids.rfind(packed, 0, position + 7)
@@ -43,6 +44,9 @@ class Holding(Struct, gc=False, eq=False):
             if offset < blocks:
                 return when
         return self.stored_at
+
+
+OnGone = Callable[[Holding, int, int], None]
 
 
 class Shelf:
@@ -73,7 +77,33 @@ class Shelf:
         offset = self.twin_offsets.get(block_id)
         return holding.run, holding.offset_of(block_id) if offset is None else offset
 
+    def append(self, parent: int, ids: Sequence[int], hashes: bytes, now: float) -> bool:
+        """The usual store: new blocks after the very end of a run. Returns False, having done nothing, for others."""
+        where = self.where
+        holding = where.get(parent)
+        if holding is None:
+            return False
+        run, held = holding.run, holding.ids
+        offset = len(held) >> 3
+        if (
+            len(held) != len(run.hashes)
+            or len(held) + len(hashes) > MAX_RUN_BYTES
+            or not held.endswith(_pack_one(parent))
+            or (run.forks is not None and offset in run.forks)
+        ):
+            return False
+        if len(ids) == 1 and (only := ids[0]) not in where and only != HOLE:
+            where[only] = holding
+            holding.ids = held + _pack_one(only)
+        elif not self._hold_new(holding, offset, ids):
+            return False
+        holding.stored_at, holding.uses = now, ()
+        run.hashes += hashes
+        run.flip(self.tier, self.bit, offset, offset + len(ids))
+        return True
+
     def put(self, spans: Sequence[Span], ids: Sequence[int], now: float) -> None:
+        self.tree.tiers_used |= 1 << self.tier
         done = 0
         for run, offset, count in spans:
             part = ids[done : done + count]
@@ -83,36 +113,26 @@ class Shelf:
                 holding = self.holdings[run] = Holding(run, b"", now)
             else:
                 holding.stored_at, holding.uses = now, ()
-            fresh = dict.fromkeys(part, holding)
-            gap = offset - (len(holding.ids) >> 3)
-            if gap >= 0 and len(fresh) == count and HOLE not in fresh and self.where.keys().isdisjoint(part):
-                holding.ids += _HOLE * gap + pack_ids(part)
-                self.where.update(fresh)
+            if self._hold_new(holding, offset, part):
                 run.flip(self.tier, self.bit, offset, offset + count)
             else:
                 self._put_singly(holding, offset, part)
                 if done == len(ids):
                     self.tree.trim(run)
 
-    def take(self, ids: Sequence[int], on_gone: Callable[[Holding, int, int], None] | None = None) -> None:
+    def take(self, ids: Sequence[int], on_gone: OnGone | None = None) -> None:
         """Removes one copy of each. `on_gone` sees each range of offsets just before it goes."""
         if self.copies and not self.copies.keys().isdisjoint(ids):
             ids = [block_id for block_id in ids if not self._take_copy(block_id)]
-        done = 0
-        for holding, group in groupby(list(map(self.where.pop, ids, repeat(None)))):
-            start, done = done, done + len(list(group))
-            if holding is None:
-                continue
-            part = ids[start:done]
-            if self.twins and not (part := [each for each in part if not self._take_twin(holding, each)]):
-                continue
-            held = holding.ids
-            if held.endswith(pack_ids(part[::-1])) or held.endswith(pack_ids(part)):  # noqa: PIE810 (lazy)
-                self._vacate(holding, (len(held) >> 3) - len(part), len(held) >> 3, on_gone)
-            else:
-                for block_id in part:
-                    offset = holding.offset_of(block_id)
-                    self._vacate(holding, offset, offset + 1, on_gone)
+        if len(ids) == 1:
+            if (holding := self.where.pop(ids[0], None)) is not None:
+                self._take_from(holding, ids, on_gone)
+        else:
+            done = 0
+            for holding, group in groupby(list(map(self.where.pop, ids, repeat(None)))):
+                start, done = done, done + len(list(group))
+                if holding is not None:
+                    self._take_from(holding, ids[start:done], on_gone)
         if not self.where:
             # Emptied dictionaries keep their tables.
             self.clear()
@@ -152,6 +172,16 @@ class Shelf:
             ids += [twin for offset in range(start, end) for twin in self.twins.get((run, offset), ())]
         return ids
 
+    def _hold_new(self, holding: Holding, offset: int, ids: Sequence[int]) -> bool:
+        """Only if the ids are all new, and come after what the holding has."""
+        fresh = dict.fromkeys(ids, holding)
+        gap = offset - (len(holding.ids) >> 3)
+        if gap < 0 or len(fresh) < len(ids) or HOLE in fresh or not self.where.keys().isdisjoint(ids):
+            return False
+        holding.ids += _HOLE * gap + pack_ids(ids)
+        self.where.update(fresh)
+        return True
+
     def _put_singly(self, holding: Holding, first_offset: int, ids: Sequence[int]) -> None:
         run = holding.run
         held = bytearray(holding.ids)
@@ -163,7 +193,7 @@ class Shelf:
                 self.where[block_id] = holding
                 held += _HOLE * (offset + 1 - (len(held) >> 3))
                 if held.startswith(_HOLE, 8 * offset):
-                    held[8 * offset : 8 * offset + 8] = block_id.to_bytes(8, "little")
+                    held[8 * offset : 8 * offset + 8] = _pack_one(block_id)
                     run.flip(self.tier, self.bit, offset, offset + 1)
                 else:
                     self.twins.setdefault((run, offset), []).append(block_id)
@@ -171,6 +201,19 @@ class Shelf:
         holding.ids = bytes(held)
         if not held:
             del self.holdings[run]
+
+    def _take_from(self, holding: Holding, ids: Sequence[int], on_gone: OnGone | None) -> None:
+        if self.twins and not (ids := [each for each in ids if not self._take_twin(holding, each)]):
+            return
+        held = holding.ids
+        # Engines evict from the end of a chain: vLLM lists the last block first, and SGLang last.
+        tail_first = _pack_one(ids[0]) if len(ids) == 1 else pack_ids(ids[::-1])
+        if held.endswith(tail_first) or held.endswith(pack_ids(ids)):  # noqa: PIE810 (the second is rarely needed)
+            self._vacate(holding, (len(held) >> 3) - len(ids), len(held) >> 3, on_gone)
+        else:
+            for block_id in ids:
+                offset = holding.offset_of(block_id)
+                self._vacate(holding, offset, offset + 1, on_gone)
 
     def _take_copy(self, block_id: int) -> bool:
         copies = self.copies.pop(block_id, 0)
@@ -190,14 +233,12 @@ class Shelf:
         else:
             heir = twins.pop()
             del self.twin_offsets[heir]
-            holding.ids = holding.ids[: 8 * offset] + heir.to_bytes(8, "little") + holding.ids[8 * offset + 8 :]
+            holding.ids = holding.ids[: 8 * offset] + _pack_one(heir) + holding.ids[8 * offset + 8 :]
         if not twins:
             del self.twins[holding.run, offset]
         return True
 
-    def _vacate(
-        self, holding: Holding, start: int, end: int, on_gone: Callable[[Holding, int, int], None] | None
-    ) -> None:
+    def _vacate(self, holding: Holding, start: int, end: int, on_gone: OnGone | None) -> None:
         if on_gone is not None:
             on_gone(holding, start, end)
         run, held = holding.run, holding.ids

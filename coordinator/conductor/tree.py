@@ -41,13 +41,10 @@ class Run(Struct, gc=False, eq=False):
         """The rank gains, or loses, all of the blocks from `start` up to `end`."""
         edges = self.edges
         for key in (start << 2 | tier, end << 2 | tier):
-            mask = edges.get(key)
-            if mask is None:
-                edges[key] = bit
-            elif mask == bit:
-                del edges[key]
-            else:
-                edges[key] = mask ^ bit
+            mask = edges.pop(key, 0)
+            # Most runs have one holder, and sharing its mask saves an integer as wide as the fleet.
+            if mask != bit:
+                edges[key] = mask ^ bit if mask else bit
 
 
 Path = list[tuple[Run, int]]
@@ -60,6 +57,8 @@ Span = tuple[Run, int, int]
 class Tree:
     def __init__(self) -> None:
         self.roots: dict[Root, Run] = {}
+        self.tiers_used = 0
+        """A bit for each tier that has ever held a block. Most fleets have one, and matching skips the rest."""
 
     def __del__(self) -> None:
         runs = list(self.roots.values())

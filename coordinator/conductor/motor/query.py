@@ -72,7 +72,7 @@ def _identity(query: Query) -> tuple[str | None, str | None]:
 def _ends(index: Index, path: Path) -> dict[int, list[int]]:
     """By slot and tier: how many blocks are covered once that tier is used."""
     ranks = ((1 << len(index.by_slot)) - 1) & ~index.untrusted_slots
-    device, host, disk = match_tiers(path, ranks)
+    device, host, disk = match_tiers(index.tree, path, ranks)
     ends: dict[int, list[int]] = {}
     tiers = (device, longest([*host, *reach(path, HOST, ranks)]), longest([*disk, *reach(path, DISK, ranks)]))
     for tier, steps in enumerate(tiers):
