@@ -131,7 +131,7 @@ class Channel(asyncio.Protocol):
                 if frame is None:
                     return
                 message = self._decode(frame)
-            except (FrameError, msgspec.DecodeError, UnicodeDecodeError) as error:
+            except (FrameError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 log.warning("closing a connection that sent a bad message: %s", error)
                 self.abort()
                 return
