@@ -1,6 +1,7 @@
 """The tensors of one cache, addressed by block. They are torch tensors on any device, or numpy arrays."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,11 @@ from engine_adapters.npu_worker.kv.settings import SettingsError
 from engine_adapters.npu_worker.kv.types import Layout
 
 
-def runs(*block_lists: Sequence[int]) -> Iterator[tuple[int, int]]:
+def runs(*block_lists: Sequence[int]) -> list[tuple[int, int]]:
     """(index, length) of each stretch over which every list counts up by one, so that it can move in one piece."""
-    start, count = 0, len(block_lists[0])
-    for index in range(1, count + 1):
-        if index == count or any(blocks[index] != blocks[index - 1] + 1 for blocks in block_lists):
-            yield start, index - start
-            start = index
+    breaks = np.flatnonzero((np.diff(block_lists) != 1).any(axis=0)) + 1
+    edges = [0, *breaks.tolist(), len(block_lists[0])]
+    return [(start, end - start) for start, end in pairwise(edges) if end > start]
 
 
 def _torch() -> Any:

@@ -5,9 +5,9 @@ import math
 import socket
 import struct
 import time
-from collections import deque
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
-from itertools import islice
+from itertools import accumulate, islice
 from typing import TypeVar
 
 from engine_adapters.npu_worker.kv import frames
@@ -15,6 +15,7 @@ from engine_adapters.npu_worker.kv.types import Mismatch, TransferError
 
 F = TypeVar("F", bound=frames.Frame)
 
+# The most that one system call takes. Smaller batches cost measurably more.
 _BATCH_BUFFERS = 1024
 
 
@@ -71,10 +72,10 @@ class Connection:
     def close(self) -> None:
         self._socket.close()
 
-    def _move(self, buffers: Iterable[memoryview], timer: int, call: Callable[[deque[memoryview]], int]) -> None:
+    def _move(self, buffers: Iterable[memoryview], timer: int, call: Callable[[list[memoryview]], int]) -> None:
         source = filter(None, buffers)
-        batch = deque(islice(source, _BATCH_BUFFERS))
-        while batch:
+        batch: list[memoryview] = []
+        while batch := batch or list(islice(source, _BATCH_BUFFERS)):
             microseconds = math.ceil(self.seconds_left() * 1e6)
             self._socket.setsockopt(socket.SOL_SOCKET, timer, struct.pack("ll", *divmod(microseconds, 1_000_000)))
             try:
@@ -83,8 +84,10 @@ class Connection:
                 raise TimeoutError("timed out") from None
             if not moved:
                 raise ConnectionError("the connection closed")
-            while batch and moved >= len(batch[0]):
-                moved -= len(batch.popleft())
-            if moved:
-                batch[0] = batch[0][moved:]
-            batch.extend(islice(source, _BATCH_BUFFERS - len(batch)))
+            batch = _rest(batch, moved)
+
+
+def _rest(buffers: list[memoryview], moved_bytes: int) -> list[memoryview]:
+    ends = list(accumulate(map(len, buffers)))
+    whole = bisect_right(ends, moved_bytes)
+    return [buffers[whole][moved_bytes - ends[whole] :], *buffers[whole + 1 :]] if whole < len(buffers) else []

@@ -52,7 +52,7 @@ class MooncakeTransport(Transport):
             raise TransferError("the peer located a different number of blocks than were agreed")
         region.cache.synchronize()
         size, ours = region.cache.block_bytes, region.cache.addresses()
-        stretches = list(runs(region.blocks, there.blocks))
+        stretches = runs(region.blocks, there.blocks)
         pieces = [
             (ours[tensor] + region.blocks[index] * size, theirs + there.blocks[index] * size, length * size)
             for tensor, theirs in zip(region.tensor_indices, there.addresses, strict=True)

@@ -1,6 +1,7 @@
 """How the bytes of blocks move once two managers agree on a transfer, and the built-in way: on the same socket."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from engine_adapters.npu_worker.kv.cache import Cache, runs
@@ -63,7 +64,7 @@ class Transport:
 def _pieces(region: Region, memory: list[memoryview]) -> Iterator[memoryview]:
     size, blocks = region.cache.block_bytes, region.blocks
     spans = [slice(blocks[index] * size, (blocks[index] + length) * size) for index, length in runs(blocks)]
-    return (memory[index][span] for index in region.tensor_indices for span in spans)
+    return chain.from_iterable(map(memory[index].__getitem__, spans) for index in region.tensor_indices)
 
 
 def _stages(region: Region) -> Iterator[tuple[int, list[int]]]:

@@ -37,8 +37,6 @@ class MindieRank:
     _sink: RankSink
 
     def __init__(self, settings: Settings, rank: int) -> None:
-        if settings.role != "mixed":
-            raise SetupError("the mindie back end keeps its KV cache to itself, so it runs only with --role mixed")
         self._api = load_module()
         self._path = find_config(settings.mindie_config, os.environ)
         self._config = read_config(self._path)

@@ -1,4 +1,5 @@
 import contextlib
+import io
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +37,20 @@ def dialled(address):
         connection = Connection(sock)
         connection.allow(WAIT)
         yield sock, connection
+
+
+@pytest.mark.parametrize("step", range(1, 8))
+def test_blocks_are_whole_however_the_kernel_splits_them(step):
+    pieces, stream = [bytearray(size) for size in (3, 0, 1, 5, 2)], io.BytesIO(b"hello world")
+
+    def some(buffers, *_):
+        data = io.BytesIO(stream.read(step))
+        return (sum(data.readinto(buffer) for buffer in buffers),)
+
+    connection = Connection(Mock(recvmsg_into=some))
+    connection.allow(WAIT)
+    connection.read_into(map(memoryview, pieces))
+    assert pieces == [b"hel", b"", b"l", b"o wor", b"ld"]
 
 
 def test_a_damaged_frame_is_a_frame_or_a_transfer_error():

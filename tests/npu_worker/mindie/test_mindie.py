@@ -170,7 +170,7 @@ def test_what_mindie_cannot_do_is_refused_at_once(engine, mindie):
         ({"devices": [[99]]}, "did not start: device 99 does not exist"),
         ({"devices": [0]}, r"config.json: .*npuDeviceIds\[0\]"),
         ({"devices": []}, "no devices for rank 0"),
-        ({"role": "prefill"}, "--role mixed"),
+        ({"role": "prefill"}, "leave out --role"),
         ({"mindie_config": "missing.json"}, "cannot read MindIE's config missing.json"),
     ],
 )
