@@ -14,6 +14,7 @@ from engine_adapters.npu_worker.settings import Settings
 
 
 def load_renderer(settings: Settings) -> ChatRenderer:
+    settings.check()
     if settings.backend == "torch" and find_spec("torch") is None:
         raise SetupError("the torch back end needs PyTorch: pip install 'kv-coordinator[worker]'")
     try:

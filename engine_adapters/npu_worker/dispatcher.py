@@ -92,11 +92,14 @@ class Dispatcher:
         self._vocab_size = self.info.vocab_size or self._vocab_size
         self.unavailable = None
 
-    async def close(self) -> None:
+    def stop_all(self) -> None:
         self.unavailable = "the engine has been closed"
         for request_id in list(self._ticket_of):
             self.stop(request_id)
         self._release()
+
+    async def close(self) -> None:
+        self.stop_all()
         await asyncio.gather(*(rank.close() for rank in self.ranks))
 
     @property

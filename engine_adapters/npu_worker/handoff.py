@@ -27,7 +27,7 @@ from engine_adapters.npu_worker.kv import (
 )
 from engine_adapters.npu_worker.kv.settings import secret_from_environment
 from engine_adapters.npu_worker.rank import RankInfo, RankSink
-from engine_adapters.npu_worker.rendezvous import Rendezvous, group_of
+from engine_adapters.npu_worker.rendezvous import Rendezvous
 from engine_adapters.npu_worker.request import InvalidRequest, Output, Request, SetupError
 from engine_adapters.npu_worker.settings import Settings
 
@@ -64,7 +64,7 @@ class Handoff:
         self._rank = rank
         self._sink = sink
         self._blocks = rank.scheduler.blocks
-        self._group = group_of(settings, info)
+        self._group = info.group(settings.model)
         self._secret = secret_from_environment().encode()
         self._loop = asyncio.get_running_loop()
         self._incoming: dict[Sequence, _Incoming] = {}
@@ -78,9 +78,12 @@ class Handoff:
         try:
             transfer = TransferSettings.parse(settings.kv_transfer_config or "{}")
             self.manager = KvManager(layout, transfer, role=settings.role, rank=index)
-        except SettingsError as error:
+            with contextlib.ExitStack() as undo:
+                undo.callback(self.manager.close)
+                self._pool = self.manager.adopt(layers)
+                undo.pop_all()
+        except (SettingsError, TransferError) as error:
             raise SetupError(str(error)) from error
-        self._pool = self.manager.adopt(layers)
 
     def add(self, sequence: Sequence, params: dict[str, Any]) -> None:
         sends, receives = bool(params.get("do_remote_decode")), bool(params.get("do_remote_prefill"))

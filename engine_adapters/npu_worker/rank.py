@@ -4,6 +4,7 @@ Every call, in both directions, is made on the engine's event loop and returns a
 that is never used again, so a late output cannot be mistaken for that of a newer request with the same id.
 """
 
+from hashlib import blake2b
 from typing import Protocol, runtime_checkable
 
 from msgspec import Struct
@@ -18,8 +19,13 @@ class RankInfo(Struct, frozen=True):
     max_model_len: int
     dtype: str
     publishes_events: bool = True
+    """If not, it does not know a request's cached tokens either."""
     vocab_size: int | None = None
     """None: the tokenizer's."""
+
+    def group(self, model: str) -> str:
+        """Workers can exchange KV only within one group."""
+        return blake2b(repr((model.rstrip("/"), self.dtype, self.block_size)).encode(), digest_size=8).hexdigest()
 
 
 class RankStats(Struct, frozen=True):

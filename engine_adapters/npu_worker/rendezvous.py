@@ -8,23 +8,16 @@ import hmac
 import secrets
 from array import array
 from hashlib import blake2b
-from ipaddress import ip_address
 from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta, Struct
 
 from engine_adapters.npu_worker.core.sequence import Sequence
-from engine_adapters.npu_worker.rank import RankInfo
+from engine_adapters.npu_worker.kv.settings import is_loopback
 from engine_adapters.npu_worker.request import InvalidRequest
-from engine_adapters.npu_worker.settings import Settings
 
 _Name = Annotated[str, Meta(max_length=255)]
-
-
-def group_of(settings: Settings, info: RankInfo) -> str:
-    """Workers can exchange KV only within one group."""
-    return blake2b(repr((settings.model.rstrip("/"), info.dtype, info.block_size)).encode(), digest_size=8).hexdigest()
 
 
 class Rendezvous(Struct, frozen=True, rename=lambda name: f"remote_{name}"):
@@ -50,7 +43,7 @@ class Rendezvous(Struct, frozen=True, rename=lambda name: f"remote_{name}"):
             raise InvalidRequest(f"kv_transfer_params were not written by an npu-worker: {error}") from None
         if not hmac.compare_digest(found.signature.encode(), found._sign(secret).encode()):
             raise InvalidRequest("kv_transfer_params were altered, or the workers differ in NPU_WORKER_TRANSFER_KEY")
-        if not secret and not _is_loopback(found.host):
+        if not secret and not is_loopback(found.host):
             raise InvalidRequest("KV moves between machines only if both workers have NPU_WORKER_TRANSFER_KEY")
         return found
 
@@ -65,10 +58,3 @@ class Rendezvous(Struct, frozen=True, rename=lambda name: f"remote_{name}"):
     def _sign(self, secret: bytes) -> str:
         signed = ("rendezvous", self.engine_id, self.host, self.port, self.request_id, self.cached_tokens)
         return hmac.new(secret, msgspec.json.encode(signed), "sha256").hexdigest()
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

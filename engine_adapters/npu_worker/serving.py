@@ -8,12 +8,10 @@ import signal
 import socket
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterator
-
-import uvicorn
 
 from engine_adapters.chat.renderer import ChatRenderer
 from engine_adapters.npu_worker.api.app import ApiSettings, WorkerApp
+from engine_adapters.npu_worker.api.server import HttpServer
 from engine_adapters.npu_worker.assembly import build_dispatcher, load_renderer
 from engine_adapters.npu_worker.dispatcher import Dispatcher
 from engine_adapters.npu_worker.publisher import EventPublisher
@@ -21,15 +19,8 @@ from engine_adapters.npu_worker.request import SetupError
 from engine_adapters.npu_worker.settings import Settings
 
 DEFAULT_PORT = 8000
-_KEEP_ALIVE_SECONDS = 120
 
 log = logging.getLogger(__name__)
-
-
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # There may be several servers in the process, and a link to drain.
 
 
 async def serve(settings: Settings, flags: Namespace) -> None:
@@ -56,7 +47,7 @@ class _Instance:
         self.dispatcher: Dispatcher = build_dispatcher(settings, renderer)
         self._flags = flags
         self._index = index
-        self._http: tuple[_HttpServer, asyncio.Task[None]] | None = None
+        self._http: tuple[HttpServer, asyncio.Task[None]] | None = None
         self._link = contextlib.AsyncExitStack()
 
     async def start(self, stack: contextlib.AsyncExitStack) -> None:
@@ -89,6 +80,7 @@ class _Instance:
                 await self._link.aclose()
                 while self.dispatcher.in_progress:
                     await asyncio.sleep(0.05)
+        self.dispatcher.stop_all()
         if self._http is not None:
             await self._http[1]
 
@@ -113,26 +105,14 @@ class _Instance:
             if folder is not None:
                 return f"ipc://{folder}/{name}-{rank}"
             host = flags.host.strip("[]")
-            host = f"[{host}]" if ":" in host else socket.gethostbyname(host)
+            host = f"[{host}]" if ":" in host else socket.gethostbyname(host or "0.0.0.0")
             return f"tcp://{host}:{base + offset if base else '*'}"
 
         replay = endpoint(flags.kv_replay_port, "replay") if flags.kv_replay_batches else None
         return EventPublisher(rank, endpoint(flags.kv_events_port, "events"), replay, flags.kv_replay_batches)
 
     def _listen(self, app: WorkerApp, listener: socket.socket) -> None:
-        config = uvicorn.Config(
-            app,
-            interface="asgi3",
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=self._flags.drain_seconds,
-        )
-        server = _HttpServer(config)
+        server = HttpServer(app, graceful_seconds=int(self._flags.drain_seconds) + 2)
         self._http = server, asyncio.create_task(server.serve([listener]))
         info, (host, port, *_) = self.dispatcher.info, listener.getsockname()
         log.info(

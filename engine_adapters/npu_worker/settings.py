@@ -1,10 +1,16 @@
 """The engine's settings. Most are flags of `npu-worker` under the same name."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+import msgspec
+from msgspec import Meta, Struct
 
 from engine_adapters.npu_worker.core.cost import CostModel
+from engine_adapters.npu_worker.request import SetupError
+
+MAX_LEASE_SECONDS = 900
+
+_Count = Annotated[int, Meta(ge=1)]
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -14,22 +20,28 @@ class Settings(Struct, frozen=True, kw_only=True):
     chat_template: str | None = None
     backend: Literal["torch", "mindie", "timed"] = "torch"
     device: str = "auto"
-    dtype: str = "auto"
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     role: Literal["mixed", "prefill", "decode"] = "mixed"
-    dp_size: int = 1
-    block_size: int = 128
-    num_blocks: int | None = None
-    host_blocks: int = 0
-    max_model_len: int | None = None
-    max_num_seqs: int = 256
-    max_num_batched_tokens: int | None = None
-    max_queued: int = 4096
+    dp_size: _Count = 1
+    block_size: _Count = 128
+    num_blocks: _Count | None = None
+    host_blocks: Annotated[int, Meta(ge=0)] = 0
+    max_model_len: _Count | None = None
+    max_num_seqs: _Count = 256
+    max_num_batched_tokens: _Count | None = None
+    max_queued: _Count = 4096
     serial_prefill: bool = False
     cost: CostModel = CostModel()
-    speed: float = 1.0
+    speed: Annotated[float, Meta(gt=0)] = 1.0
     handoff: Literal["pull", "push"] = "pull"
     kv_transfer_config: str | None = None
     """JSON. A `mixed` worker takes part in hand-offs only if this is given."""
-    kv_lease_seconds: float = 30.0
+    kv_lease_seconds: Annotated[float, Meta(gt=0, le=MAX_LEASE_SECONDS)] = 30.0
     mindie_config: str | None = None
-    threads: int | None = None
+    threads: _Count | None = None
+
+    def check(self) -> None:
+        try:
+            msgspec.convert(msgspec.structs.asdict(self), Settings)
+        except msgspec.ValidationError as error:
+            raise SetupError(f"bad setting: {error}") from None

@@ -22,7 +22,6 @@ from engine_adapters.npu_worker.api.options import read_options, refuse_unsuppor
 from engine_adapters.npu_worker.api.replies import ChatReply, Choice, CompletionReply, GenerateReply, Reply
 from engine_adapters.npu_worker.dispatcher import Dispatcher
 from engine_adapters.npu_worker.publisher import HIGH_WATER_BATCHES, EventPublisher
-from engine_adapters.npu_worker.rendezvous import group_of
 from engine_adapters.npu_worker.request import EngineUnavailable, InvalidRequest, Request, UnknownModel, WorkerError
 from engine_adapters.profile import RANK_HEADER, Route
 
@@ -123,7 +122,7 @@ class WorkerApp:
             requests.append(Request(f"{own_id}-{choice.index}", choice.prompt, own, rank, options.cache_salt, params))
         batch = count > 1 or (route == "generate" and _is_batch(body))
         reply_id = exchange.header(b"x-request-id") or own_id
-        reply = shape(reply_id, model, options, choices, dispatcher.renderer.tokenizer, batch)
+        reply = shape(reply_id, model, options, choices, dispatcher, batch)
         ask_for_prefill = None
         if params.get("do_remote_prefill") and params.get("metaserver") is not None:
             sender, *_ = exchange.scope.get("client") or (None,)
@@ -204,7 +203,7 @@ class WorkerApp:
         info = {
             "role": settings.role,
             "handoff": "nixl" if settings.handoff == "pull" else "ascend_layerwise",
-            "group": group_of(settings, self._dispatcher.info),
+            "group": self._dispatcher.info.group(settings.model),
             "tokenizer": settings.tokenizer or settings.model,
             "started": self._started,
         }

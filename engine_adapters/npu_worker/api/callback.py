@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from functools import cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 
@@ -14,6 +15,7 @@ Network = IPv4Network | IPv6Network
 
 _TIMEOUT_SECONDS = 10.0
 _TRIES = 3
+_HOST = re.compile(rb"[\w.:-]{1,253}")
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,7 @@ class Callback:
             url = httpx.URL(text if isinstance(text, str) else "")
         except httpx.InvalidURL:
             url = httpx.URL()
-        if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 80) < 65536:
+        if url.scheme not in ("http", "https") or not _HOST.fullmatch(url.raw_host) or not 0 < (url.port or 80) < 65536:
             raise InvalidRequest("kv_transfer_params.metaserver must be an http or https URL")
         origin = _address(sender or "")
         for address in await _resolve(url.host):

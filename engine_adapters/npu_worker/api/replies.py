@@ -5,10 +5,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from tokenizers import Tokenizer
-
 from engine_adapters.npu_worker.api.exchange import Json
 from engine_adapters.npu_worker.api.options import Options
+from engine_adapters.npu_worker.dispatcher import Dispatcher
 from engine_adapters.npu_worker.request import Output
 
 
@@ -24,13 +23,14 @@ class Reply(ABC):
     id_prefix: ClassVar[str]
 
     def __init__(
-        self, request_id: str, model: str, options: Options, choices: list[Choice], tokenizer: Tokenizer, batch: bool
+        self, request_id: str, model: str, options: Options, choices: list[Choice], engine: Dispatcher, batch: bool
     ) -> None:
         self.id = self.id_prefix + request_id
         self._model = model
         self._options = options
         self._choices = choices
-        self._tokenizer = tokenizer
+        self._tokenizer = engine.renderer.tokenizer
+        self._knows_cache = engine.info.publishes_events
         self._batch = batch
         self._created = int(time.time())
 
@@ -79,11 +79,12 @@ class _OpenAiReply(Reply):
         prompts = self._choices[:: self._options.n]
         prompt_tokens = sum(len(choice.prompt) for choice in prompts)
         output_tokens = sum(len(choice.total.token_ids) for choice in self._choices)
+        details = {"cached_tokens": sum(choice.total.cached_tokens for choice in prompts)}
         return {
             "prompt_tokens": prompt_tokens,
             "total_tokens": prompt_tokens + output_tokens,
             "completion_tokens": output_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.total.cached_tokens for choice in prompts)},
+            "prompt_tokens_details": details if self._knows_cache else None,
         }
 
 
@@ -200,8 +201,9 @@ class GenerateReply(Reply):
             "finish_reason": finish,
             "prompt_tokens": len(choice.prompt),
             "completion_tokens": len(total.token_ids),
-            "cached_tokens": total.cached_tokens,
         }
+        if self._knows_cache:
+            meta["cached_tokens"] = total.cached_tokens
         if total.logprobs:
             pairs = zip(total.token_ids, total.logprobs, strict=False)
             meta["output_token_logprobs"] = [(entry.logprob, token, None) for token, entry in pairs]

@@ -37,17 +37,22 @@ class Model:
         try:
             config = AutoConfig.from_pretrained(settings.model, trust_remote_code=False)
             self.max_model_len = _checked_length(config, settings)
-            model = AutoModelForCausalLM.from_pretrained(
+            model, loading = AutoModelForCausalLM.from_pretrained(
                 settings.model,
                 dtype="float32" if settings.dtype == "auto" and device.kind == "cpu" else settings.dtype,
                 attn_implementation=_ATTENTION,
                 trust_remote_code=False,
                 use_safetensors=True,
+                output_loading_info=True,
             )
-        except (OSError, ValueError) as error:
+            self._model = model.to(device.place).eval().requires_grad_(False)
+        except SetupError:
+            raise
+        except Exception as error:  # The hub, safetensors and the allocator each have errors of their own.
             cause = str(error).partition("\n")[0]
             raise SetupError(f"cannot load {settings.model}: {cause}") from error
-        self._model = model.to(device.place).eval().requires_grad_(False)
+        if missing := sorted(loading["missing_keys"]):
+            raise SetupError(f"cannot load {settings.model}: it lacks {len(missing)} weight(s), such as {missing[0]}")
         self.dtype: torch.dtype = model.dtype
         self.layers: int = config.num_hidden_layers
         self.kv_heads: int = config.num_key_value_heads

@@ -1,0 +1,113 @@
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from engine_adapters.npu_worker.backends.torch import device
+from engine_adapters.npu_worker.engine import SetupError
+from tests.npu_worker.backends import fake_torch_npu
+from tests.npu_worker.backends.reference import DEVICE, assert_equal, greedy, score
+from tests.npu_worker.driving import by_push, rank_of, together
+
+without_hardware = pytest.mark.skipif(DEVICE != "cpu", reason="it stands in for the hardware")
+
+
+@pytest.fixture
+def fake_npu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", fake_torch_npu)
+    monkeypatch.setattr(fake_torch_npu, "calls", [])
+    monkeypatch.setattr(torch, "npu", fake_torch_npu.Npu(), raising=False)
+    monkeypatch.setattr(device, "place_of", lambda kind, index: torch.device("cpu"))
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model):
+    return tiny_model("qwen3", head_dim=128, initializer_range=0.1)
+
+
+def assert_close_in_half_precision(start_torch, model, device_name):
+    """Rounding may change a greedy choice, so each reply is scored by the reference instead of compared with it."""
+    settings = {"device": device_name, "dtype": "float16", "block_size": 128, "max_num_batched_tokens": 200}
+    prefill = start_torch(model, role="prefill", num_blocks=4, host_blocks=4, **settings)
+    decode = start_torch(model, role="decode", num_blocks=4, **settings)
+    prompts = [list(range(10, 265)), list(range(300, 425)), list(range(10, 150)), [7]]
+    outputs = together(prefill, [greedy(prompt, str(index)) for index, prompt in enumerate(prompts)])
+    outputs.append(by_push(prefill, decode, greedy(prompts[0])))
+    for prompt, output in zip([*prompts, prompts[0]], outputs, strict=True):
+        logprobs = [entry.logprob for entry in output.logprobs]
+        assert logprobs == pytest.approx(score(model, prompt, output.token_ids), abs=0.02)
+    assert outputs[2].cached_tokens == 128 and rank_of(prefill).stats().preemptions
+    assert rank_of(decode).stats().received_tokens == 255
+
+
+def test_half_precision(start_torch, model):
+    """On a real NPU, this is the test that goes through torch_npu's paged calls."""
+    assert_close_in_half_precision(start_torch, model, DEVICE)
+
+
+@without_hardware
+def test_an_npu_attends_through_the_paged_calls(start_torch, model, fake_npu):
+    assert_close_in_half_precision(start_torch, model, "npu")
+    assert {(200, 200), (55, 255), (1, 256)} <= set(fake_torch_npu.calls)
+
+
+@without_hardware
+def test_an_npu_in_float32_uses_stock_operators_and_sizes_its_cache_by_free_memory(start_torch, tiny_llama, fake_npu):
+    engine = start_torch(tiny_llama, device="NPU:1", num_blocks=None)
+    assert_equal(tiny_llama, range(10, 20), engine.generate(greedy(range(10, 20))))
+    block_bytes = 3 * 2 * 4 * 2 * 8 * 4
+    assert (torch.npu.device, fake_torch_npu.calls, engine.quotas().blocks) == (1, [], (1 << 20) * 0.8 // block_bytes)
+
+
+@without_hardware
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"device": "npu:2"}, "torch sees 2 device"), ({"device": "npu", "dtype": "bfloat16"}, "multiple of 128")],
+)
+def test_what_an_npu_cannot_do_is_refused(start_torch, tiny_llama, fake_npu, settings, cause):
+    with pytest.raises(SetupError, match=cause):
+        start_torch(tiny_llama, **settings)
+
+
+@without_hardware
+def test_a_missing_torch_npu_or_cann_says_what_to_install(start_torch, tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    with pytest.raises(SetupError, match=r"^[^\n]*pip install 'torch-npu==[^\n]*$"):
+        start_torch(tiny_llama, device="npu")
+    monkeypatch.delitem(sys.modules, "torch_npu")
+    (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file\\nmore')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(SetupError, match=r"^[^\n]*libhccl.so[^\n]*install CANN[^\n]*$"):
+        start_torch(tiny_llama, device="auto")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "settings", "cause"),
+    [
+        ("gpt2", {}, {}, "its type is 'gpt2'"),
+        ("mistral", {"sliding_window": 16}, {}, "--max-model-len 16"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "dynamic RoPE"),
+        ("llama", {}, {"max_model_len": 513}, "512 positions"),
+        ("llama", {}, {"device": "tpu"}, "--device must be"),
+        ("llama", {}, {"num_blocks": 1 << 45}, "lower --num-blocks"),
+    ],
+)
+def test_what_cannot_run_is_refused_clearly(start_torch, tiny_model, model_type, config, settings, cause):
+    with pytest.raises(SetupError, match=cause):
+        start_torch(tiny_model(model_type, **config), **settings)
+
+
+def test_a_folder_without_all_its_weights_is_refused_clearly(start_torch, tiny_llama, tmp_path):
+    (tmp_path / "config.json").write_bytes(Path(tiny_llama, "config.json").read_bytes())
+    with pytest.raises(SetupError, match="cannot load"):
+        start_torch(str(tmp_path))
+    (tmp_path / "model.safetensors").write_bytes(Path(tiny_llama, "model.safetensors").read_bytes()[:5000])
+    with pytest.raises(SetupError, match="cannot load"):
+        start_torch(str(tmp_path))
+    weights = load_file(Path(tiny_llama, "model.safetensors"))
+    del weights["model.norm.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(SetupError, match=r"such as model\.norm\.weight"):
+        start_torch(str(tmp_path))
