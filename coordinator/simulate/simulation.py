@@ -127,8 +127,6 @@ class Simulation:
         if events and self.index.apply(rank, events, now):
             self.scheduler.blocks_stored(rank, now)
         for number, cached_tokens, output_tokens, finished in news:
-            if number < 0:
-                continue
             job = self.jobs[number]
             assert job.placement is not None
             decode_rank = job.placement.decode_rank
