@@ -27,6 +27,9 @@ class DeepSeekV32:
         final_role, answered = messages[-1]["role"], options.get("add_generation_prompt")
         if final_role == "assistant" and options.get("continue_final_message"):
             del parts[-1]
+            if not messages[-1]["content"] and "tool_calls" not in messages[-1]:
+                # It is the reasoning that goes on.
+                return chat, ["".join(parts).removesuffix(END_THINK if thinking else "")]
         elif final_role == "assistant" and answered and vllm:
             parts.append(ASSISTANT + (THINK if thinking else END_THINK))
         elif final_role in ("user", "developer") and not answered:
@@ -37,7 +40,7 @@ class DeepSeekV32:
 def _write(messages: list[Json], thinking: bool) -> list[str]:
     last = max((at for at, message in enumerate(messages) if message["role"] in ("user", "developer")), default=-1)
     parts = [BOS]
-    calls = results = 0
+    calls = called_at = 0
     for index, message in enumerate(messages):
         role, content = message["role"], message["content"]
         reasons = thinking and index >= last
@@ -47,11 +50,10 @@ def _write(messages: list[Json], thinking: bool) -> list[str]:
         elif role in ("user", "developer"):
             parts += (USER, _DEVELOPER_HEAD if role == "developer" else "", content, ASSISTANT + opening)
         elif role == "assistant":
-            calls, results = len(message.get("tool_calls", ())), 0
+            calls, called_at = len(message.get("tool_calls", ())), index
             parts += (message.get("reasoning_content", "") + END_THINK if reasons else "", content)
             parts += (calls_text(message["tool_calls"], "function_calls") if calls else "", EOS)
-        elif role == "tool" and results < calls:
-            results += 1
+        elif role == "tool" and calls and (results := index - called_at) <= calls:
             parts += ("\n\n<function_results>" if results == 1 else "", f"\n<result>{content}</result>")
             parts.append(f"\n</function_results>\n\n{opening}" if results == calls else "")
         else:

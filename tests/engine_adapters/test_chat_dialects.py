@@ -188,3 +188,10 @@ def test_what_is_asked_of_an_engine_renders_like_the_request(route, body, dialec
 )
 def test_what_cannot_be_asked(route, body, dialect):
     assert tokenize_body(route, body, dialect) is None
+
+
+@pytest.mark.parametrize(("content", "end"), [("", "hm"), ("At", "hm</think>At")])
+def test_deepseek_v32_continues_the_reasoning_if_there_is_no_text_yet(content, end):
+    body = {"messages": [say("user", "q"), say("assistant", content, reasoning="hm")], "continue_final_message": True}
+    body |= {"add_generation_prompt": False, "chat_template_kwargs": {"thinking": True}}
+    assert texts(None, body, VLLM, config={"model_type": "deepseek_v32"}) == [f"{BOS}{USER}q{ASSISTANT}<think>{end}"]
