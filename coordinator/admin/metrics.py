@@ -52,7 +52,8 @@ def router(runtime: Runtime) -> APIRouter:
         families = [*map(_from_front_ends, totals), *process_families(runtime), *fleet_families(runtime)]
         families += pod_families(runtime.pods)
         families += conductor_families(runtime, status) if status else []
-        return Response(generate_latest(_Scrape(families)), media_type=CONTENT_TYPE)
+        # With a thousand ranks this is long enough to delay the linked workers' tokens, which share the loop.
+        return Response(await asyncio.to_thread(generate_latest, _Scrape(families)), media_type=CONTENT_TYPE)
 
     return routes
 

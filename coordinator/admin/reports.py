@@ -39,6 +39,7 @@ class InstanceReport(Struct, kw_only=True):
     version: str | None = None
     dp_size: int | None = None
     block_size: int | None = None
+    engine_block_size: int | None = None
     capacity_tokens: int | None = None
     max_model_len: int | None = None
     served_names: tuple[str, ...] = ()
@@ -93,6 +94,7 @@ def _report(member: Member, snapshot: Snapshot, open_requests: int, ranks: dict[
     report.dp_size = len(instance.ranks)
     report.tokenizer = snapshot.models[instance.model].tokenizer
     report.prompts_compared = member.tokens.compared
+    report.engine_block_size = member.facts.block_size
     report.prefix_caching = member.facts.prefix_caching
     report.reports_cached_tokens = member.facts.reports_cached_tokens
     report.origins = member.resolution.origins

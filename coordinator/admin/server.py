@@ -1,5 +1,6 @@
 """Serves the admin app inside the supervisor's event loop."""
 
+import asyncio
 import contextlib
 import logging
 import socket
@@ -24,6 +25,7 @@ class AdminServer(uvicorn.Server):
             log_config=None,
             access_log=False,
             server_header=False,
+            date_header=False,
             proxy_headers=False,
             timeout_keep_alive=75,
             timeout_graceful_shutdown=1,
@@ -36,9 +38,17 @@ class AdminServer(uvicorn.Server):
         )
         super().__init__(settings)
         self._listener = listener
+        self._stop = asyncio.Event()
 
     async def serve_until_stopped(self) -> None:
         await self.serve([self._listener])
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second, only to renew the Date header and to look for a signal."""
+        await self._stop.wait()
 
     def renew_certificate(self) -> None:
         """The reload has just checked that the files hold a matching pair."""

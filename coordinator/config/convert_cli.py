@@ -41,4 +41,4 @@ def _remarks(conversion: Conversion) -> list[str]:
     lines = [f"Note: {note}" for note in conversion.notes]
     lines += [f"Not carried over: {key}: {reason}" for key, reason in conversion.left_out.items()]
     # A line break in one of Motor's keys must not end a comment.
-    return [line if line.isprintable() else ascii(line) for line in lines]
+    return [line if line.isprintable() and line.isascii() else ascii(line) for line in lines]

@@ -57,10 +57,11 @@ class _Reader:
 
     def read(self, text: str) -> Node:
         # References are hidden from the parser: their braces would end `{port: ${PORT}}`, and a value from the
-        # environment must never be read as YAML. Indentation pasted from a web page has no-break spaces.
+        # environment must never be read as YAML. Text pasted from a web page has no-break spaces.
         text = _REFERENCE.sub(self._hide, text)
         text = re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text)
         text = re.sub(r"(?m)[ \t\xa0]+$", "", text)
+        text = text.replace(":\xa0", ": ")
         try:
             documents = [self._node(root, root) for root in yaml.compose_all(text, yaml.SafeLoader)]
         except yaml.MarkedYAMLError as error:
@@ -94,10 +95,15 @@ class _Reader:
         return f"\ue000{len(self._references) - 1}\ue001"
 
     def _as_written(self, text: str) -> str:
-        return _STAND_IN.sub(lambda found: self._references[int(found[1])][0], text)
+        return _STAND_IN.sub(lambda found: self._reference(found)[0], text)
+
+    def _reference(self, stand_in: re.Match[str]) -> re.Match[str]:
+        if len(stand_in[1]) > 9 or int(stand_in[1]) >= len(self._references):
+            raise ConfigError(f"{self._name}:1: the file holds the private-use character U+E000; remove it")
+        return self._references[int(stand_in[1])]
 
     def _expand(self, stand_in: re.Match[str], where: str) -> str:
-        reference = self._references[int(stand_in[1])]
+        reference = self._reference(stand_in)
         escaped, variable, default = reference.groups()
         if escaped:
             return reference[0][1:]

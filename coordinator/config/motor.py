@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -122,13 +123,13 @@ class _Converter:
         for key in reversed(target.split(".")):
             node = Node({key: node}, "")
         binder = Binder(Path())
-        if binder.bind(node) is None:
+        if (config := binder.bind(node)) is None:
             self._result.left_out[source] = binder.faults[0]
             return
         settings = self._result.settings
         for parent in parents:
             settings = settings.setdefault(parent, {})
-        settings[name] = value
+        settings[name] = attrgetter(target)(config)
 
     def _switch(self, feature: str, *names: str) -> bool:
         """The settings of a feature that is off are not worth listing as lost."""
@@ -185,7 +186,7 @@ class _Converter:
         if isinstance(tokenizer, str):
             self._result.settings["models"] = [{"tokenizer": tokenizer}]
         kinds = [*(f"{base}.engine_type" for base in _ENGINES), *keys(("engine_type",))]
-        self._carry("motor_instances.engine", *kinds, change=lambda kind: str(kind).lower())
+        self._carry("motor_instances.engine", *kinds)
         self._carry("motor_instances.block_size", *keys(("block_size",), "block-size"))
         for ours, theirs in (
             ("endpoint", ("npu_endpoint", "xpu_endpoint", "endpoint")),

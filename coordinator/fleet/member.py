@@ -41,7 +41,7 @@ class Member:
     cordoned: bool = False
     draining: bool = False
     settled: bool = False
-    """Whether its first probe has failed, or its first token comparison has ended."""
+    """False until its first probe fails; and from each time that it comes up until its token comparison ends."""
     error: str | None = None
 
     @property

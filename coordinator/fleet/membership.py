@@ -173,11 +173,17 @@ class Membership:
         if not tripped:
             return
         served = {_duty(member) for member in self.members.values() if member.state == "serving"}
-        for member in sorted(tripped, key=lambda member: member.breaker.whole.trips):
+        for member in sorted(tripped, key=_likely_harm):
             if _duty(member) not in served and member.liveness.state == "up":
                 member.breaker.whole.close()
                 member.breaker.whole.trips = 0
                 served.add(_duty(member))
+
+
+def _likely_harm(member: Member) -> tuple[int, float]:
+    """The fewest trips come first, and among those the one that served until most recently."""
+    circuit = member.breaker.whole
+    return circuit.trips, -(circuit.probe_at or 0.0)
 
 
 def _duty(member: Member) -> tuple[str, ...]:

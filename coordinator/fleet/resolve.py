@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 CONFIGURED = "config"
 ASSUMED = "default"
+_QUIET_OVERRIDES = ("version", "block_size")
+"""A version is set in order to differ. The conductor warns of a wrong block size, and goes by the events."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ def resolve(config: InstanceConfig, facts: EngineFacts, model: str) -> Resolutio
 
     def choose(key: str, configured: T | None, told: T | None, default: T) -> T:
         origins[key] = CONFIGURED if configured is not None else facts.origins.get(key, ASSUMED)
-        if configured is not None and told is not None and configured != told and key != "version":
+        if configured is not None and told is not None and configured != told and key not in _QUIET_OVERRIDES:
             warnings.append(f"{key} is set to {configured}, but the engine says {told}")
         return configured if configured is not None else told if told is not None else default
 
@@ -77,6 +79,8 @@ def resolve(config: InstanceConfig, facts: EngineFacts, model: str) -> Resolutio
         started=facts.started,
     )
     if instance.role != "decode":
+        if facts.block_size not in (None, instance.block_size) and not any(rank.events for rank in ranks):
+            warnings.append(f"block_size is set to {instance.block_size}, but the engine says {facts.block_size}")
         warnings += _cache_warnings(config.kv_events, facts, origins["kv_events"])
     return Resolution(instance, origins, tuple(dict.fromkeys(warnings)))
 

@@ -24,7 +24,7 @@ from engine_adapters.discovery.load import LoadReading
 log = logging.getLogger(__name__)
 
 REFRESH_INTERVALS = 15
-"""Discovery is repeated this many health intervals apart, for adapters and for restarts that left no other trace."""
+"""How many health intervals apart we look for new adapters, and for restarts that left no other trace."""
 MIN_REPEAT_SECONDS = 0.2
 DISCOVERY_TRIES = 3
 
@@ -32,6 +32,9 @@ DISCOVERY_TRIES = 3
 class Outlet(Protocol):
     async def tokenize(self, request: Tokenize) -> Tokenized:
         """Raises OSError if no front end answers."""
+
+    async def before_settling(self, member: Member) -> None:
+        """Waits for whatever else the member needs before it can make the coordinator ready."""
 
     def report_load(self, loads: list[EngineLoad]) -> None: ...
 
@@ -72,8 +75,8 @@ class Watcher:
         self._load = _Routine(self._read_load)
         self._tokens = _Routine(self._compare_tokens)
         self._breaker = _Routine(self._probe_breaker)
-        self._discovered_at = -math.inf
         self._suspect = True
+        self._reconnections, self._was_kept = 0, True
         self._partial_discoveries = 0
         self._reading: LoadReading | None = None
         self._compared: object = None
@@ -114,9 +117,12 @@ class Watcher:
             if member.liveness.state != "up":
                 self._report(str(error))
         else:
+            self._note_reconnections()
             if before == "down":
                 await self._discover()
-                member.breaker, self._compared = Breaker(), None
+                # This reading can reveal a restart, which the conductor should hear of before any new request.
+                await self._fetch_load()
+                member.breaker, member.settled, self._compared = Breaker(), False, None
             elif self._suspect:
                 self._discovery.wake()
             member.liveness.passed()
@@ -124,10 +130,15 @@ class Watcher:
                 member.error = None
         if member.liveness.state != before:
             self._membership.changed()
-            self._load.wake()
         if member.state == "down":
             self._settle()
         return member.liveness.probe_interval_seconds(self._limits)
+
+    def _note_reconnections(self) -> None:
+        """A lost connection hints at a restart between two probes, unless this engine closes every connection."""
+        was_kept, self._was_kept = self._was_kept, self._client.reconnections == self._reconnections
+        self._reconnections = self._client.reconnections
+        self._suspect |= was_kept and not self._was_kept
 
     def _report(self, error: str) -> None:
         if error != self.member.error:
@@ -140,20 +151,20 @@ class Watcher:
             self._membership.changed()
 
     async def _refresh(self) -> float:
-        period_seconds = REFRESH_INTERVALS * self._limits.interval_seconds
-        is_due = self._suspect or time.monotonic() - self._discovered_at >= period_seconds / 2
-        if self.member.liveness.state == "up" and is_due:
-            await self._discover()
-            if self.member.tokens.may_improve:
+        member = self.member
+        if member.liveness.state == "up" and member.facts is not None:
+            with contextlib.suppress(EngineError):
+                if self._suspect or await self._client.may_have_changed(member.facts):
+                    await self._discover()
+            if member.tokens.may_improve:
                 self._compared = None
                 self._tokens.wake()
-        return period_seconds
+        return REFRESH_INTERVALS * self._limits.interval_seconds
 
     async def _discover(self) -> None:
         member, known = self.member, self.member.facts
         self._suspect = False
         facts = await self._client.discover(self.settings.engine)
-        self._discovered_at = time.monotonic()
         # A route that failed just now must not erase what it told before, unless it goes on failing.
         if set(facts.unanswered) - set(known.unanswered if known and not self._partial_discoveries else ()):
             self._partial_discoveries += 1
@@ -174,11 +185,14 @@ class Watcher:
         self._membership.changed()
 
     async def _read_load(self) -> float:
-        member = self.member
-        if member.liveness.state != "down" and member.facts and member.facts.load_route:
-            with contextlib.suppress(EngineError):
-                self._take_reading(await self._client.read_load(member.facts.load_route))
+        if self.member.liveness.state != "down":
+            await self._fetch_load()
         return self._limits.interval_seconds
+
+    async def _fetch_load(self) -> None:
+        if (facts := self.member.facts) and facts.load_route:
+            with contextlib.suppress(EngineError):
+                self._take_reading(await self._client.read_load(facts.load_route))
 
     def _take_reading(self, reading: LoadReading) -> None:
         member, last = self.member, self._reading
@@ -219,6 +233,8 @@ class Watcher:
         if (verdict, hybrid) != (member.tokens, member.hybrid_model):
             member.tokens, member.hybrid_model = verdict, hybrid
             self._membership.changed()
+        if not member.settled:
+            await self._outlet.before_settling(member)
         self._settle()
         return math.inf
 

@@ -53,6 +53,7 @@ class Runtime:
         self.reload_failed = False
         self._on_fatal = on_fatal
         self._publishing = False
+        self._first_to_settle = asyncio.Lock()
         self._published = Snapshot()
         self._watchers: dict[Member, tuple[Watcher, asyncio.Task[None]]] = {}
         self._draining: set[Member] = set()
@@ -102,6 +103,14 @@ class Runtime:
             return
         self._publish()
         await _until(lambda: all(member.settled or member not in self._watchers for member in members), timeout_seconds)
+        await self._streams_connected(members)
+
+    async def before_settling(self, member: Member) -> None:
+        async with self._first_to_settle:
+            if self.started and self.unready_reason() is not None:
+                await self._streams_connected([member])
+
+    async def _streams_connected(self, members: list[Member]) -> None:
         await self.sync()
         names = {member.id for member in members if member.state != "down"}
         deadline = time.monotonic() + STREAMS_SECONDS
@@ -113,7 +122,8 @@ class Runtime:
             await asyncio.sleep(COALESCE_SECONDS)
 
     async def tokenize(self, request: Tokenize) -> Tokenized:
-        await _until(lambda: self.front_ends.listening == len(self.front_ends.all), TOKENIZER_LOAD_SECONDS)
+        needed = 1 if self.started else len(self.front_ends.all)
+        await _until(lambda: self.front_ends.listening >= needed, TOKENIZER_LOAD_SECONDS)
         self._publish()
         # Every front end is asked, so that each has its tokenizer loaded before the instance counts as ready.
         replies = await self.front_ends.ask(request, Tokenized, TOKENIZER_LOAD_SECONDS)

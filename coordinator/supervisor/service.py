@@ -58,7 +58,7 @@ class Service:
         grace_seconds = runtime.config.listen.shutdown_grace_seconds
         log.info("stopping; open requests have %g s to finish", grace_seconds)
         await asyncio.gather(*(one.stop(grace_seconds + EXIT_SECONDS) for one in runtime.front_ends.all))
-        admin.should_exit = True
+        admin.stop()
         if self._conductor is not None:
             await self._conductor.stop(SNAPSHOT_SECONDS if runtime.config.conductor.snapshot_file else EXIT_SECONDS)
         await asyncio.wait([serving], timeout=EXIT_SECONDS)

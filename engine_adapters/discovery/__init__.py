@@ -1,1 +1,1 @@
-"""What an engine tells about itself over HTTP. Only `client` has sockets; the rest parses."""
+"""What an engine tells about itself over HTTP. Only `client` and `polling` have sockets; the rest parses."""

@@ -1,12 +1,12 @@
 """The supervisor's and the doctor's HTTP calls to one engine."""
 
 import asyncio
-import json
+import contextlib
 import ssl
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import httpx
 
@@ -14,9 +14,11 @@ from engine_adapters.discovery import models, sglang, vllm
 from engine_adapters.discovery.facts import EngineFacts
 from engine_adapters.discovery.fields import section
 from engine_adapters.discovery.load import LoadReading, read_loads, read_metrics
+from engine_adapters.discovery.polling import MAX_REPLY_BYTES, Answer, CannotConnect, Poller
 from engine_adapters.profile import RANK_HEADER, Engine, EngineProfile
 
-MAX_REPLY_BYTES = 64 << 20
+_REDIRECTS = (307, 308)
+"""A mounted metrics app redirects to the same path with a slash."""
 
 Failure = Literal["slow", "refused", "failed"]
 
@@ -27,11 +29,6 @@ class EngineError(Exception):
     def __init__(self, failure: Failure, message: str) -> None:
         super().__init__(message)
         self.failure = failure
-
-
-class Answer(NamedTuple):
-    status: int
-    body: bytes
 
 
 @lru_cache(maxsize=64)
@@ -49,14 +46,19 @@ class EngineClient:
         self.timeout_seconds = timeout_seconds
         self._ca_file = ca_file
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
-        self._transport: httpx.AsyncHTTPTransport | None = None
+        self._poller = Poller(url, self._headers)
+        self._reconnections_at_discovery = 0
+
+    @property
+    def reconnections(self) -> int:
+        """How often the engine has closed a connection that we kept for polling."""
+        return self._poller.reconnections
 
     async def close(self) -> None:
-        if self._transport is not None:
-            await self._transport.aclose()
+        self._poller.close()
 
     async def check_health(self) -> None:
-        status = (await self.request("/health")).status
+        status = (await self._poll("/health")).status
         if status != 200:
             advice = {401: "; set api_key", 403: "; set api_key", 404: "; is this the engine's base URL?"}
             raise EngineError("failed", f"/health answered {status}{advice.get(status, '')}")
@@ -64,6 +66,7 @@ class EngineClient:
     async def discover(self, engine: Engine | None = None) -> EngineFacts:
         """`engine` says which routes to ask, for an engine that does not name itself."""
         facts = EngineFacts()
+        self._reconnections_at_discovery = self._poller.reconnections
         replies = await self._collect(facts, [models.ROUTE])
         models.read_models(facts, replies.get(models.ROUTE, b""))
         engine = engine or facts.engine
@@ -84,9 +87,19 @@ class EngineClient:
         models.read_model_root(facts, replies.get(models.ROUTE, b""))
         return facts
 
+    async def may_have_changed(self, facts: EngineFacts) -> bool:
+        """Short of a restart, which would have cut our kept connections, only the list of models can change."""
+        if self._poller.reconnections != self._reconnections_at_discovery or facts.unanswered:
+            return True
+        now = EngineFacts()
+        models.read_models(now, (await self._poll(models.ROUTE, keep=False)).body)
+        return now.served_names is not None and (now.served_names, now.adapters) != (facts.served_names, facts.adapters)
+
     async def read_load(self, route: str) -> LoadReading:
         """`route` is the facts' `load_route`."""
-        status, body = await self._get(route)
+        status, body = await self._poll(route)
+        if status in _REDIRECTS:
+            status, body = await self._poll(f"{route}/")
         if status != 200:
             raise EngineError("failed", f"{route} answered {status}")
         return read_metrics(body) if route == "/metrics" else read_loads(body)
@@ -115,55 +128,44 @@ class EngineClient:
         self, route: str, body: Mapping[str, Any] | None = None, headers: Mapping[str, str] | None = None
     ) -> Answer:
         """A GET, or a POST of `body` as JSON."""
+        async with self._calling(route), httpx.AsyncClient(verify=self._tls(), trust_env=False, timeout=None) as client:
+            method, all_headers = "GET" if body is None else "POST", {**self._headers, **(headers or {})}
+            async with client.stream(method, self.url + route, json=body, headers=all_headers) as response:
+                reply = bytearray()
+                async for chunk in response.aiter_bytes():
+                    reply += chunk
+                    if len(reply) > MAX_REPLY_BYTES:
+                        raise OSError(f"the reply is over {MAX_REPLY_BYTES >> 20} MiB")
+                return Answer(response.status_code, bytes(reply))
+
+    async def _poll(self, route: str, keep: bool = True) -> Answer:
+        async with self._calling(route):
+            return await self._poller.get(route, self._tls() if self.url.startswith("https") else None, keep)
+
+    def _tls(self) -> ssl.SSLContext:
+        return _trust(self._ca_file, Path(self._ca_file).stat().st_mtime_ns if self._ca_file else 0)
+
+    @contextlib.asynccontextmanager
+    async def _calling(self, route: str) -> AsyncIterator[None]:
         try:
-            request = httpx.Request(
-                "GET" if body is None else "POST",
-                self.url + route,
-                headers={**self._headers, **(headers or {}), **({"content-type": "application/json"} if body else {})},
-                content=None if body is None else json.dumps(body).encode(),
-            )
             async with asyncio.timeout(self.timeout_seconds):
-                try:
-                    return await self._send(request)
-                except (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError):
-                    # The engine may have closed an idle connection just as it was reused.
-                    return await self._send(request)
+                yield
         except TimeoutError:
             raise EngineError("slow", f"{route} did not answer in {self.timeout_seconds:g} s") from None
-        except httpx.ConnectError as error:
+        except (httpx.ConnectError, CannotConnect) as error:
             advice = "; set ca_file" if "CERTIFICATE_VERIFY_FAILED" in str(error) else ""
-            reason = str(error).replace("All connection attempts failed", "nothing is listening")
-            raise EngineError("refused", f"cannot connect: {reason or 'the handshake failed'}{advice}") from None
+            raise EngineError("refused", f"cannot connect: {str(error) or 'the handshake failed'}{advice}") from None
         except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
             raise EngineError("failed", f"{route} failed: {str(error) or type(error).__name__}") from None
-
-    async def _get(self, route: str) -> Answer:
-        answer = await self.request(route)
-        # A mounted metrics app redirects to the same path with a slash.
-        return await self.request(f"{route}/") if answer.status in (307, 308) else answer
-
-    async def _send(self, request: httpx.Request) -> Answer:
-        # A bare transport skips the client's cookies, redirects and logging, which these polls would pay for each time.
-        if self._transport is None:
-            modified_ns = Path(self._ca_file).stat().st_mtime_ns if self._ca_file else 0
-            self._transport = httpx.AsyncHTTPTransport(verify=_trust(self._ca_file, modified_ns), trust_env=False)
-        response = await self._transport.handle_async_request(request)
-        try:
-            body = bytearray()
-            async for chunk in response.aiter_bytes():
-                body += chunk
-                if len(body) > MAX_REPLY_BYTES:
-                    raise EngineError("failed", f"{request.url.path} sent over {MAX_REPLY_BYTES >> 20} MiB")
-            return Answer(response.status_code, bytes(body))
-        finally:
-            await response.aclose()
 
     async def _collect(self, facts: EngineFacts, routes: Iterable[str]) -> dict[str, bytes]:
         replies = {}
 
         async def ask(route: str) -> None:
             try:
-                status, body = await self._get(route)
+                status, body = await self.request(route)
+                if status in _REDIRECTS:
+                    status, body = await self.request(f"{route}/")
             except EngineError:
                 status, body = 503, b""
             if status == 200:

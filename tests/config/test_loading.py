@@ -70,7 +70,7 @@ VARIANTS = {
     "unquoted version": CLEAN.replace('"0.30"', "0.30"),
     "quoted numbers": CLEAN.replace("9000", '"9000"').replace("16", "'16'"),
     "trailing blanks": CLEAN.replace("\n", " \t\n\n"),
-    "no-break spaces": CLEAN.replace("  ", "\xa0\xa0"),
+    "no-break spaces": CLEAN.replace("  ", "\xa0\xa0").replace(": ", ":\xa0"),
     "document marks": f"---\n{CLEAN}---\n",
     "empty section": CLEAN + "admin:\n  # port: 1\n",
 }

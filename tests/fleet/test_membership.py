@@ -185,11 +185,10 @@ def test_an_instance_whose_ranks_all_fail_goes_as_a_whole():
 def test_a_tripped_instance_returns_when_it_becomes_the_last():
     membership, (tripped, other) = fleet(2)
     fail(membership, tripped, times=5)
-    fail(membership, other, times=50)
-    assert [tripped.state, other.state].count("serving") == 1
-    survivor, idle = sorted((tripped, other), key=lambda member: member.state)
-    membership.cordon(survivor, True)
-    assert idle.state == "serving"
+    fail(membership, other, times=50, now=1.0)
+    assert (tripped.state, other.state) == ("tripped", "serving")
+    membership.cordon(other, True)
+    assert tripped.state == "serving"
 
 
 @pytest.mark.parametrize("seed", range(10))

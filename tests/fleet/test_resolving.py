@@ -36,10 +36,10 @@ def test_an_engine_that_tells_nothing_gets_the_conventional_ports_and_a_warning(
 
 def test_settings_win_and_the_disagreement_is_told():
     config = {"block_size": 128, "role": "prefill", "kv_events": {"endpoint": "tcp://*:7000"}}
-    resolution = resolved(config, block_size=512, version="0.30.1", **publishing([0, 1]))
+    resolution = resolved(config, block_size=512, role="decode", version="0.30.1", **publishing([0, 1]))
     assert (resolution.instance.block_size, resolution.instance.role) == (128, "prefill")
     assert ranks(resolution) == [(0, 0, "tcp://node:7000", None), (1, 1, "tcp://node:7001", None)]
-    assert resolution.warnings == ("block_size is set to 128, but the engine says 512",)
+    assert resolution.warnings == ("role is set to prefill, but the engine says decode",)
     assert [resolution.origins[key] for key in ("block_size", "version", "engine")] == ["config", "/route", "default"]
 
 

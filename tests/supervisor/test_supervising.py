@@ -149,6 +149,7 @@ def test_an_engine_joins_late_is_discovered_afresh_and_no_child_outlives_kill_9(
         assert (coordinator.probe("/readyz"), coordinator.state(worker)) == (503, "down")
         worker.start()
         eventually(lambda: coordinator.probe("/readyz") == 200, 120)
+        assert report(coordinator, worker)["prompts_compared"] == 4
 
         (tmp_path / "other.jinja").write_text("{% for m in messages %}{{ m.role }}{% endfor %}")
         worker.start("--dp-size", 3, "--chat-template", tmp_path / "other.jinja")

@@ -178,6 +178,14 @@ async def test_the_key_and_the_ca_file_are_used_and_their_absence_is_named(engin
         await (await engine(recorded, tls=tls)).check_health()
 
 
+async def test_new_adapters_are_noticed(engine):
+    client = await engine(replies := {"/v1/models": card("vllm")})
+    facts = await client.discover()
+    assert not await client.may_have_changed(facts)
+    replies["/v1/models"]["data"].append({"id": "lora", "parent": "m"})
+    assert await client.may_have_changed(facts)
+
+
 def test_load_comes_from_the_right_lines(recorded):
     reading = read_metrics(recorded["/metrics"].encode() + b"process_start_time_seconds 1.5e9\n")
     assert reading.ranks == {0: RankReading(0, 0, 0.0), 1: RankReading(1, 0, 0.04255319148936165)}
