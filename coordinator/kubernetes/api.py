@@ -1,5 +1,6 @@
 """Lists and watches pods through `kubernetes_asyncio`, which knows every way to reach and log in to a cluster."""
 
+import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator
@@ -16,6 +17,8 @@ from coordinator.kubernetes.pod import Pod, PodList
 NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 PAGE_PODS = 500
 CONNECT_SECONDS = 5.0
+LOGIN_SECONDS = 30.0
+"""For a kubeconfig's credential plug-in."""
 LIST_SECONDS = 60.0
 WATCH_SECONDS = 60
 """The server ends each watch after this long, so a connection that died in silence is noticed soon after."""
@@ -103,7 +106,8 @@ async def connect(settings: Kubernetes) -> AsyncIterator[Pods]:
         config.load_incluster_config(access)
         namespace = settings.namespace or NAMESPACE_FILE.read_text().strip()
     else:
-        loader = await config.load_kube_config(file, settings.context, access, persist_config=False)
+        async with asyncio.timeout(LOGIN_SECONDS):
+            loader = await config.load_kube_config(file, settings.context, access, persist_config=False)
         namespace = settings.namespace or loader.current_context["context"].get("namespace") or "default"
     async with client.ApiClient(access) as session:
         yield Pods(client.CoreV1Api(session), namespace, settings.selector)

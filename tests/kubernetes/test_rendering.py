@@ -1,6 +1,7 @@
 """What can be checked of the chart and the example engines with no cluster."""
 
 import json
+import re
 import tomllib
 
 import pytest
@@ -89,3 +90,10 @@ def test_example_engines_are_selected_and_publish_where_their_pods_say(file):
         assert instance.kv_events.endpoint == events["endpoint"]
         assert instance.kv_events.replay_endpoint == events["replay_endpoint"]
         assert instance.url.endswith(f":{container['ports'][0]['containerPort']}")
+
+
+def test_the_values_in_the_docs_render(render):
+    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)
+    assert blocks
+    for block in blocks:
+        assert of_kind(render(yaml.safe_load(block)), "Role")
