@@ -1,5 +1,7 @@
 """The official clients against two real ranks: our ids and predictions must be the engine's."""
 
+import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +10,12 @@ import anthropic
 import httpx
 import openai
 
-from bench.real_vllm.engine import MODEL
+from bench.real_vllm.engine import BLOCK_SIZE, MODEL, RealVllm
 from bench.real_vllm.fleet import Engines, ledger_text, require, serve
 
 CONVERSATIONS = 6
+THINKING_SECONDS = 0.25
+"""A reply's last token can complete a block, and that event would race with a follow-up sent in the same instant."""
 QUESTIONS = ("Which shop comes first?", "What did it sell?", "Name another shop.", "Say goodbye.")
 
 
@@ -23,10 +27,21 @@ class Turn:
     prompt_tokens: int
 
 
+def _turn(headers: Mapping[str, str], reported_tokens: int, prompt_tokens: int) -> Turn:
+    return Turn(headers["x-kv-dp-rank"], int(headers["x-kv-predicted-cached-tokens"]), reported_tokens, prompt_tokens)
+
+
+def _require_affinity(chat: list[Turn]) -> None:
+    require(len({turn.rank for turn in chat}) == 1, f"a conversation changed rank: {chat}")
+    require(all(turn.reported_tokens for turn in chat[1:]), f"a follow-up missed: {chat}")
+    require(all(turn.predicted_tokens == turn.reported_tokens for turn in chat), f"a wrong prediction: {chat}")
+
+
 def _converse(client: openai.OpenAI, seed: int) -> list[Turn]:
     messages: list[Any] = [{"role": "system", "content": ledger_text(20, seed)}]
     turns = []
     for question in QUESTIONS:
+        time.sleep(THINKING_SECONDS)
         messages.append({"role": "user", "content": question})
         stream = client.chat.completions.create(
             model=MODEL,
@@ -40,10 +55,7 @@ def _converse(client: openai.OpenAI, seed: int) -> list[Turn]:
         text = "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
         messages.append({"role": "assistant", "content": text})
         usage: Any = chunks[-1].usage
-        headers = stream.response.headers
-        predicted = int(headers["x-kv-predicted-cached-tokens"])
-        cached = usage.prompt_tokens_details.cached_tokens
-        turns.append(Turn(headers["x-kv-dp-rank"], predicted, cached, usage.prompt_tokens))
+        turns.append(_turn(stream.response.headers, usage.prompt_tokens_details.cached_tokens, usage.prompt_tokens))
     return turns
 
 
@@ -56,9 +68,7 @@ def check_chats(engines: Engines) -> str:
     ):
         chats = list(pool.map(lambda seed: _converse(client, seed), range(CONVERSATIONS)))
     for chat in chats:
-        require(len({turn.rank for turn in chat}) == 1, f"a conversation changed rank: {chat}")
-        require(all(turn.reported_tokens for turn in chat[1:]), f"a follow-up missed: {chat}")
-        require(all(turn.predicted_tokens == turn.reported_tokens for turn in chat), f"a wrong prediction: {chat}")
+        _require_affinity(chat)
     require(len({chat[0].rank for chat in chats}) == 2, "one rank took every conversation")
     follow_ups = [turn for chat in chats for turn in chat[1:]]
     return (
@@ -68,52 +78,53 @@ def check_chats(engines: Engines) -> str:
     )
 
 
-def check_clients(engines: Engines) -> str:
-    """The `anthropic` client and /v1/responses work, with the engine's own ids and cached tokens."""
-    engine = engines.two_ranks
-    history: list[Any] = [
+def _send_message(url: str, system: str, messages: list[Any]) -> Turn:
+    with (
+        anthropic.Anthropic(base_url=url, api_key="none", max_retries=0) as client,
+        client.messages.stream(model=MODEL, system=system, messages=messages, max_tokens=8) as stream,
+    ):
+        usage = stream.get_final_message().usage
+    cached = usage.cache_read_input_tokens or 0
+    return _turn(stream.response.headers, cached, usage.input_tokens + cached)
+
+
+def _send_response(url: str, system: str, messages: list[Any]) -> Turn:
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
+        stream = client.responses.create(
+            model=MODEL, instructions=system, input=messages, max_output_tokens=8, stream=True
+        )
+        last: Any = list(stream)[-1]
+    usage = last.response.usage
+    return _turn(stream.response.headers, usage.input_tokens_details.cached_tokens, usage.input_tokens)
+
+
+def _check_api(engine: RealVllm, send: Callable[[str, str, list[Any]], Turn], seed: int) -> str:
+    system = ledger_text(20, seed)
+    history = [
         {"role": "user", "content": "Which shop comes first?"},
         {"role": "assistant", "content": "The café, I think."},
         {"role": "user", "content": "What did it sell?"},
     ]
-    with (
-        serve(engine) as serving,
-        anthropic.Anthropic(base_url=serving.url, api_key="none", max_retries=0) as messages_client,
-        openai.OpenAI(base_url=f"{serving.url}/v1", api_key="none", max_retries=0) as client,
-    ):
+    chat = {"model": MODEL, "messages": [{"role": "system", "content": system}, *history]}
+    with serve(engine) as serving:
+        turns = []
+        for messages in (history[:1], history, history):
+            time.sleep(THINKING_SECONDS)
+            turns.append(send(serving.url, system, messages))
+        ours = serving.explain(chat)["token_ids"]
+    _require_affinity(turns)
+    theirs = httpx.post(f"{engine.url}/tokenize", json=chat, timeout=60).json()["tokens"]
+    require(ours == theirs, "our ids for the same chat differ from /tokenize")
+    # /tokenize does not take this API's bodies. But the events hold the engine's ids, and all of them matched ours.
+    last = turns[-1]
+    require(last.prompt_tokens == len(theirs), f"{last} has {len(theirs)} tokens as a chat")
+    require(last.prompt_tokens - last.predicted_tokens <= BLOCK_SIZE, f"a repeat did not match in full: {last}")
+    return f"predicted = reported = {last.reported_tokens} of {last.prompt_tokens} tokens"
 
-        def message(system: str, messages: list[Any]) -> tuple[Any, int, int]:
-            with messages_client.messages.stream(model=MODEL, system=system, messages=messages, max_tokens=8) as stream:
-                usage = stream.get_final_message().usage
-                cached = usage.cache_read_input_tokens or 0
-                return stream.response.headers, cached, usage.input_tokens + cached
 
-        def response(system: str, messages: list[Any]) -> tuple[Any, int, int]:
-            stream = client.responses.create(
-                model=MODEL, instructions=system, input=messages, max_output_tokens=8, stream=True
-            )
-            last: Any = list(stream)[-1]
-            usage = last.response.usage
-            return stream.response.headers, usage.input_tokens_details.cached_tokens, usage.input_tokens
-
-        results = []
-        for seed, send in enumerate((message, response), 100):
-            system = ledger_text(20, seed)
-            first, _, _ = send(system, history[:1])
-            second, cached, prompt_tokens = send(system, history)
-            name, predicted = send.__name__, int(second["x-kv-predicted-cached-tokens"])
-            require(first["x-kv-dp-rank"] == second["x-kv-dp-rank"], f"{name}: the follow-up changed rank")
-            require(predicted == cached > 0, f"{name}: predicted {predicted}, reported {cached}")
-
-            chat = {"model": MODEL, "messages": [{"role": "system", "content": system}, *history]}
-            theirs = httpx.post(f"{engine.url}/tokenize", json=chat, timeout=60).json()["tokens"]
-            require(serving.explain(chat)["token_ids"] == theirs, "our chat ids differ from /tokenize")
-            require(prompt_tokens == len(theirs), f"{name}: {prompt_tokens} prompt tokens, {len(theirs)} as a chat")
-            # The blocks that the engine has just announced hold its ids: a full match shows that ours are the same.
-            third, cached, _ = send(system, history)
-            predicted = int(third["x-kv-predicted-cached-tokens"])
-            require(
-                predicted == cached == (prompt_tokens - 1) // 32 * 32, f"{name}: {predicted} and {cached} on a repeat"
-            )
-            results.append(f"{name}s: predicted = reported = {cached} of {prompt_tokens}")
-    return "; ".join(results) + "; our chat ids equal /tokenize"
+def check_clients(engines: Engines) -> str:
+    """The `anthropic` client and /v1/responses work, with the engine's own ids and cached tokens."""
+    messages = _check_api(engines.two_ranks, _send_message, 100)
+    # This release cannot pin /v1/responses, so a prediction can be exact only with one rank.
+    responses = _check_api(engines.one_rank, _send_response, 101)
+    return f"/v1/messages on two ranks, {messages}; /v1/responses on one, {responses}; chat ids equal /tokenize"

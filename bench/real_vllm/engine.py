@@ -10,6 +10,7 @@ from coordinator.config.schema import LOOPBACK
 from coordinator.launch import Server, free_ports
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BLOCK_SIZE = 32
 
 _ENVIRONMENT = {
     "VLLM_HOST_IP": LOOPBACK,
@@ -28,7 +29,7 @@ class RealVllm:
         dp_size: int = 1,
         dtype: str = "float32",
         threads: int = 1,
-        block_size: int = 32,
+        block_size: int = BLOCK_SIZE,
         max_model_len: int = 4096,
         cache_bytes: int = 512 << 20,
         events: bool = True,

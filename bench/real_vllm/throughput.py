@@ -43,11 +43,13 @@ def check_throughput(engines: Engines) -> str:
             burst_seconds, burst_steps = _burst(url, engine.url, seed)
             seconds[url] += burst_seconds
             steps[url] += burst_steps
+        queued_seconds = read_metric(serving.admin_url, "kv_coordinator_queue_seconds_sum")
     (direct_seconds, our_seconds), (direct_steps, our_steps) = seconds.values(), steps.values()
     ratio = direct_seconds / our_seconds
     summary = (
         f"{ratio:.2f} times direct throughput on {2 * ROUNDS} bursts of {REQUESTS} each way"
         f" ({our_seconds:.1f} s and {our_steps:.0f} engine steps; direct {direct_seconds:.1f} s and {direct_steps:.0f})"
+        f"; requests spent {queued_seconds:.1f} s in our queue in all"
     )
     require(ratio >= LEAST_RATIO, summary)
     return summary

@@ -120,6 +120,34 @@ def test_no_hit_crosses_between_plain_adapter_and_salt(serve, request, model, ki
         assert (again.rank, again.predicted, again.reported) == (first.rank, 96, 96)
 
 
+@pytest.mark.parametrize(
+    ("scheduler", "follows_cache"),
+    [
+        ({"policy": "kv_cache_affinity"}, True),
+        ({"policy": "kv_cache_affinity", "kv_affinity": {"mode": "load_gated", "load_gate_topn": 4}}, True),
+        ({"policy": "round_robin"}, False),
+    ],
+)
+def test_the_other_policies_can_be_chosen(serve, vllm, model, scheduler, follows_cache):
+    engine = vllm(dp_size=4)
+    coordinator = serve(engine, scheduler=scheduler)
+    body = request_body(COMPLETIONS, model, list(range(1, 200)))
+    engine.warm(2, body["prompt"])
+    coordinator.wait_hits(body, {(engine.id, 2): 192})
+    ranks = {coordinator.post(COMPLETIONS, body).rank[1] for _ in range(4)}
+    assert ranks == ({2} if follows_cache else {0, 1, 2, 3})
+
+
+def test_two_models_share_neither_engines_nor_blocks(serve, vllm, model):
+    ours, other = vllm(), vllm(model="other")
+    coordinator = serve(ours, other, models=[model_of(ours), model_of(other)])
+    body = request_body(COMPLETIONS, model, list(range(1, 200)))
+    assert coordinator.post(COMPLETIONS, body).rank[0] == ours.id
+    coordinator.wait_hits(body, {(ours.id, 0): 192})
+    reply = coordinator.post(COMPLETIONS, body | {"model": "other"})
+    assert (reply.rank[0], reply.predicted) == (other.id, 0)
+
+
 def test_a_burst_with_one_new_prefix_shares_its_prefill(serve, vllm, model):
     engine = vllm(dp_size=8)
     coordinator = serve(engine)
@@ -134,16 +162,17 @@ def test_a_burst_with_one_new_prefix_shares_its_prefill(serve, vllm, model):
     assert all(call.predicted >= 3984 for call in calls[1:])
 
 
-def test_an_instance_that_cannot_be_pinned_is_scored_by_its_best_rank(serve, vllm, model):
-    many_short, one_long = vllm(version="0.11.0", dp_size=4), vllm(version="0.11.0", dp_size=4)
+@pytest.mark.parametrize(("version", "path"), [("0.11.0", COMPLETIONS), ("0.32.0", RESPONSES)])
+def test_an_instance_that_cannot_be_pinned_is_scored_by_its_best_rank(serve, vllm, model, version, path):
+    many_short, one_long = vllm(version=version, dp_size=4), vllm(version=version, dp_size=4)
     coordinator = serve(many_short, one_long)
-    ids = list(range(1000, 1401))
+    body = request_body(path, model, prose(400))
+    ids = one_long.prompt_ids(one_long.routes[path], body)
     for rank in range(4):
         many_short.warm(rank, ids[:160])
     one_long.warm(3, ids[:320])
-    body = request_body(COMPLETIONS, model, ids)
-    eventually(lambda: {160, 320} == set(coordinator.hits(body).values()))
-    assert coordinator.post(COMPLETIONS, body).headers["x-kv-instance"] == one_long.id
+    eventually(lambda: {160, 320} == set(coordinator.hits({"model": model, "prompt": ids}).values()))
+    assert coordinator.post(path, body).headers["x-kv-instance"] == one_long.id
     assert "x-data-parallel-rank" not in one_long.requests[0].headers
 
 
@@ -167,7 +196,7 @@ def test_the_engines_tokenizer_is_used_when_ours_disagrees(serve, vllm, dsv4_tok
     coordinator.wait_hits(body, {(engine.id, 3): 128})
     reply = coordinator.post(CHAT, body)
     assert (reply.rank, reply.predicted, reply.reported) == ((engine.id, 3), 128, 128)
-    assert [line for line in coordinator.log().splitlines() if "WARN" in line and engine.id in line and "token" in line]
+    assert [line for line in coordinator.warnings(engine) if "disagree" in line]
 
 
 def test_requests_go_by_load_when_no_tokenizer_works(serve, vllm, tmp_path, model):

@@ -100,7 +100,10 @@ def test_a_rolling_upgrade_to_another_dialect_and_block_size_loses_nothing(serve
             engine.kill()
             traffic.wait_for(20)
             engine.version, engine.block_size = "0.35.0", 64
-            coordinator.wait_serving(engine.start())
+            engine.start()
+            eventually(lambda engine=engine: coordinator.report(engine)["version"] == "0.35.0")
+            coordinator.wait_serving(engine)
             for each in engines:
                 hits_on(each)
         traffic.wait_for(20)
+    assert not [warning for engine in engines for warning in coordinator.warnings(engine) if "disagree" in warning]

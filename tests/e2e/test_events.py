@@ -2,6 +2,7 @@
 
 import itertools
 import socket
+import sys
 
 import pytest
 
@@ -34,7 +35,7 @@ def test_the_events_block_size_wins_over_the_configured_one(serve, vllm):
         engine.warm(rank, body["prompt"])
         coordinator.wait_hits(body, {(engine.id, rank): 1024})
     assert coordinator.post(COMPLETIONS, body).predicted == 1024
-    warnings = [line for line in coordinator.log().splitlines() if "WARN" in line and engine.id in line]
+    warnings = coordinator.warnings(engine)
     assert len([line for line in warnings if " 128" in line and " 512" in line]) == 1, warnings
 
 
@@ -151,8 +152,7 @@ def test_silent_ranks_are_served_and_named(serve, vllm, options, silent, warning
         return {int(sample.labels["dp_rank"]) for sample in samples if sample.value} == set(silent)
 
     eventually(named, interval_seconds=0.5)
-    warnings = [line for line in coordinator.log().splitlines() if "WARN" in line and engine.id in line]
-    assert [line for line in warnings if warning in line], warnings
+    eventually(lambda: [line for line in coordinator.warnings(engine) if warning in line])
 
 
 def test_an_instance_without_events_gets_an_index_that_is_called_approximate(serve, vllm):
@@ -198,6 +198,19 @@ def test_blocks_that_the_engine_keeps_missing_are_dropped(serve, vllm):
     assert coordinator.post(COMPLETIONS, body).reported == 0
     eventually(lambda: coordinator.post(COMPLETIONS, body).status == 200 and not coordinator.hits(body), 10, 0.1)
     eventually(lambda: coordinator.metric("drift_blocks_total", engine_instance=engine.id) >= 8)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")
+def test_ranks_may_publish_on_several_hosts(serve, vllm):
+    engine = vllm(version="0.23.0", dp_size=4, event_hosts=["127.0.0.1"] * 2 + ["127.0.0.2"] * 2)
+    instance = engine.config()
+    instance["kv_events"]["ranks"] = [{"first": 0, "last": 1}, {"first": 2, "last": 3, "host": "127.0.0.2"}]
+    early = fresh(engine)
+    engine.warm(3, early["prompt"])
+    coordinator = serve(engine, models=[model_of(engine, instances=[instance])])
+    coordinator.wait_hits(early, {(engine.id, 3): 64})
+    for rank in range(4):
+        settle(coordinator, engine, rank)
 
 
 def has_ipv6():

@@ -50,6 +50,8 @@ class StandIn(Listener):
     replay = True
     reachable_ranks = None
     """The ranks whose event sockets exist. By default, all."""
+    event_hosts = ()
+    """By rank, the loopback address that it publishes on. By default, the HTTP port's."""
     buffer_steps = 10_000
     token_pairs = False
     """Publish tokens as EAGLE does."""
@@ -171,11 +173,12 @@ class StandIn(Listener):
         self.caches = [PrefixCache(self.block_size, self.capacity_blocks) for _ in range(self.dp_size)]
         self.responses = {}
         ranks = range(self.dp_size) if self.reachable_ranks is None else self.reachable_ranks
+        hosts = self.event_hosts or [self.url_host] * self.dp_size
         self.publishers = {
             rank: Publisher(
                 rank,
-                f"tcp://{self.url_host}:{self.events_port + rank}",
-                f"tcp://{self.url_host}:{self.replay_port + rank}" if self.replay else None,
+                f"tcp://{hosts[rank]}:{self.events_port + rank}",
+                f"tcp://{hosts[rank]}:{self.replay_port + rank}" if self.replay else None,
                 buffer_steps=self.buffer_steps,
                 topic_in_replay=self.release_number >= self.replay_topic_since,
             )

@@ -138,9 +138,15 @@ class Coordinator:
     def instances(self):
         return self.admin.get("/instances").json()["instances"]
 
+    def report(self, engine):
+        """Its entry in GET /instances; empty if it is not listed."""
+        return next((instance for instance in self.instances() if instance["id"] == engine.id), {})
+
     def state(self, engine):
-        """As in GET /instances; None if it is not listed."""
-        return next((instance["state"] for instance in self.instances() if instance["id"] == engine.id), None)
+        return self.report(engine).get("state")
+
+    def warnings(self, engine):
+        return [line for line in self.log().splitlines() if "WARN" in line and engine.id in line]
 
     def _scrape(self, prefix):
         lines = [line for line in self.admin.get("/metrics").text.splitlines() if line.startswith(prefix)]

@@ -77,7 +77,7 @@ class Vllm(StandIn):
 
     def _pin(self, route, received):
         header = received.headers.get("x-data-parallel-rank", "")
-        obeyed = route != "other" and self._has((0, 31, 0) if route == "responses" else (0, 11, 1))
+        obeyed = route != "other" and self._has((0, 35, 0) if route == "responses" else (0, 11, 1))
         return int(header) if obeyed and header.lstrip("-").isdigit() else None
 
     def _event_settings(self, rank=0):
