@@ -52,22 +52,25 @@ class Fleet:
 
     def measure(self, requests: int) -> tuple[float, float]:
         """Microseconds for `place` alone, and for `place`, `prefill_done` and `release` with their polls."""
-        scheduler, placing_seconds = self._scheduler, 0.0
-        demands = [self._demand() for _ in range(requests)]
-        started = time.process_time()
-        for demand in demands:
-            before = time.process_time()
+        scheduler, placing_seconds, ending_seconds = self._scheduler, 0.0, 0.0
+        for _ in range(requests):
+            demand = self._demand()
+            started = time.process_time()
             placement = scheduler.place(0, demand, self._now)
-            placing_seconds += time.process_time() - before
-            assert isinstance(placement, Placement)
             scheduler.poll(self._now)
+            placing_seconds += time.process_time() - started
+            assert isinstance(placement, Placement)
             self._now += STEP_SECONDS
+            turn = array("Q", demand.keys[0].hashes).tolist()[-TURN_BLOCKS - 1 :]
+            self._index.apply(placement.rank, [_stored(turn[1:], turn[0]), Removed(turn[:0:-1])], self._now)
+            started = time.process_time()
+            scheduler.blocks_stored(placement.rank, self._now)
             scheduler.prefill_done(0, self._now)
             scheduler.poll(self._now)
-            scheduler.blocks_stored(placement.rank, self._now)
-            scheduler.release(0, Outcome(True), self._now)
+            scheduler.release(0, Outcome(True, placement.cached_tokens), self._now)
             scheduler.poll(self._now)
-        return 1e6 * placing_seconds / requests, 1e6 * (time.process_time() - started) / requests
+            ending_seconds += time.process_time() - started
+        return 1e6 * placing_seconds / requests, 1e6 * (placing_seconds + ending_seconds) / requests
 
     def _blocks(self, count: int) -> list[int]:
         return [self._draw.getrandbits(64) for _ in range(count)]
@@ -89,7 +92,9 @@ def main() -> None:
     arguments = parser.parse_args()
     fleets = {ranks: Fleet(ranks) for ranks in (4, 16, 128, 1024)}
     rounds = [{ranks: fleet.measure(500) for ranks, fleet in fleets.items()} for _ in range(arguments.rounds)]
-    place, life = ({ranks: statistics.median(each[ranks][part] for each in rounds) for ranks in fleets} for part in (0, 1))
+    place, life = (
+        {ranks: statistics.median(each[ranks][part] for each in rounds) for ranks in fleets} for part in (0, 1)
+    )
     print("ranks  place (us)  whole life (us)  place over 16 ranks")
     for ranks in fleets:
         print(f"{ranks:5}  {place[ranks]:10.0f}  {life[ranks]:15.0f}  {place[ranks] / place[16]:19.2f}")

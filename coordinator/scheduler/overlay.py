@@ -22,10 +22,9 @@ Entry = tuple[bytes, int, RankId, Root]
 def shared_blocks(first: bytes, second: bytes) -> int:
     if first[:HASH_BYTES] != second[:HASH_BYTES]:
         return 0
-    blocks = min(len(first), len(second)) // HASH_BYTES
-    differs = np.frombuffer(first, np.uint64, blocks) != np.frombuffer(second, np.uint64, blocks)
-    position = int(differs.argmax())
-    return position if differs[position] else blocks
+    size = min(len(first), len(second))
+    difference = int.from_bytes(first[:size]) ^ int.from_bytes(second[:size])
+    return (8 * size - difference.bit_length()) // (8 * HASH_BYTES)
 
 
 def _root(demand: Demand, keys: PromptKeys) -> Root:
@@ -86,7 +85,8 @@ class Overlay:
                 slot = slots.get(rank)
                 if slot is None or cached[slot] >= blocks * keys.block_size:
                     continue
-                blocks = min(blocks, shared_blocks(keys.hashes, hashes))
+                if not hashes.startswith(shared := keys.hashes[: blocks * HASH_BYTES]):
+                    blocks = shared_blocks(shared, hashes)
                 if not blocks:
                     break
                 if blocks * keys.block_size > cached[slot]:

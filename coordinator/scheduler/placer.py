@@ -29,6 +29,7 @@ class Quote:
     prospect: Prospect
     situation: Situation
     costs: Floats
+    best_slots: list[int]
     account: Account
     """The choice so far."""
 
@@ -67,7 +68,7 @@ class Placer:
         self._overlay.expire(now)
         self.ledger.expire_reports(now)
 
-    def quote(self, demand: Demand, now: float) -> Quote | None:
+    def quote(self, demand: Demand, now: float, listed: int = LISTED_CANDIDATES) -> Quote | None:
         pool = self._pools.for_demand(demand)
         if pool is None:
             return None
@@ -75,13 +76,14 @@ class Placer:
         prospect = look_up(demand, pool, self._cache, self._overlay)
         situation = Situation(columns, ledger.curves[demand.model], self._cache, self.settings.kv_affinity, now)
         costs = self._score(prospect, situation) + pool.barred
-        slot = pick(costs, columns.turn)
+        best_slots = policies.cheapest(costs, columns.turn, min(listed, len(pool.slots)))
+        slot = best_slots[0]
         passed_over = prospect.cached.item(slot) < prospect.longest or prospect.tiered
         if self.predicting and passed_over and not columns.sequences[pool.barred == 0].any():
             # On an idle fleet the longest match wins, whatever has been learnt about speeds and evictions.
             matched = policies.matched_tokens(prospect)
             slot = pick(np.where(matched == matched.max(), costs, math.inf), columns.turn)
-        return Quote(prospect, situation, costs, ledger.by_slot[slot])
+        return Quote(prospect, situation, costs, best_slots, ledger.by_slot[slot])
 
     def spread(self, quote: Quote) -> None:
         """Moves the request to a free rank if the users of its prefix have waited long enough to pay for a copy."""
@@ -105,20 +107,21 @@ class Placer:
             quote.account = other
 
     def commit(self, key: Hashable, quote: Quote, queued_seconds: float) -> Placement:
-        placement = self.describe(quote, queued_seconds, LISTED_CANDIDATES)
+        placement = self.describe(quote, queued_seconds)
         by_cache = self.settings.policy in ("predicted_latency", "kv_cache_affinity")
         credit_tokens = placement.cached_tokens if by_cache else 0
         ticket = self.bookings.open(key, quote.prospect.demand, placement, credit_tokens, quote.situation.now)
         ticket.promised_tokens = placement.candidates[0].cached_tokens
         return placement
 
-    def describe(self, quote: Quote, queued_seconds: float, listed: int | None) -> Placement:
+    def describe(self, quote: Quote, queued_seconds: float) -> Placement:
         ledger, prospect, account = self.ledger, quote.prospect, quote.account
         decode_rank = None
         if prospect.pool.decoders and account.instance is not None:
             occupancy = policies.kv_occupancy(prospect.pool.decoders[pairing(account.instance)], ledger.columns)
             decode_rank = ledger.by_slot[pick(occupancy, ledger.columns.turn)].rank
         keys = self.bookings.keys_for(account, prospect.demand)
+        slots = [account.slot, *(slot for slot in quote.best_slots if slot != account.slot)]
         return Placement(
             account.rank,
             verdict.reason(prospect, account.slot, self.settings.policy),
@@ -126,5 +129,5 @@ class Placer:
             decode_rank,
             verdict.miss_cause(prospect, account.slot, keys, ledger, self._cache),
             queued_seconds,
-            verdict.candidates(prospect, quote.costs, account.slot, ledger, self._cache, listed),
+            verdict.candidates(prospect, quote.costs, slots, ledger, self._cache),
         )

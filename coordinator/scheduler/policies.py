@@ -22,7 +22,9 @@ DISK_TIER_WEIGHT = 0.4
 WORTH_OVERHEAD_TOKENS = 256.0
 """However cheap tokens look, this many cached ones are worth a prefill's fixed time."""
 
-TIE = 1e-9
+WEIGHT_LIFE_OVERHEADS = 8.0
+SORTED_SLOTS = 128
+"""Up to this many, sorting them all is quicker than searching."""
 
 
 @dataclass(slots=True)
@@ -42,9 +44,11 @@ Score = Callable[[Prospect, Situation], Floats]
 def wait_seconds(situation: Situation) -> Floats:
     """The work that is running or queued on each rank. A rank whose next first token is late looks ever worse."""
     columns, now = situation.columns, situation.now
-    late = np.maximum(now - columns.late_after, 0.0)
-    running = np.maximum(columns.busy_until - now + (1 + LATENESS_WEIGHT) * late, 0.0)
-    wait: Floats = running + columns.queued_seconds + columns.extra_seconds
+    free_at = np.maximum(columns.busy_until, now)
+    if columns.late_after.item(columns.late_after.argmin()) < now:
+        late = np.maximum(now - columns.late_after, 0.0)
+        free_at = np.maximum(columns.busy_until + (1 + LATENESS_WEIGHT) * late, now)
+    wait: Floats = free_at - now + columns.queued_seconds + columns.extra_seconds
     return wait
 
 
@@ -53,9 +57,9 @@ def matched_tokens(prospect: Prospect) -> Floats:
     return prospect.weighted(1.0, HOST_TIER_WEIGHT, DISK_TIER_WEIGHT)
 
 
-def work_seconds(prospect: Prospect, curve: Curve) -> Floats:
+def work_seconds(prospect: Prospect, curve: Curve) -> Floats | float:
     """What the uncached tokens would take on a rank of the usual pace."""
-    cached = matched_tokens(prospect)
+    cached = matched_tokens(prospect) if prospect.longest or prospect.tiered else 0.0
     token_seconds = max(curve.b, curve.a / WORTH_OVERHEAD_TOKENS)
     return (prospect.tokens - cached) * (curve.c * cached + (token_seconds + curve.c * prospect.tokens))
 
@@ -83,10 +87,21 @@ def crowding(columns: Columns) -> Floats | float:
     return crowded
 
 
+def work_weight(pool: Pool, situation: Situation) -> Floats:
+    """What a second of prefill costs on each rank: its own time there, and the harm that it does to others.
+
+    It moves slowly, so one reckoning serves all the placements of a few engine steps.
+    """
+    columns, now = situation.columns, situation.now
+    if not pool.weighed_at <= now < pool.weighed_at + WEIGHT_LIFE_OVERHEADS * situation.curve.a:
+        harm = CONGESTION_WEIGHT + CHURN_WEIGHT * churn(pool, situation) + crowding(columns)
+        pool.weight, pool.weighed_at = columns.factor + harm, now
+    return pool.weight
+
+
 def predicted_latency(prospect: Prospect, situation: Situation) -> Floats:
-    pool, columns, curve = prospect.pool, situation.columns, situation.curve
-    harm = CONGESTION_WEIGHT + CHURN_WEIGHT * churn(pool, situation) + crowding(columns)
-    return wait_seconds(situation) + work_seconds(prospect, curve) * (columns.factor + harm) + curve.a
+    work = work_seconds(prospect, situation.curve)
+    return wait_seconds(situation) + work * work_weight(prospect.pool, situation)
 
 
 def kv_cache_affinity(prospect: Prospect, situation: Situation) -> Floats:
@@ -119,9 +134,20 @@ def kv_occupancy(pool: Pool, columns: Columns) -> Floats:
     return (columns.kv_share if pool.capacities_known else columns.kv_tokens) + pool.barred
 
 
+def cheapest(costs: Floats, turn: Floats, count: int) -> list[int]:
+    """The cheapest slots, in order. Among equals, the one that has waited longest for a request comes first."""
+    if len(costs) <= SORTED_SLOTS or count > SORTED_SLOTS:
+        slots: list[int] = np.lexsort((turn, costs))[:count].tolist()
+        return slots
+    slots, costs = [], costs.copy()
+    for _ in range(count):
+        slots.append(int(np.where(costs == costs[costs.argmin()], turn, math.inf).argmin()))
+        costs[slots[-1]] = math.inf
+    return slots
+
+
 def pick(costs: Floats, turn: Floats) -> int:
-    """The cheapest slot. Among equals, the one that has waited longest for a request."""
-    return int(np.where(costs <= costs[costs.argmin()] + TIE, turn, math.inf).argmin())
+    return cheapest(costs, turn, 1)[0]
 
 
 POLICIES: dict[Policy, Score] = {

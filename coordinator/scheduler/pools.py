@@ -24,6 +24,9 @@ class Pool:
     dialects: dict[str, int]
     """A mask of the members that speak each dialect."""
     capacities_known: bool
+    weight: Floats = field(default_factory=lambda: np.zeros(0))
+    weighed_at: float = -np.inf
+    """When the default policy last reckoned `weight`."""
     decoders: dict[Pairing, "Pool"] = field(default_factory=dict)
     """Empty unless the members only prefill."""
 

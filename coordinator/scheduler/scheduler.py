@@ -128,8 +128,8 @@ class Scheduler:
     def explain(self, demand: Demand, now: float) -> Placement | None:
         """Where the request would go, with every candidate. It reserves nothing and takes no turn."""
         self._placer.expire(now)
-        quote = self._placer.quote(demand, now)
-        return None if quote is None else self._placer.describe(quote, 0.0, None)
+        quote = self._placer.quote(demand, now, listed=self._ledger.width)
+        return None if quote is None else self._placer.describe(quote, 0.0)
 
     def rank_load(self, rank: RankId, now: float) -> RankLoad:
         account = self._ledger.accounts.get(rank)

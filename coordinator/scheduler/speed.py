@@ -59,7 +59,8 @@ class Curve:
             keep * vv + v * v, keep * vw + v * w, keep * ww + w * w,
             keep * uy + u * y, keep * vy + v * y, keep * wy + w * y,
         )  # fmt: skip
-        self._fit(sweeps=1 + 200 // self.samples)
+        if self.samples < CURVE_MEMORY_SAMPLES or self.samples % 4 == 0:
+            self._fit(sweeps=1 + 200 // self.samples)
 
     def _fit(self, sweeps: int) -> None:
         """Coordinate descent from the last fit, which keeps every term positive."""

@@ -1,8 +1,6 @@
 """Says why a rank was chosen and why the rest of the prompt missed the cache."""
 
-import math
-
-import numpy as np
+from collections.abc import Iterable
 
 from coordinator.config.schema import Policy
 from coordinator.scheduler.cache_view import CacheView
@@ -31,42 +29,30 @@ def reason(prospect: Prospect, slot: int, policy: Policy) -> Reason:
 def miss_cause(
     prospect: Prospect, slot: int, keys: PromptKeys | None, ledger: Ledger, cache: CacheView
 ) -> MissCause | None:
-    """The cause of the first block that the rank lacks. None if it lacks none, or the request has no tokens."""
+    """The cause of the first block that the rank lacks. A hit that lacks only its own new tail has none."""
     if keys is None:
         instance = ledger.by_slot[slot].instance
-        return "tokenizer_disagreement" if instance and instance.token_source == "none" else None
+        distrusted = instance is not None and instance.token_source != "local" and prospect.demand.route != "other"
+        return "tokenizer_disagreement" if distrusted else None
     cached = int(prospect.cached[slot])
     block = cached // keys.block_size
     if block >= min(len(keys.hashes) // HASH_BYTES, (keys.tokens - 1) // keys.block_size):
         return None
     if prospect.longest > cached:
         return "traded_for_load"
-    if cache.approximate_slots() >> slot & 1:
-        return "silent_rank"
-    return "evicted" if cache.was_evicted(prospect.demand, keys, block) else "new_prefix"
+    if cache.was_evicted(prospect.demand, keys, block):
+        return "evicted"
+    if 2 * cached >= keys.tokens:
+        return None
+    return "silent_rank" if cache.approximate_slots() >> slot & 1 else "new_prefix"
 
 
 def candidates(
-    prospect: Prospect, costs: Floats, chosen: int, ledger: Ledger, cache: CacheView, limit: int | None
+    prospect: Prospect, costs: Floats, slots: Iterable[int], ledger: Ledger, cache: CacheView
 ) -> tuple[Candidate, ...]:
-    """The chosen rank, then the others from the cheapest on."""
-    others = costs.copy()
-    others[chosen] = math.inf
-    slots = [chosen]
-    if limit is None:
-        slots += np.argsort(others, kind="stable")[: len(prospect.pool.slots) - 1].tolist()
-    else:
-        for _ in range(min(limit, len(prospect.pool.slots)) - 1):
-            slots.append(int(others.argmin()))
-            others[slots[-1]] = math.inf
-    silent = cache.approximate_slots()
-    return tuple(
-        Candidate(
-            *ledger.by_slot[slot].rank,
-            int(prospect.announced.item(slot)),
-            ledger.by_slot[slot].in_flight,
-            costs.item(slot),
-            bool(silent >> slot & 1),
-        )
-        for slot in slots
-    )
+    silent, listed = cache.approximate_slots(), []
+    for slot in slots:
+        account, cached_tokens = ledger.by_slot[slot], int(prospect.announced.item(slot))
+        approximate = silent >> slot & 1 == 1
+        listed.append(Candidate(*account.rank, cached_tokens, account.in_flight, costs.item(slot), approximate))
+    return tuple(listed)
