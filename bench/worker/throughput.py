@@ -1,6 +1,6 @@
 """Output tokens a second at 16 concurrent requests, prefill included, with no prefix hits.
 
-The servers are measured over streamed HTTP; `generate` is called in this process. The engines take turns.
+The servers are measured over HTTP; `generate` is called in this process. The engines take turns.
 """
 
 import asyncio
@@ -75,7 +75,9 @@ def _serve(url: str, jobs: Jobs) -> None:
 def _load(threads: int) -> Any:
     import torch
     from transformers import AutoModelForCausalLM
+    from transformers.utils import logging
 
+    logging.disable_progress_bar()
     torch.set_num_threads(threads)
     return AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32").eval()
 

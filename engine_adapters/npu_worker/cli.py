@@ -116,7 +116,7 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
         cost = replace(cost, decode_step_seconds=1 / arguments.token_rate)
     given = {name: value for name in _COST_HELP if (value := getattr(arguments, name)) is not None}
     values = {field.name: getattr(arguments, field.name) for field in fields(Settings)}
-    return Settings(**values | {"cost": replace(cost, **given)})
+    return replace(Settings(**values), cost=replace(cost, **given))
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 from collections import deque
+from typing import Any
 
 import msgspec
 import zmq
@@ -25,7 +26,7 @@ class EventPublisher:
         self._buffer: deque[tuple[bytes, bytes]] = deque()
         self._buffer_bytes = 0
         self._next_sequence = 0
-        self._live = zmq.Context.instance().socket(zmq.PUB)
+        self._live: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUB)
         self._replay = zmq.asyncio.Context.shadow(zmq.Context.instance()).socket(zmq.ROUTER)
         try:
             self.endpoint = _bind(self._live, endpoint)
@@ -66,7 +67,7 @@ class EventPublisher:
             await self._replay.send_multipart((client, b"", b"", _END_OF_REPLAY, b""))
 
 
-def _bind(socket: zmq.Socket[bytes], endpoint: str) -> str:
+def _bind(socket: zmq.Socket[Any], endpoint: str) -> str:
     """Returns the address as bound, with `*` for every interface."""
     socket.setsockopt(zmq.SNDHWM, HIGH_WATER_BATCHES)
     socket.setsockopt(zmq.MAXMSGSIZE, 4096)

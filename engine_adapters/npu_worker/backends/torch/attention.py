@@ -58,7 +58,7 @@ class GatheredAttention:
         keys.index_copy_(0, self._written, key)
         values.index_copy_(0, self._written, value)
         kv_heads, head_dim = keys.shape[1:]
-        query = query.unflatten(1, (kv_heads, -1))
+        query = torch.unflatten(query, 1, (kv_heads, -1))
         output = query.new_empty(query.shape)
         for rows, slots, mask in self._decodes:
             # The query heads that share a KV head act as its queries, so K and V are read once.

@@ -7,6 +7,7 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
 from engine_adapters.npu_worker.backends.torch.device import Device
+from engine_adapters.npu_worker.backends.torch.linear import speed_up_linear_layers
 from engine_adapters.npu_worker.request import SetupError
 from engine_adapters.npu_worker.settings import Settings
 
@@ -58,6 +59,8 @@ class Model:
         self.kv_heads: int = config.num_key_value_heads
         self.head_dim: int = model.model.layers[0].self_attn.head_dim
         self.vocab_size: int = config.vocab_size
+        if device.kind == "cpu" and self.dtype == torch.float32:
+            speed_up_linear_layers(model)
 
     def logits(
         self, tokens: torch.Tensor, positions: torch.Tensor, attention: Attention, rows: torch.Tensor
@@ -67,7 +70,7 @@ class Model:
             input_ids=tokens[None], position_ids=positions[None], use_cache=False, paged_attention=attention
         ).last_hidden_state[0]
         logits: torch.Tensor = self._model.lm_head(hidden[rows])
-        return logits.float()
+        return logits.float().contiguous()
 
 
 def _checked_length(config: Any, settings: Settings) -> int:

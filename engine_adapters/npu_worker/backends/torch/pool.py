@@ -53,4 +53,4 @@ def _allocate(tensors: int, shape: tuple[int, ...], dtype: torch.dtype, device: 
     make = torch.empty if device.kind == "cpu" else torch.zeros
     flat = make(tensors * stride + unit - 1, dtype=dtype, device=device.place)
     start = -(flat.data_ptr() // dtype.itemsize) % unit
-    return flat[start : start + tensors * stride].view(tensors, stride)[:, :size].unflatten(1, shape)
+    return flat[start : start + tensors * stride].view(tensors, stride)[:, :size].view(tensors, *shape)
