@@ -13,8 +13,8 @@ from coordinator.admin.documents import error_reply
 from coordinator.config.schema import Admin, Config
 from engine_adapters.discovery.addresses import is_address
 
-OPEN_PATHS = frozenset({"/livez", "/readyz", "/startup", "/liveness", "/readiness"})
-"""Served without the key, since a kubelet has none."""
+OPEN_PATHS = frozenset({"/livez", "/readyz", "/startup", "/liveness", "/readiness", "/", "/status.js", "/status.css"})
+"""Served without the key: the probes, since a kubelet has none, and the status page's files, which hold no data."""
 MOTOR_KEY_HEADER = "x-motor-management-key"
 MAX_BODY_BYTES = 4 << 20
 

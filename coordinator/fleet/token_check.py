@@ -22,6 +22,8 @@ class TokenVerdict(NamedTuple):
     warning: str | None = None
     may_improve: bool = False
     """No tokenizer loaded here, which a later try can change."""
+    differs_on: str | None = None
+    """The route of the first prompt that disagreed: a completion points to the tokenizer, a chat to the template."""
 
 
 def judge_tokens(samples: Sequence[Sample]) -> TokenVerdict:
@@ -38,7 +40,7 @@ def judge_tokens(samples: Sequence[Sample]) -> TokenVerdict:
                 f"our token ids disagree with the engine's on a {sample.route} prompt ({_difference(sample)}); using "
                 "its /tokenize, which costs a call for each request; check the model's tokenizer and chat_template"
             )
-            return TokenVerdict("engine", f"#{digest}", len(answered), warning)
+            return TokenVerdict("engine", f"#{digest}", len(answered), warning, differs_on=sample.route)
     return TokenVerdict(compared=len(answered))
 
 

@@ -6,7 +6,6 @@ import json
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from coordinator.config.schema import Health
@@ -15,6 +14,7 @@ from coordinator.control import Tokenize, Tokenized
 from coordinator.fleet.breaker import Breaker
 from coordinator.fleet.member import Member
 from coordinator.fleet.membership import Membership
+from coordinator.fleet.routine import MIN_REPEAT_SECONDS, Routine
 from coordinator.fleet.token_check import Sample, judge_tokens
 from coordinator.fleet.view import EngineLoad, Instance
 from engine_adapters.chat.probes import probe_requests, tokenize_body
@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 
 REFRESH_INTERVALS = 15
 """How many health intervals apart we look for new adapters, and for restarts that left no other trace."""
-MIN_REPEAT_SECONDS = 0.2
 DISCOVERY_TRIES = 3
 
 
@@ -39,30 +38,6 @@ class Outlet(Protocol):
     def report_load(self, loads: list[EngineLoad]) -> None: ...
 
 
-class _Routine:
-    """Repeats a step, which returns the seconds from its start to its next run. `wake` brings that forward."""
-
-    def __init__(self, step: Callable[[], Awaitable[float]]) -> None:
-        self._step = step
-        self._woken = asyncio.Event()
-        self.wake = self._woken.set
-
-    async def run(self) -> None:
-        while True:
-            self._woken.clear()
-            began = time.monotonic()
-            try:
-                interval_seconds = await self._step()
-            except Exception:
-                log.exception("a check on an instance failed; it will be tried again")
-                interval_seconds = 5.0
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(began + interval_seconds - time.monotonic(), 3600)):
-                    await self._woken.wait()
-            if (early_seconds := began + min(interval_seconds, MIN_REPEAT_SECONDS) - time.monotonic()) > 0:
-                await asyncio.sleep(early_seconds)
-
-
 class Watcher:
     def __init__(self, member: Member, membership: Membership, outlet: Outlet) -> None:
         self.member = member
@@ -70,11 +45,11 @@ class Watcher:
         self._membership = membership
         self._outlet = outlet
         self._client = EngineClient(base_url(self.settings.url), self.settings.api_key, self.settings.ca_file)
-        self._health = _Routine(self._probe_health)
-        self._discovery = _Routine(self._refresh)
-        self._load = _Routine(self._read_load)
-        self._tokens = _Routine(self._compare_tokens)
-        self._breaker = _Routine(self._probe_breaker)
+        self._health = Routine(self._probe_health)
+        self._discovery = Routine(self._refresh)
+        self._load = Routine(self._read_load)
+        self._tokens = Routine(self._compare_tokens)
+        self._breaker = Routine(self._probe_breaker)
         self._suspect = True
         self._reconnections, self._was_kept = 0, True
         self._partial_discoveries = 0
@@ -230,6 +205,12 @@ class Watcher:
             self._settle()
             return 5 * self._limits.interval_seconds
         verdict = judge_tokens(samples)
+        if verdict.differs_on is not None:
+            # The engine may have just come back as another release, with another dialect.
+            await self._discover()
+        if self._comparison_key() != key:
+            self._compared = None
+            return MIN_REPEAT_SECONDS
         if (verdict, hybrid) != (member.tokens, member.hybrid_model):
             member.tokens, member.hybrid_model = verdict, hybrid
             self._membership.changed()

@@ -1,6 +1,7 @@
 """The front-end processes and our links to them."""
 
 import asyncio
+import contextlib
 import copy
 import logging
 import socket
@@ -111,6 +112,10 @@ class FrontEnds:
     def listening(self) -> int:
         return sum(front_end.listening for front_end in self.all)
 
+    @property
+    def _channels(self) -> list[Channel]:
+        return [one.channel for one in self.all if one.listening and one.channel is not None]
+
     def configure(self, state: Configure) -> None:
         if state != self.state:
             self.state = state
@@ -127,11 +132,17 @@ class FrontEnds:
 
     async def ask(self, call: Call, reply_type: type[R], timeout_seconds: float = CALL_SECONDS) -> list[R]:
         """The replies of those that answered in time."""
-        channels = [one.channel for one in self.all if one.listening and one.channel is not None]
-        calls = [channel.call(copy.copy(call), reply_type, timeout_seconds) for channel in channels]
+        calls = [channel.call(copy.copy(call), reply_type, timeout_seconds) for channel in self._channels]
         return [
             reply for reply in await asyncio.gather(*calls, return_exceptions=True) if isinstance(reply, reply_type)
         ]
+
+    async def ask_one(self, call: Call, reply_type: type[R], timeout_seconds: float = CALL_SECONDS) -> R | None:
+        """For work that must be done only once. None if the first listening front end does not answer."""
+        for channel in self._channels[:1]:
+            with contextlib.suppress(OSError):
+                return await channel.call(call, reply_type, timeout_seconds)
+        return None
 
     async def metrics(self) -> list[MetricFamily]:
         """A front end that does not answer counts as it last did, so that no total ever falls."""

@@ -9,7 +9,7 @@ NEW = {"url": "http://engine:8000"}
 
 async def test_the_key_guards_everything_but_the_probes(admin):
     client, runtime = admin(admin={"api_key": "secret"})
-    for path in ("/metrics", "/instances", "/requests", "/speeds", "/openapi.json", "/", "/livez/"):
+    for path in ("/metrics", "/instances", "/requests", "/speeds", "/openapi.json", "/status", "/livez/"):
         assert (await client.get(path)).status_code == 401
     for wrong in (b"Bearer secre", b"Basic secret", b"secret", "Bearer é".encode()):
         assert (await client.post("/instances", json=NEW, headers={"authorization": wrong})).status_code == 401

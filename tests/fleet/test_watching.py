@@ -5,6 +5,7 @@ import contextlib
 
 import pytest
 from aiohttp import web
+from msgspec.structs import replace
 
 from coordinator.config.schema import Config, Health, InstanceConfig, ModelConfig
 from coordinator.control import RankActivity, Tokenized
@@ -21,7 +22,9 @@ class Scene:
     def __init__(self):
         self.replies, self.asked, self.loads, self.transports = {"/health": ""}, [], [], set()
         self.port = free_ports()
-        model = ModelConfig(name="m", instances=(InstanceConfig(url=f"http://127.0.0.1:{self.port}", id="e"),))
+        model = self.model = ModelConfig(
+            name="m", instances=(InstanceConfig(url=f"http://127.0.0.1:{self.port}", id="e"),)
+        )
         health = Health(interval_seconds=0.05, timeout_seconds=30, breaker_seconds=0.05)
         self.watcher = None
         self.membership = Membership(Config(health=health, models=(model,)), self._changed)
@@ -109,6 +112,19 @@ async def test_a_restart_between_two_probes_is_noticed_by_the_lost_connection(sc
     for transport in scene.transports:
         transport.close()
     await scene.until(lambda instance: len(instance.ranks) == 3)
+
+
+async def test_ids_from_a_newly_upgraded_engine_are_judged_in_its_new_dialect(scene):
+    async def tokenize(request):
+        scene.replies |= {"/version": '{"version": "0.23.0"}', "/tokenize": '{"tokens": [23]}'}
+        verdicts.add(scene.member.tokens.source)
+        return Tokenized(0, [23 if request.dialect == "vllm-0.23.0" else 99])
+
+    await scene.until(lambda _: scene.member.settled)
+    scene.tokenize, verdicts = tokenize, set()
+    scene.membership.configure(replace(scene.membership.config, models=(replace(scene.model, tokenizer="other"),)))
+    await scene.until(lambda instance: scene.member.tokens.compared and instance.version == "0.23.0")
+    assert verdicts == {scene.member.tokens.source} == {"local"}
 
 
 async def test_a_route_that_fails_once_does_not_erase_what_it_told(scene, monkeypatch):
