@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: help demo demo-timed test lint format
+.PHONY: help demo demo-timed test tools lint format
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -16,6 +16,9 @@ demo-timed: $(VENV)/.base ## The same with modelled compute: no torch and no wei
 
 test: $(VENV)/.dev ## Run the tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+tools: ## Fetch kube-apiserver, etcd, helm and Prometheus, without which their tests are skipped
+	.ci/tools
 
 lint: $(VENV)/.dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -80,6 +80,7 @@ class Metrics(Reply):
 class ExplainRequest(Call):
     body: bytes
     token_ids: bool = False
+    only_instance: str | None = None
 
 
 class ExplainReply(Reply):
@@ -101,6 +102,22 @@ class Tokenized(Reply):
     error: str | None = None
     hybrid: bool = False
     """Whether the model's config shows layers that keep only part of a prefix."""
+
+
+class Probe(Call):
+    """Sends a completion to these very ranks, the way that a client's would be sent, but without a placement."""
+
+    body: bytes
+    rank: RankId
+    decode_rank: RankId | None
+    timeout_seconds: float
+
+
+class Probed(Reply):
+    error: str | None = None
+    cached_tokens: int | None = None
+    handed_over: bool = False
+    """Whether decode was given the prefill's blocks, rather than left to compute the prompt."""
 
 
 class AttemptRecord(Struct, kw_only=True):
@@ -152,8 +169,8 @@ class Requests(Reply):
     records: list[RequestRecord]
 
 
-ToFrontEnd = Configure | GetMetrics | ExplainRequest | Tokenize | GetRequests | CancelRequest
-FromFrontEnd = Listening | Pulse | Metrics | ExplainReply | Tokenized | Requests
+ToFrontEnd = Configure | GetMetrics | ExplainRequest | Tokenize | Probe | GetRequests | CancelRequest
+FromFrontEnd = Listening | Pulse | Metrics | ExplainReply | Tokenized | Probed | Requests
 
 to_front_end = msgspec.msgpack.Decoder(ToFrontEnd)
 from_front_end = msgspec.msgpack.Decoder(FromFrontEnd)

@@ -53,7 +53,7 @@ def profile_of(engine: Engine, version: str | None) -> EngineProfile:
 
 
 def _vllm(release: Version) -> EngineProfile:
-    pinned = _OPENAI if release >= (0, 31, 0) else _OPENAI - {"responses"}
+    pinned = _OPENAI if release >= (0, 35, 0) else _OPENAI - {"responses"}
     return EngineProfile(_OPENAI | {"other"}, header_pinned=pinned if release >= (0, 11, 1) else frozenset())
 
 

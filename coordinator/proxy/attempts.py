@@ -92,7 +92,7 @@ class Attempts:
             number = self._record(placement, ticket.demand)
             # An engine refuses an id that is still in flight, as that of the attempt before may be.
             request_id = self._exchange.request_id + (f"-{number}" if number > 1 else "")
-            with Legs(self._job, ticket, request_id, shared.catalog, shared.engines, shared.callbacks) as legs:
+            with Legs(shared, self._job, request_id, ticket.prefill_done) as legs:
                 instance = shared.catalog.instances[placement.rank[0]]
                 reply = await legs.open(placement.rank, placement.decode_rank)
                 await self._deliver(reply, legs, ticket, instance)
@@ -130,8 +130,7 @@ class Attempts:
         else:
             tail = self._send_whole(reply, instance)
         self._shared.engines.succeeded(reply.rank)
-        prefill = legs.prefill_reply
-        cached = reply_fields.cached_tokens(tail if prefill is None else prefill.held())
+        cached = legs.cached_tokens(tail)
         # The conductor holds this count against the one prompt whose hashes it was given.
         comparable = cached if job.batch_size is None else None
         ticket.outcome = Outcome(True, comparable, reply_fields.output_tokens(tail))

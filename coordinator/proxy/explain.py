@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from coordinator.control import ExplainRequest, Tokenize, Tokenized
+from coordinator.control import ExplainReply, ExplainRequest, Tokenize, Tokenized
 from coordinator.fleet.view import RankId
 from coordinator.proxy.body import JsonBody
 from coordinator.proxy.errors import ApiError
@@ -24,12 +24,21 @@ _ROUTE_BY_KEY: dict[str, Route] = {
 }
 
 
-async def explain(shared: Shared, request: ExplainRequest) -> dict[str, Any]:
-    """Raises ApiError."""
+async def explain(shared: Shared, request: ExplainRequest) -> ExplainReply:
+    try:
+        return ExplainReply(request.id, 200, await _explanation(shared, request))
+    except ApiError as error:
+        return ExplainReply(request.id, error.status, error.document("/explain"))
+
+
+async def _explanation(shared: Shared, request: ExplainRequest) -> dict[str, Any]:
     body = JsonBody.parse(request.body, shared.config.listen.max_json_depth)
     job = job_of_body(_route_of(body), body, shared.catalog, None, shared.config)
     prompts, problem = await shared.prompts.add_keys(job, shared.layouts(job.model), remember=False)
-    placement = await shared.placer.explain(job.demand())
+    demand = job.demand()
+    if request.only_instance is not None:
+        demand = msgspec.structs.replace(demand, only_instance=request.only_instance, handoff=False)
+    placement = await shared.placer.explain(demand)
     instance = shared.catalog.instances.get(placement.rank[0])
     prompt = prompts.get(instance.dialect) if instance else None
     document = {

@@ -8,16 +8,17 @@ import signal
 import socket
 import ssl
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 from typing import Any
 
 from coordinator import control
-from coordinator.channel import Channel
+from coordinator.channel import Channel, Reply
 from coordinator.config.schema import Listen, Logging, Tls
 from coordinator.logs import configure_logging
 from coordinator.proxy.app import App
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.explain import explain, tokenize
+from coordinator.proxy.probe import probe
 from coordinator.proxy.server import HttpServer
 from coordinator.proxy.shared import Shared
 
@@ -72,9 +73,11 @@ class FrontEnd:
             case control.CancelRequest():
                 send(control.Requests(message.id, shared.journal.cancel(message.request_id)))
             case control.ExplainRequest():
-                self._spawn(self._explain(message))
+                self._spawn(self._answer(explain(shared, message)))
             case control.Tokenize():
-                self._spawn(self._tokenize(message))
+                self._spawn(self._answer(tokenize(shared, message)))
+            case control.Probe():
+                self._spawn(self._answer(probe(shared, message)))
 
     def _configure(self, message: control.Configure) -> None:
         config = message.config
@@ -116,15 +119,8 @@ class FrontEnd:
         except OSError as error:
             log.warning("keeping the old certificate: %s", error)
 
-    async def _explain(self, request: control.ExplainRequest) -> None:
-        try:
-            reply = control.ExplainReply(request.id, 200, await explain(self._shared, request))
-        except ApiError as error:
-            reply = control.ExplainReply(request.id, error.status, error.document("/explain"))
-        self._supervisor.send(reply)
-
-    async def _tokenize(self, request: control.Tokenize) -> None:
-        self._supervisor.send(await tokenize(self._shared, request))
+    async def _answer(self, reply: Awaitable[Reply]) -> None:
+        self._supervisor.send(await reply)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

@@ -1,16 +1,13 @@
 """One attempt's calls to engines: a single leg, or prefill and decode in the order that their hand-off needs."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, Self
 
 from coordinator.fleet.view import RankId
-from coordinator.proxy.callbacks import Callbacks
-from coordinator.proxy.catalog import Catalog
-from coordinator.proxy.engines import Engines
 from coordinator.proxy.job import Job
-from coordinator.proxy.placer import Ticket
 from coordinator.proxy.reply import LegFailure, Reply
+from coordinator.proxy.shared import Shared
 from engine_adapters import handoff, reply_fields
 from engine_adapters.handoff import Edits
 from engine_adapters.profile import RANK_HEADER
@@ -22,15 +19,17 @@ class Legs:
     """Leaving the `with` block stops whatever the engines are still doing for this attempt."""
 
     def __init__(
-        self, job: Job, ticket: Ticket, request_id: str, catalog: Catalog, engines: Engines, callbacks: Callbacks
+        self, shared: Shared, job: Job, request_id: str, on_prefilled: Callable[[], None] = lambda: None
     ) -> None:
-        self.prefill_reply: Reply | None = None
+        self.handed_over = False
+        self._prefill_reply: Reply | None = None
+        self._has_two_legs = False
         self._job = job
-        self._ticket = ticket
+        self._on_prefilled = on_prefilled
         self._request_id = request_id
-        self._catalog = catalog
-        self._engines = engines
-        self._callbacks = callbacks
+        self._catalog = shared.catalog
+        self._engines = shared.engines
+        self._callbacks = shared.callbacks
         self._replies: list[Reply] = []
         self._tasks: list[asyncio.Task[Reply]] = []
 
@@ -47,6 +46,7 @@ class Legs:
         """The reply for the client, once it is ready. It may be a 4xx of either leg. Raises LegFailure."""
         if decode_rank is None:
             return await self._call(rank, {}, self._job.streamed)
+        self._has_two_legs = True
         kind = self._catalog.instances[rank[0]].handoff
         if not handoff.can_split(kind, self._job.batch_size):
             return await self._call(decode_rank, {}, self._job.streamed)
@@ -57,11 +57,19 @@ class Legs:
             return await self._decode_first(rank, decode_rank)
         return await self._together(rank, decode_rank)
 
+    def cached_tokens(self, reply_tail: bytes) -> int | None:
+        """As reported by the rank that prefilled. A decode instance counts the blocks that it was handed."""
+        if self._prefill_reply is not None:
+            return reply_fields.cached_tokens(self._prefill_reply.held())
+        return None if self._has_two_legs else reply_fields.cached_tokens(reply_tail)
+
     async def _prefill_first(self, rank: RankId, decode_rank: RankId) -> Reply:
         prefill = await self._prefill(rank, self._prefill_edits(rank))
         if prefill.error_status():
             return prefill
-        return await self._call(decode_rank, handoff.decode_edits(prefill.held()), self._job.streamed)
+        edits = handoff.decode_edits(prefill.held())
+        self.handed_over = bool(edits)
+        return await self._call(decode_rank, edits, self._job.streamed)
 
     async def _decode_first(self, rank: RankId, decode_rank: RankId) -> Reply:
         try:
@@ -74,6 +82,7 @@ class Legs:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if decode.done():
                 return decode.result()
+            self.handed_over = True
             prefill = self._start(self._prefill(rank, self._prefill_edits(rank, callback.result())))
             return await _both(prefill, decode)
 
@@ -86,6 +95,7 @@ class Legs:
             len(instance.ranks),
             self._job.batch_size,
         )
+        self.handed_over = True
         prefill = self._start(self._prefill(rank, edits))
         return await _both(prefill, self._start(self._call(decode_rank, edits, self._job.streamed)))
 
@@ -96,9 +106,9 @@ class Legs:
     async def _prefill(self, rank: RankId, edits: Edits) -> Reply:
         reply = await self._call(rank, edits, streamed=False, is_prefill=True)
         if not reply.error_status():
-            self.prefill_reply = reply
+            self._prefill_reply = reply
             self._engines.succeeded(rank)
-            self._ticket.prefill_done()
+            self._on_prefilled()
         return reply
 
     async def _call(self, rank: RankId, edits: Edits, streamed: bool, is_prefill: bool = False) -> Reply:

@@ -1,0 +1,51 @@
+"""Runs a coordinator of the doctor's own for as long as an examination takes."""
+
+import asyncio
+import secrets
+
+from msgspec.structs import replace
+
+from coordinator.config.schema import Admin, ClientKey, Conductor, Config, Logging, Telemetry
+from coordinator.doctor.examination import examine
+from coordinator.doctor.findings import Report
+from coordinator.logs import configure_logging
+from coordinator.supervisor.child import Child
+from coordinator.supervisor.conductors import ConductorProcess
+from coordinator.supervisor.ports import claim_ports, raise_open_file_limit
+from coordinator.supervisor.runtime import Runtime
+
+STOP_SECONDS = 5.0
+
+
+async def examine_privately(config: Config) -> Report:
+    """Raises OSError. It shares no port, conductor or file with a coordinator that is running on the same config."""
+    config = replace(
+        config,
+        # The host is kept because decode instances call back to it; nobody has the key.
+        listen=replace(config.listen, port=0, callback_port=0, processes=1, tls=None),
+        api_keys=(ClientKey(name="nobody", key=secrets.token_hex(16)),),
+        admin=Admin(port=0),
+        conductor=Conductor(),
+        telemetry=Telemetry(),
+        logging=Logging(level="error"),
+    )
+    configure_logging("doctor", config.logging)
+    raise_open_file_limit()
+    claim = claim_ports(config)
+    claim.admin_socket.close()
+    fatal: list[str] = []
+    conductor = ConductorProcess(claim.config)
+    runtime = Runtime(claim.config, conductor, fatal.append)
+    children: list[Child] = [*runtime.front_ends.all, conductor]
+    try:
+        for child in children:
+            runtime.spawn(child.keep_running())
+        runtime.start()
+        while not runtime.started:
+            if fatal:
+                raise OSError(fatal[0])
+            await asyncio.sleep(0.05)
+        return await examine(runtime)
+    finally:
+        await asyncio.gather(*(child.stop(STOP_SECONDS) for child in children))
+        await runtime.close()
