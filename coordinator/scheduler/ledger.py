@@ -116,7 +116,9 @@ class Account:
         self.active_tokens -= active_tokens
 
     def start_prefill(self, ticket: Ticket, now: float) -> None:
-        self.busy_until = max(self.busy_until, now) + self.seconds(ticket.new_tokens, ticket.pairs)
+        # While a first token is awaited, work counts from when that was due: lateness is reckoned apart.
+        start = self.busy_until if self.late_after < math.inf else max(self.busy_until, now)
+        self.busy_until = start + self.seconds(ticket.new_tokens, ticket.pairs)
         if not self.prefilling and ticket.signals and self.curve.trusted:
             self.late_after = self.busy_until
         self.prefilling[ticket] = None

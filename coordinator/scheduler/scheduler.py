@@ -132,10 +132,10 @@ class Scheduler:
         return None if quote is None else self._placer.describe(quote, 0.0)
 
     def rank_load(self, rank: RankId, now: float) -> RankLoad:
+        self._placer.expire(now)
         account = self._ledger.accounts.get(rank)
         if account is None:
             return RankLoad()
-        self._placer.expire(now)
         self._bookings.settle(account, now)
         return account.load(len(self._queue.of_rank(rank)), now)
 

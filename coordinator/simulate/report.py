@@ -20,7 +20,7 @@ AXES: dict[str, Callable[[Setup], float]] = {
 
 def table(results: Sequence[Result]) -> Table:
     """Settings that every run shares are named once, in the title."""
-    settings = {
+    settings: dict[str, list[str]] = {
         "policy": [result.setup.policy for result in results],
         "ranks": [result.setup.fleet for result in results],
         "cache": [f"{result.setup.cache_tokens:,}" for result in results],
