@@ -1,8 +1,7 @@
 """Refuses a request that could never be served, and fills in what it left open."""
 
-import math
-
-from msgspec.structs import replace
+import msgspec
+from msgspec.structs import asdict, replace
 
 from engine_adapters.npu_worker.rank import RankInfo
 from engine_adapters.npu_worker.request import InvalidRequest, Request, Sampling
@@ -13,7 +12,13 @@ MAX_STOP_CHARACTERS = 1024
 
 
 def checked(request: Request, info: RankInfo, vocab_size: int, eos_token_ids: frozenset[int]) -> Request:
-    prompt, sampling = request.prompt_token_ids, request.sampling
+    prompt = request.prompt_token_ids
+    try:
+        # A Python caller's types are unchecked until here, and a wrong one would fail the whole batch.
+        sampling = msgspec.convert(asdict(request.sampling), Sampling)
+        msgspec.convert(request.cache_salt, str | None)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(str(error)) from None
     cache_tokens = info.num_blocks * info.block_size
     room = info.max_model_len - len(prompt)
     if not prompt:
@@ -47,7 +52,7 @@ def _check_sampling(sampling: Sampling, max_tokens: int) -> None:
     rules = (
         (max_tokens >= 1, "max_tokens must be at least 1"),
         (0 <= sampling.min_tokens <= max_tokens, "min_tokens must be from 0 to max_tokens"),
-        (0 <= sampling.temperature < math.inf, "temperature must be 0 or more"),
+        (0 <= sampling.temperature <= 1e3, "temperature must be from 0 to 1000"),
         (0 < sampling.top_p <= 1, "top_p must be above 0 and at most 1"),
         (-1 <= sampling.top_k < 2**31, "top_k must be a count of tokens, or 0 or -1 for no limit"),
         (0 <= sampling.min_p <= 1, "min_p must be from 0 to 1"),
@@ -62,7 +67,7 @@ def _check_sampling(sampling: Sampling, max_tokens: int) -> None:
             f"stop and stop_token_ids take at most {MAX_STOPS} entries each",
         ),
         (
-            not isinstance(sampling.stop, str) and all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in sampling.stop),
+            all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in sampling.stop),
             f"stop takes strings of 1 to {MAX_STOP_CHARACTERS} characters",
         ),
     )

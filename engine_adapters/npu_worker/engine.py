@@ -59,24 +59,26 @@ class Engine:
         self._thread = threading.Thread(target=self._run, name="npu-worker-engine", daemon=True)
         self._ready: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._closing = asyncio.Event()
+        self._closed = False
 
     def start(self, timeout_seconds: float = 1800.0) -> Self:
         """Loads the model. An engine starts only once."""
-        if self._thread.ident is not None:
-            raise EngineUnavailable("the engine has been started before")
+        if self._closed or self._thread.ident is not None:
+            raise EngineUnavailable("the engine has been started or closed before")
         self._thread.start()
         self._ready.result(timeout_seconds)
         return self
 
     def close(self, timeout_seconds: float = CALL_SECONDS) -> None:
         """Ends the open requests with the reason "abort", and waits for the engine's threads."""
+        self._closed = True
         loop, self._loop = self._loop, None
         if loop is not None:
             loop.call_soon_threadsafe(self._closing.set)
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(timeout_seconds)
             if self._thread.is_alive():
-                raise TimeoutError("the engine is still finishing a step")
+                raise TimeoutError("the engine is still loading, or finishing a step")
 
     def __enter__(self) -> Self:
         return self if self._loop is not None else self.start()
@@ -143,7 +145,9 @@ class Engine:
             return
         self._loop = asyncio.get_running_loop()
         self._ready.set_result(None)
-        await self._closing.wait()
+        if not self._closed:  # It may have been closed while the model was loading.
+            await self._closing.wait()
+        self._loop = None
         await self._dispatcher.close()
 
     async def _generate(self, request: Request) -> Output:

@@ -112,6 +112,10 @@ class _Instance:
         return EventPublisher(rank, endpoint(flags.kv_events_port, "events"), replay, flags.kv_replay_batches)
 
     def _listen(self, app: WorkerApp, listener: socket.socket) -> None:
+        try:
+            listener.listen()
+        except OSError as error:
+            raise SetupError(f"cannot listen on port {listener.getsockname()[1]}: {error}") from error
         server = HttpServer(app, graceful_seconds=int(self._flags.drain_seconds) + 2)
         self._http = server, asyncio.create_task(server.serve([listener]))
         info, (host, port, *_) = self.dispatcher.info, listener.getsockname()

@@ -45,3 +45,5 @@ class Settings(Struct, frozen=True, kw_only=True):
             msgspec.convert(msgspec.structs.asdict(self), Settings)
         except msgspec.ValidationError as error:
             raise SetupError(f"bad setting: {error}") from None
+        if self.backend == "mindie" and (self.role != "mixed" or self.kv_transfer_config is not None):
+            raise SetupError("the mindie back end has no hand-offs: leave out --role and --kv-transfer-config")

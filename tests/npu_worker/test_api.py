@@ -70,6 +70,11 @@ def test_generate_sends_everything_so_far(worker, script):
     assert item["text"] == events[-1]["text"]
 
 
+def test_a_long_reply_arrives_whole(worker, script):
+    (choice,) = worker.complete(prompt=[5], max_tokens=200, return_token_ids=True)["choices"]
+    assert choice["token_ids"] == script.continuation([5], 200)
+
+
 def test_a_stop_string_ends_the_request(worker):
     text = worker.complete(prompt="Stop", max_tokens=8)["choices"][0]["text"]
     (choice,) = worker.complete(prompt="Stop", max_tokens=200, stop=text[12:20])["choices"]

@@ -1,12 +1,15 @@
+import re
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
 from coordinator.launch import free_ports, local_url, start_worker
+from engine_adapters.npu_worker.cli import build_parser
 from tests.npu_worker.driving import Worker
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from engine_adapters.npu_worker.cli import main; main()"
@@ -64,3 +67,12 @@ def test_sigterm_lets_a_stream_finish_or_tells_it_why_not(smol_tokenizer, drain_
         assert ending in last and done == "data: [DONE]"
         assert worker.server.process.wait(60) == 0
         assert "Traceback" not in worker.server.output()
+
+
+def test_the_manual_names_every_flag_and_its_example_runs(smol_tokenizer, capsys):
+    manual = (Path(__file__).parents[2] / "docs" / "worker.md").read_text()
+    flags = set(re.findall(r"--[a-z][a-z-]+", " ".join(build_parser().format_usage().split())))
+    assert {flag for flag in flags if f"`{flag}`" not in manual} == set()
+    (example,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    exec(re.sub(r'model="[^"]+"', f'model="{smol_tokenizer}", backend="timed"', example))
+    assert capsys.readouterr().out.endswith(" length\n")

@@ -1,9 +1,12 @@
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
-from engine_adapters.npu_worker.core.cost import CostModel
+from engine_adapters.npu_worker.backends import timed
+from engine_adapters.npu_worker.core.cost import ZERO_COST, CostModel
 from engine_adapters.npu_worker.engine import (
     DuplicateRequest,
     Engine,
@@ -158,6 +161,26 @@ def test_stop_tokens_respect_min_tokens(start_engine, script, tokenizer):
     assert (reply.finish_reason, reply.stop_reason, reply.token_ids) == ("stop", words[2], words[:3])
     assert reply.text == tokenizer.decode(words[:2])
     assert engine.generate(request(stop_token_ids=(words[2],), min_tokens=3)).token_ids == words
+
+
+@pytest.mark.parametrize("sampling", [{"top_k": 1.5}, {"stop": "text"}, {"logit_bias": {"1": 2}}])
+def test_a_wrong_type_is_refused_before_it_reaches_a_batch(start_engine, sampling):
+    with pytest.raises(InvalidRequest, match=next(iter(sampling))):
+        start_engine().generate(request(**sampling))
+
+
+def test_late_timers_do_not_add_up(start_engine, monkeypatch):
+    now = 0.0
+
+    async def late_sleep(seconds):
+        nonlocal now
+        now += seconds + 0.003
+
+    monkeypatch.setattr(timed, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(timed, "asyncio", SimpleNamespace(sleep=late_sleep))
+    engine = start_engine(cost=replace(ZERO_COST, prefill_base_seconds=2.0, decode_step_seconds=0.2), speed=20)
+    engine.generate(request(max_tokens=101))
+    assert now == pytest.approx(0.1 + 100 * 0.01 + 0.003)
 
 
 @pytest.mark.parametrize("setting", [{"dp_size": 0}, {"block_size": -1}, {"backend": "tpu"}, {"speed": 0}])

@@ -109,8 +109,8 @@ class WorkerApp:
         count = len(prompts) * options.n
         if not 0 < count <= _MAX_CHOICES:
             raise InvalidRequest(f"a request takes from 1 to {_MAX_CHOICES} prompts, counting each of `n`")
-        if count > 1:
-            params = {}  # One set of parameters describes one sequence, so the decode worker computes these itself.
+        # One set of parameters describes one sequence, so the decode worker computes a batch by itself.
+        params = {key: value for key, value in params.items() if count == 1 and isinstance(value, str | int)}
 
         own_id = secrets.token_hex(8)
         rank = _pinned_rank(exchange)

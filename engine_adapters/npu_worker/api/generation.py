@@ -10,6 +10,9 @@ from engine_adapters.npu_worker.api.replies import Choice, Reply
 from engine_adapters.npu_worker.dispatcher import Dispatcher
 from engine_adapters.npu_worker.request import EngineUnavailable, Output, Request
 
+_OUTPUTS_A_WRITE = 64
+"""Bounds what is built for a slow reader, since every event of /generate repeats the whole reply."""
+
 AskForPrefill = Callable[[Json], Coroutine[Any, Any, None]]
 
 
@@ -41,12 +44,16 @@ class Generation:
                 task.cancel()
 
     async def _relay(self, reply: Reply, unfinished: int) -> None:
+        backlog = False
         while unfinished:
-            await self._waiter
-            self._waiter = self._loop.create_future()
+            if not backlog:
+                await self._waiter
+                self._waiter = self._loop.create_future()
             if self._gone:
                 raise ClientGone
-            arrived, self._arrived = self._arrived, []
+            arrived = self._arrived[:_OUTPUTS_A_WRITE]
+            del self._arrived[:_OUTPUTS_A_WRITE]
+            backlog = bool(self._arrived)
             events: list[Json] = []
             for choice, output in arrived:
                 if output.finish_reason == "error":
@@ -58,7 +65,7 @@ class Generation:
                 unfinished -= output.finish_reason is not None
                 if self._stream:
                     reply.add_events(events, choice, output)
-            if self._stream:
+            if events:
                 await self._exchange.send_events(events if unfinished else events + reply.last_events(), not unfinished)
         if not self._stream:
             await self._exchange.reply_json(reply.whole())

@@ -18,7 +18,7 @@ def speed_up_linear_layers(model: torch.nn.Module) -> None:
         return
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear) and layer.bias is None and layer.weight.numel() >= _LEAST_WEIGHTS:
-            layer.forward = partial(_linear, layer.weight)  # type: ignore[method-assign]
+            layer.forward = partial(_linear, layer.weight)
 
 
 def _linear(weight: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
