@@ -5,7 +5,7 @@ import numpy as np
 from coordinator.conductor.tree import Root, Run
 
 _SLOTS = 1 << 20
-_FLUSH_BYTES = 1 << 15
+_FLUSH_BYTES = 1 << 13
 _UNSIGNED = (1 << 64) - 1
 
 
@@ -27,10 +27,10 @@ class EvictedBlocks:
             self._flush()
 
     def has(self, root: Root, position: int, block_hash: bytes) -> bool:
-        if self._counts:
+        if block_hash in self._hashes:
             self._flush()
         fingerprint = (hash(root) + position + int.from_bytes(block_hash, "little")) & _UNSIGNED
-        return bool(self._table[fingerprint % _SLOTS] == fingerprint >> 32 | 1)
+        return bool(self._table.item(fingerprint % _SLOTS) == fingerprint >> 32 | 1)
 
     def _flush(self) -> None:
         fingerprints = np.array(self._bases, np.uint64).repeat(self._counts)

@@ -9,6 +9,7 @@ from time import perf_counter
 log = logging.getLogger(__name__)
 
 SLICE_SECONDS = 0.0003
+MAX_SLICE_SECONDS = 0.005
 
 Step = Callable[[], bool]
 """Does a little work, and returns whether there is more."""
@@ -20,6 +21,7 @@ class Pump:
         self._ready: deque[Step] = deque()
         self._queued: set[Step] = set()
         self._budget_seconds = SLICE_SECONDS
+        self._stopped_at = 0.0
         self._busy = False
 
     def wake(self, step: Step) -> None:
@@ -28,13 +30,14 @@ class Pump:
             self._queued.add(step)
             self._ready.append(step)
             if not self._busy:
-                self._run()
+                # Time spent on other things earns budget back, so only a crowd of wake-ups in one turn uses it up.
+                self._run(min(SLICE_SECONDS, self._budget_seconds + (perf_counter() - self._stopped_at) / 2))
 
-    def _run(self) -> None:
+    def _run(self, seconds: float) -> None:
         self._busy = True
         ready = self._ready
         now = perf_counter()
-        deadline = now + self._budget_seconds
+        deadline = now + seconds
         while ready and now < deadline:
             step = ready.popleft()
             try:
@@ -47,12 +50,12 @@ class Pump:
             else:
                 self._queued.remove(step)
             now = perf_counter()
-        self._budget_seconds = deadline - now
+        self._budget_seconds, self._stopped_at = max(deadline - now, -SLICE_SECONDS), now
         if ready:
             self._loop.call_soon(self._resume)
         else:
             self._busy = False
 
     def _resume(self) -> None:
-        self._budget_seconds = SLICE_SECONDS
-        self._run()
+        # When placements keep the loop busy, slices grow with them; otherwise the index would fall ever further behind.
+        self._run(min(max(SLICE_SECONDS, (perf_counter() - self._stopped_at) / 2), MAX_SLICE_SECONDS))

@@ -28,6 +28,15 @@ LAST_SNAPSHOT_SECONDS = 20.0
 
 
 class _Server(uvicorn.Server):
+    """Leaves signals to us, and sleeps where uvicorn would wake ten times a second to look for one."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.stopping = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        await self.stopping.wait()
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
@@ -63,7 +72,7 @@ async def serve(
     )
 
     def stop() -> None:
-        server.should_exit = True
+        server.stopping.set()
         service.stop()
 
     def read_parent(descriptor: int) -> None:

@@ -25,7 +25,7 @@ from engine_adapters.events import Event
 
 log = logging.getLogger(__name__)
 
-TICK_SECONDS = 0.5
+TICK_SECONDS = 1.0
 MAX_TICKETS_PER_LINK = 1 << 18
 _STATUSES_PER_SLICE = 32
 

@@ -41,10 +41,15 @@ class Stream:
         self._confirming = False
         self._progress = False
         self._hole_after: Position | None = None
+        self._abandoned_seq = -1
+        """Where the stream stood when a doubt that could not be settled cost its blocks."""
 
     def live(self, seq: int, payload: bytes) -> None:
         position = Position(seq, xxh3_64_intdigest(payload))
         last, last_live, self._last_live = self.last, self._last_live, seq
+        if self._abandoned_seq >= 0:
+            self.restarts += seq <= self._abandoned_seq
+            self._abandoned_seq = -1
         if seq == (0 if last is None else last.seq + 1):
             self._apply(position, payload)
             return
@@ -124,6 +129,7 @@ class Stream:
         if self.last is not None and self._held is not None and self._held[0].seq <= self.last.seq:
             self._restarted()
         elif self.last is not None and self._in_doubt:
+            self._abandoned_seq = self.last.seq
             self._drop()
         self._finish()
 

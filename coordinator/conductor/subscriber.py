@@ -28,7 +28,8 @@ REPLAY_SECONDS = 3.0
 """The longest pause in an answer."""
 REPLAY_REST_SECONDS = 5.0
 MAX_REPLAY_ROUNDS = 64
-RETRY_SECONDS = (0.05, 0.5)
+RETRY_SECONDS = (0.05, 5.0)
+"""Between these, the pause before connecting again is a tenth of how long that has been failing."""
 
 
 class Consumer(Sink, Protocol):
@@ -67,6 +68,8 @@ class Subscription:
         self._steps = 0
         self._chores: list[Iterator[None]] = []
         self._rest_until = 0.0
+        self._failing_since = time.monotonic()
+        self._retry_now = asyncio.Event()
         self._replaying: asyncio.Task[None] | None = None
         self._task = asyncio.create_task(self._follow())
 
@@ -83,6 +86,11 @@ class Subscription:
         """Runs the chore in slices. No message is applied until it is done."""
         self._chores.append(chore)
         self._wake()
+
+    def hurry(self) -> None:
+        """The engine has probably come up."""
+        self._failing_since = time.monotonic()
+        self._retry_now.set()
 
     def doubt(self) -> None:
         self._consumer.set_trusted(False)
@@ -101,21 +109,25 @@ class Subscription:
             self._replay_afresh()
 
     async def _follow(self) -> None:
-        delay_seconds = RETRY_SECONDS[0]
         while True:
             began = time.monotonic()
             try:
                 await self._stay_connected()
             except (OSError, ValueError, zmq.ZMQError) as error:
                 self.problem = str(error) or "no ZMQ publisher answers"
+            except Exception:
+                log.exception("%s: following the event stream failed", self._name)
             finally:
                 self._hang_up()
             if self.connected_at >= began:
                 log.info("%s: the event stream at %s was cut", self._name, self.source.endpoint)
                 self._consumer.set_trusted(False)
-                delay_seconds = RETRY_SECONDS[0]
-            await asyncio.sleep(delay_seconds)
-            delay_seconds = min(2 * delay_seconds, RETRY_SECONDS[1])
+                self._failing_since = time.monotonic()
+            self._retry_now.clear()
+            pause_seconds = min(max(RETRY_SECONDS[0], (time.monotonic() - self._failing_since) / 10), RETRY_SECONDS[1])
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause_seconds):
+                    await self._retry_now.wait()
 
     async def _stay_connected(self) -> None:
         """Each connection gets a new socket, so that nothing from an engine's past life is left in its queue."""
@@ -170,9 +182,12 @@ class Subscription:
     def _step(self) -> bool:
         self._steps += 1
         if self._chores:
-            chore = self._chores[0]
-            if next(chore, chore) is chore:
-                self._chores.remove(chore)
+            try:
+                next(self._chores[0])
+            except Exception as error:
+                del self._chores[0]
+                if not isinstance(error, StopIteration):
+                    log.exception("%s: work on its snapshot failed", self._name)
             return True
         reader = self._live if self._replaying is None else self._answer
         if reader is None or not self.connected or (frames := reader.receive()) is None:

@@ -146,9 +146,16 @@ def _shared_bytes(run_hashes: bytes, hashes: bytes, position: int) -> int:
         return len(run_hashes)
     if not hashes.startswith(run_hashes[:8], position):
         return 0
-    other = hashes[position : position + len(run_hashes)]
-    difference = int.from_bytes(other) ^ int.from_bytes(run_hashes[: len(other)])
-    return (len(other) - (difference.bit_length() + 7 >> 3)) & ~7
+    # Bisect while the part in question is long, since comparing bytes is far quicker than making integers of them.
+    same, end = 0, min(len(run_hashes), len(hashes) - position)
+    while end - same > 256:
+        middle = (same + end) >> 1
+        if hashes.startswith(run_hashes[same:middle], position + same):
+            same = middle
+        else:
+            end = middle
+    difference = int.from_bytes(hashes[position + same : position + end]) ^ int.from_bytes(run_hashes[same:end])
+    return (end - (difference.bit_length() + 7 >> 3)) & ~7
 
 
 def reach(path: Path, tier: int, ranks: int) -> Steps:

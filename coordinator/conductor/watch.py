@@ -74,8 +74,10 @@ class FleetWatch:
             elif feed is None or feed.subscription.source != each.events:
                 self._index.set_trusted(rank, False)
                 self._feeds.open(rank, each.events, self._apply_events)
-            elif restarted and not self._already_dropped(feed, now):
-                feed.subscription.doubt()
+            else:
+                feed.subscription.hurry()
+                if restarted and not self._already_dropped(feed, now):
+                    feed.subscription.doubt()
         if restarted:
             self._started_at[instance.id] = now
 

@@ -255,6 +255,8 @@ def test_a_prompt_longer_than_a_run():
     tokens = list(range(4 * 2500))
     index = index_of(Stored(list(range(2500)), None, tokens, 4))
     assert matched(index, tokens) == 2500
+    for blocks in (0, 1, 31, 32, 33, 511, 512, 700, 1023, 1024, 1025, 2499):
+        assert matched(index, tokens[: 4 * blocks]) == matched(index, tokens[: 4 * blocks] + [7] * 9000) == blocks
     index.apply(RANK, [Removed(list(range(2499, 1023, -1)))], 1.0)
     assert matched(index, tokens) == 1024
     index.apply(RANK, [Cleared()], 2.0)

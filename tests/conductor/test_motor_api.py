@@ -1,3 +1,7 @@
+import json
+import re
+from pathlib import Path
+
 import httpx
 import msgspec
 import pytest
@@ -358,3 +362,10 @@ async def test_a_block_that_left_the_pool_before_its_offload_arrived_is_not_inde
     await pool.report("removed", IDS[1:])
     await pool.offload()
     assert await motor.ends() == {"w1/0": (0, 1, 0), "w1/1": (0, 1, 0)}
+
+
+async def test_the_manuals_example(motor):
+    page = (Path(__file__).parents[2] / "docs/motor-api.md").read_text()
+    for path, body in re.findall(r"curl -s localhost:13333(\S+) .*? -d '(.*?)'", page, re.DOTALL):
+        answer = await motor.post(path, json.loads(body))
+    assert answer == (200, json.loads(re.search(r"```json(.*?)```", page, re.DOTALL)[1]))

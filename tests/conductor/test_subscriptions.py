@@ -120,6 +120,7 @@ async def test_a_restart_drops_the_blocks_whatever_the_new_sequence_looks_like(c
     engine.publish(wire_stored(TWO))
     await until(lambda: client.cached(TWO), {0: 3})
     assert await client.cached(ONE) == {}
+    assert (await client.status())[0].stream.restarts == (replay or not batches)
     assert await client.cached(THREE) == ({0: 2} if replay and batches else {})
 
 

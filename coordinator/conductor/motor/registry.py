@@ -99,6 +99,8 @@ class Registry:
             feed = self.feeds.open(rank, source, self._apply_engine_events)
             if source.replay_endpoint is None and feed.saved is None:
                 feed.subscription.stream.last = None  # Motor expects the blocks to stay, and nothing can check them.
+        else:
+            feed.subscription.hurry()
 
     def _own_pools(self, rank: RankId, endpoints: dict[str, int]) -> None:
         for endpoint, tier in endpoints.items():
