@@ -20,7 +20,7 @@ from coordinator.launch import Server, free_ports, is_free, local_url, start_coo
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANKS = 4
 USERS = 4
-REAL_LOG_LINES = 40
+REAL_LOG_LINES = 24
 TIMED_LOG_LINES = 300
 """Modelled ranks prefill as fast as an accelerator, so they are given longer prompts."""
 

@@ -1,0 +1,51 @@
+import re
+import shlex
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODULES = {
+    "kv-coordinator": "coordinator",
+    "kv-conductor": "coordinator.conductor",
+    "npu-worker": "engine_adapters.npu_worker",
+}
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@cache
+def flags_of(*command):
+    text = subprocess.run([sys.executable, "-m", *command, "--help"], capture_output=True, text=True, check=True).stdout
+    return set(re.findall(r"--[\w-]+", text))
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@each_page
+def test_commands_use_only_flags_that_exist(page):
+    text = page.read_text().replace("\\\n", " ")
+    for program, rest in re.findall(rf"^({'|'.join(MODULES)}) ([-a-z].*)", "\n".join(text.split("```")[1::2]), re.M):
+        words = shlex.split(rest, comments=True)
+        command = (MODULES[program], *words[: program == "kv-coordinator"])
+        assert {word for word in words if word.startswith("--")} <= flags_of(*command), rest
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
