@@ -1,5 +1,6 @@
 """CPU time of the production index and scheduler, with no sockets."""
 
+import gc
 import time
 from statistics import median
 
@@ -13,7 +14,8 @@ from coordinator.scheduler.scheduler import Scheduler
 from coordinator.scheduler.types import Demand, Outcome, Placement, PromptKeys
 from engine_adapters.events import Removed, Stored, decode_batch
 
-ROUNDS = 7
+ROUNDS = 5
+INGEST_ROUNDS = 3
 
 
 class Core:
@@ -55,13 +57,14 @@ class Core:
     def ingest(self, output_blocks: int, blocks_per_round: int = 30_000) -> tuple[float, float]:
         """Seconds for a block that is stored and later evicted, and the ratio to decoding the same payloads."""
         seconds, ratios = [], []
-        for _ in range(ROUNDS):
+        for _ in range(INGEST_ROUNDS):
             blocks, turns = 0, []
             for number, history in enumerate(self.histories):
                 steps = list(history.steps(max(1, blocks_per_round // len(self.histories)), output_blocks))
                 blocks += sum(len(step.stored) for step in steps)
                 turns += [(turn, rank_id(number), payload_of(step, self.block_size)) for turn, step in enumerate(steps)]
             turns.sort(key=lambda each: each[0])  # The ranks take turns, as they do on the wire.
+            gc.freeze()  # The workload's own objects are not the index's to pay for.
             decode, apply = msgspec.msgpack.Decoder().decode, self.index.apply
             began = time.process_time()
             for _, _, payload in turns:

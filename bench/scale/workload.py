@@ -68,7 +68,8 @@ class History:
 
 
 def tokens_of(ids: Ids, block_size: int) -> NDArray[np.uint64]:
-    return (ids[:, None] * np.arange(1, 2 * block_size, 2, np.uint64) >> 47).ravel()
+    mixed: Ids = ids[:, None] * np.arange(1, 2 * block_size, 2, dtype=np.uint64)
+    return (mixed >> np.uint64(47)).ravel()
 
 
 def payload_of(step: Step, block_size: int) -> bytes:

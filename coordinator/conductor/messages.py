@@ -90,6 +90,8 @@ class ResponseHeld(Message):
 
     response_id: str
     rank: RankId
+    tenant: str | None = None
+    """Only requests of this tenant may use it."""
 
 
 class KeyUsed(Message):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -24,7 +25,8 @@ from coordinator.config.schema import Tls
 
 log = logging.getLogger(__name__)
 
-LAST_SNAPSHOT_SECONDS = 20.0
+LAST_SNAPSHOT_SECONDS = 15.0
+_M_MMAP_THRESHOLD = -3
 
 
 class _Server(uvicorn.Server):
@@ -40,6 +42,14 @@ class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
+
+
+def _tune_memory() -> None:
+    # Without this, every full collection would walk all the imported modules while placements wait.
+    gc.freeze()
+    # Each rank's dictionary is rebuilt now and then. Left to itself, glibc soon keeps the old tables in its heap.
+    if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
+        mallopt(_M_MMAP_THRESHOLD, 128 << 10)
 
 
 async def serve(
@@ -88,8 +98,7 @@ async def serve(
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         loop.add_reader(parent_fd, read_parent, parent_fd)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    # Without this, every full collection would walk all the imported modules while placements wait.
-    gc.freeze()
+    _tune_memory()
     tasks = [asyncio.create_task(work) for work in (service.run(), registry.run(), service.feeds.keep_snapshots())]
     log.info("listening on %s port %d", *listener.getsockname()[:2])
     await server.serve([listener])

@@ -174,12 +174,17 @@ class Shelf:
 
     def _hold_new(self, holding: Holding, offset: int, ids: Sequence[int]) -> bool:
         """Only if the ids are all new, and come after what the holding has."""
-        fresh = dict.fromkeys(ids, holding)
-        gap = offset - (len(holding.ids) >> 3)
-        if gap < 0 or len(fresh) < len(ids) or HOLE in fresh or not self.where.keys().isdisjoint(ids):
+        where, packed = self.where, pack_ids(ids)
+        gap, before = offset - (len(holding.ids) >> 3), len(where)
+        if gap < 0 or _HOLE in packed:
             return False
-        holding.ids += _HOLE * gap + pack_ids(ids)
-        self.where.update(fresh)
+        # One pass both adds and checks. If an id was there already, the additions are the newest items, and are undone.
+        list(map(where.setdefault, ids, repeat(holding)))
+        if len(where) < before + len(ids):
+            while len(where) > before:
+                where.popitem()
+            return False
+        holding.ids += _HOLE * gap + packed
         return True
 
     def _put_singly(self, holding: Holding, first_offset: int, ids: Sequence[int]) -> None:
