@@ -26,7 +26,7 @@ def _print(report: Report) -> None:
     print(
         f"recovery   retries {metric('retries_total', 0):g}, streams continued {metric('continued_streams_total', 0):g}"
     )
-    print(f"           placed without the conductor {metric('fallbacks_total', 0):g}, cached share {cached_share:.2f}")
+    print(f"           routed by load alone {metric('fallbacks_total', 0):g}, cached share {cached_share:.2f}")
     print(f"left over  {_listed(report.left_over)}")
     print(f"{'PASS' if report.passed else 'FAIL'} after {report.seconds:.0f} s")
 

@@ -15,10 +15,10 @@ _CONDUCTOR_FAULTS = {
 }
 
 
-async def break_engines(fleet: Fleet, draw: random.Random, done: Counter[str]) -> None:
+async def break_engines(fleet: Fleet, draw: random.Random, done: Counter[str], calm_seconds: float) -> None:
     """One round: each kind of fault once."""
     for name in draw.sample(list(_ENGINE_FAULTS), len(_ENGINE_FAULTS)):
-        await asyncio.sleep(draw.uniform(1.0, 2.0))
+        await asyncio.sleep(draw.uniform(0.5, 1.5) * calm_seconds)
         worker = draw.choice(fleet.workers)
         worker.server.signal_group(_ENGINE_FAULTS[name])
         if _ENGINE_FAULTS[name] == signal.SIGSTOP:
@@ -32,10 +32,11 @@ async def break_engines(fleet: Fleet, draw: random.Random, done: Counter[str]) -
         done[name] += 1
 
 
-async def break_conductor(fleet: Fleet, draw: random.Random, done: Counter[str]) -> None:
+async def break_conductor(fleet: Fleet, draw: random.Random, done: Counter[str], calm_seconds: float) -> None:
     """One round: each kind of fault once. It is for `serve` to notice, and to start another."""
     for name in draw.sample(list(_CONDUCTOR_FAULTS), len(_CONDUCTOR_FAULTS)):
-        await asyncio.sleep(draw.uniform(1.0, 5.0))
+        # Longer than for engines, so that most requests still go through the ledger.
+        await asyncio.sleep(draw.uniform(2.0, 5.0) * calm_seconds)
         while (conductor := fleet.conductor()) is None:
             await asyncio.sleep(0.2)
         conductor.send_signal(_CONDUCTOR_FAULTS[name])

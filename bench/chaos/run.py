@@ -27,6 +27,8 @@ class Plan:
     clients: int = 32
     seed: int = 1
     disaggregated: bool = False
+    calm_seconds: float = 4.0
+    """The mean time from an engine's recovery to the next fault."""
     timeout_seconds: float = 900.0
 
 
@@ -80,10 +82,10 @@ async def run(plan: Plan) -> Report:
 async def _storm(plan: Plan, fleet: Fleet, traffic: Traffic, report: Report) -> None:
     numbers = itertools.count()
 
-    async def repeat(fault_round: Callable[[Fleet, random.Random, Counter[str]], Awaitable[None]]) -> None:
+    async def repeat(fault_round: Callable[[Fleet, random.Random, Counter[str], float], Awaitable[None]]) -> None:
         draw = random.Random(f"{plan.seed}/{fault_round.__name__}")
         while True:
-            await fault_round(fleet, draw, report.faults)
+            await fault_round(fleet, draw, report.faults, plan.calm_seconds)
             if traffic.counts.total() - traffic.counts["abandoned"] >= plan.requests:
                 return
 

@@ -4,12 +4,19 @@ import argparse
 import sys
 
 from bench.real_vllm.affinity import check_chats, check_clients
+from bench.real_vllm.doctor import check_doctor
 from bench.real_vllm.failover import check_failover
 from bench.real_vllm.fleet import CheckFailed, Engines
 from bench.real_vllm.throughput import check_throughput
 
-# Failover comes last: it kills an engine.
-CHECKS = {"chats": check_chats, "clients": check_clients, "throughput": check_throughput, "failover": check_failover}
+# The doctor comes first, so that its own engines are gone before the shared ones start. Failover kills one of those.
+CHECKS = {
+    "doctor": check_doctor,
+    "chats": check_chats,
+    "clients": check_clients,
+    "throughput": check_throughput,
+    "failover": check_failover,
+}
 
 
 def main() -> int:

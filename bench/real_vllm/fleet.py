@@ -25,7 +25,7 @@ def require(condition: object, failure: str) -> None:
 
 
 def ledger_text(sentences: int, seed: int) -> str:
-    """About 14 tokens a sentence; two seeds differ within the first."""
+    """About 11 tokens a sentence; two seeds differ within the first."""
     draw = random.Random(seed)
     goods = ("apples", "nails", "ropes", "lamps", "tiles")
     return " ".join(
@@ -47,7 +47,7 @@ class Engines(contextlib.ExitStack):
 
     @cached_property
     def one_rank(self) -> RealVllm:
-        return self.enter_context(RealVllm(cache_bytes=2 << 30))
+        return self.enter_context(RealVllm(cache_bytes=1 << 30))
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ def _burst(url: str, engine_url: str, seed: int) -> tuple[float, float]:
     """Sends new prompts all at once. Returns the seconds and the engine's steps that they took."""
 
     def send(index: int) -> None:
-        prompt = ledger_text((4, 12, 32)[index % 3], seed * REQUESTS + index)
+        prompt = ledger_text((2, 6, 16)[index % 3], seed * REQUESTS + index)
         body = {"model": MODEL, "prompt": prompt, "max_tokens": OUTPUT_TOKENS, "ignore_eos": True, "stream": True}
         reply = client.post(f"{url}/v1/completions", json=body)
         require(reply.text.endswith("data: [DONE]\n\n") and '"error"' not in reply.text, reply.text[-300:])

@@ -2,7 +2,7 @@ from bench.chaos.run import Plan, run
 
 
 async def test_a_short_chaos_run_loses_nothing(smol_tokenizer):
-    report = await run(Plan(str(smol_tokenizer), requests=100, clients=8, timeout_seconds=200))
+    report = await run(Plan(str(smol_tokenizer), requests=100, clients=8, calm_seconds=0.5, timeout_seconds=200))
     assert report.passed, (report.failures[:5], report.left_over, report.log[-4000:])
     assert report.replies["right"] >= 100
     assert len(report.faults) == 6
