@@ -9,6 +9,7 @@ from collections.abc import Generator
 import uvicorn
 
 from coordinator.admin.app import create_app
+from coordinator.admin.slow_heads import protocol_with_deadline
 from coordinator.supervisor.runtime import Runtime
 from engine_adapters.npu_worker.link.frames import MAX_MESSAGE_BYTES
 
@@ -21,7 +22,7 @@ class AdminServer(uvicorn.Server):
         settings = uvicorn.Config(
             create_app(runtime),
             # Of uvicorn's parsers only h11 bounds the size of a request's head.
-            http="h11",
+            http=protocol_with_deadline(lambda: runtime.config.listen.upload_timeout_seconds),
             log_config=None,
             access_log=False,
             server_header=False,
