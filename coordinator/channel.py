@@ -91,7 +91,11 @@ class Channel(asyncio.Protocol):
         start = len(unsent)
         if not start:
             self._loop.call_soon(self._flush)
-        self._encode_into(message, unsent, start + 4)
+        try:
+            self._encode_into(message, unsent, start + 4)
+        except Exception:
+            del unsent[start:]
+            raise
         unsent[start : start + 4] = (len(unsent) - start - 4).to_bytes(4)
 
     async def call(self, message: Call, reply_type: type[R], timeout_seconds: float) -> R:

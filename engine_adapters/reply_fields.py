@@ -72,7 +72,8 @@ def has_finished(last_events: bytes) -> bool:
 
 def error_message(event: Mapping[str, Any]) -> str:
     error = event.get("error") or event
-    return str(error.get("message", "") if isinstance(error, Mapping) else error)[:1000]
+    message = str(error.get("message", "") if isinstance(error, Mapping) else error)[:1000]
+    return message.encode(errors="backslashreplace").decode()
 
 
 def error_status(event: Mapping[str, Any]) -> int | None:

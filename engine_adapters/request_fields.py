@@ -1,5 +1,6 @@
 """Reads what routing needs from a request body. A value of the wrong type reads as absent: the engine refuses it."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from engine_adapters.profile import Route
 _DEFAULT_OUTPUT_TOKENS: dict[Route, int] = {"completions": 16, "generate": 128}
 _MAX_TOKENS_KEYS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
 _LARGEST = 1 << 31
+_LONGEST_NAME_CHARS = 2048
 
 
 def text_field(body: Mapping[str, Any], key: str) -> str | None:
@@ -48,10 +50,15 @@ def batch_size(route: Route, body: Mapping[str, Any]) -> int | None:
 
 def named_adapter(body: Mapping[str, Any]) -> str | None:
     """SGLang's way to choose an adapter without naming it in "model"."""
-    return text_field(body, "lora_path")
+    return _bounded(text_field(body, "lora_path"))
 
 
 def cache_namespace(body: Mapping[str, Any], salt: str | None) -> str | None:
     """SGLang's extra_key splits the cache like a salt, so such a prompt must not match the plain ones."""
     extra_key = text_field(body, "extra_key")
-    return salt if extra_key is None else f"{salt or ''}\0{extra_key}"
+    return _bounded(salt if extra_key is None else f"{salt or ''}\0{extra_key}")
+
+
+def _bounded(name: str | None) -> str | None:
+    """The conductor keeps these names in its tables, so a huge one goes there as a digest, and never hits."""
+    return name if name is None or len(name) <= _LONGEST_NAME_CHARS else hashlib.sha256(name.encode()).hexdigest()

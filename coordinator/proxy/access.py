@@ -50,6 +50,11 @@ class Access:
             bucket.add(-1, now)
 
 
+def tenant_of(key: ClientKey | None) -> str | None:
+    """Keys with the same salt are one tenant. This name for it does not reveal the salt."""
+    return None if key is None or key.cache_salt is None else hashlib.sha256(key.cache_salt.encode()).hexdigest()[:32]
+
+
 def effective_salt(key: ClientKey | None, client_salt: str | None) -> str | None:
     """A tenant's own salts divide its cache further, and can never lead into another tenant's."""
     if key is None or key.cache_salt is None:

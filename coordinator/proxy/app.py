@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from coordinator.conductor.messages import KeyUsed
 from coordinator.config.schema import ClientKey, Telemetry
 from coordinator.proxy import routes
+from coordinator.proxy.access import tenant_of
 from coordinator.proxy.attempts import Attempts
 from coordinator.proxy.errors import ApiError, no_instance
 from coordinator.proxy.exchange import Exchange
@@ -73,7 +74,7 @@ class App:
         failure = None
         try:
             await self._serve(entry)
-            record.status = exchange.status
+            record.status = record.status or exchange.status
         except ApiError as error:
             failure = error
         except asyncio.CancelledError:
@@ -113,11 +114,13 @@ class App:
                 shared.placer.send(KeyUsed(key.name))
         job = self._job(exchange, key)
         entry.record.model = job.model
+        if job.response_id is not None and shared.is_another_tenants(job.response_id, tenant_of(key)):
+            raise ApiError(404, "not_found", "no instance is known to hold this response")
         attempts = Attempts(shared, entry, job)
         await attempts.run()
         if attempts.output_tokens == 1 and entry.first_token_seconds is None:
             entry.first_token_seconds = time.monotonic() - exchange.received_at
-        if self._recorder is not None and job.keys and exchange.status == 200:
+        if self._recorder is not None and job.keys and (entry.record.status or exchange.status) == 200:
             scope = repr((job.model, job.adapter, job.salt))
             self._recorder.record(entry.record.started_at, job.keys[0], attempts.output_tokens, scope=scope)
 

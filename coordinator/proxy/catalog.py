@@ -6,6 +6,7 @@ from typing import Any
 from coordinator.config.schema import ModelConfig
 from coordinator.fleet.view import Instance, RankId
 from coordinator.proxy.errors import ApiError, no_instance
+from engine_adapters.profile import Route
 
 
 class Catalog:
@@ -49,6 +50,13 @@ class Catalog:
         if len(self.by_model) > 1:
             raise ApiError(400, "model_required", f'the request must give "model", one of: {known}')
         return next(iter(self.by_model)), None
+
+    def check_route(self, model: str, route: Route) -> None:
+        """A route that the model's engines lack is the client's mistake, not an outage to wait out."""
+        instances = self.by_model.get(model)
+        if instances and not any(route in each.profile.routes for each in instances):
+            engines = ", ".join(sorted({each.engine for each in instances}))
+            raise ApiError(404, "not_found", f"the engine of model {model!r} ({engines}) does not have this route")
 
     def model_cards(self) -> dict[str, dict[str, Any]]:
         cards = {}

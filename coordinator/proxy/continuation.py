@@ -12,6 +12,9 @@ from engine_adapters.profile import Route
 
 Fields = dict[str, Any]
 
+SPARE_CONTEXT_TOKENS = 64
+"""SGLang refuses a limit that fills the context exactly, or that leaves no room for speculative tokens."""
+
 _OBSTACLES = {
     "structured output": (
         *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
@@ -88,7 +91,9 @@ class Continuation:
         ids = self._prompt_ids + self._output_ids
         wanted = request_fields.max_output_tokens(self._route, body)
         limits = [] if wanted is None else [wanted - done_tokens]
-        limits += [] if max_model_len is None else [max_model_len - len(ids)]
+        if max_model_len is not None:
+            room = max_model_len - len(ids)
+            limits.append(room if limits else room - min(SPARE_CONTEXT_TOKENS, room // 2))
         if limits and min(limits) <= 0:
             return None
         fields = {key: body[key] for key in _CARRIED_OVER if body.get(key) is not None}
@@ -106,7 +111,7 @@ class Continuation:
             if isinstance(details := usage.get("prompt_tokens_details"), dict):
                 self._cached_tokens = request_fields.int_field(details, "cached_tokens")
         match completion:
-            case {"choices": [{"text": str(text), **choice}]}:
+            case {"choices": [{"text": str(text), **choice}]} if self.finish_reason is None:
                 self._unencoded.append(text)
                 self._stop_reason = choice.get("stop_reason", choice.get("matched_stop"))
                 finished = choice.get("finish_reason") and self._stop_reason != "recomputed"

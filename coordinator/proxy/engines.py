@@ -9,19 +9,22 @@ from coordinator.fleet.view import Instance, RankId
 from coordinator.proxy.pool import Pool
 from coordinator.proxy.reply import LegFailure, Reply
 
+_DOWN = "the instance stopped answering"
+
 
 class Engines:
     def __init__(self) -> None:
         self.on_failure: Callable[[], None] = lambda: None
         self._timeouts = Timeouts()
         self._pools: dict[str, Pool] = {}
+        self._down: set[str] = set()
         self._open: set[Reply] = set()
         self._activity: dict[RankId, RankActivity] = {}
 
     def configure(self, instances: Iterable[Instance], access: Mapping[str, EngineAccess], timeouts: Timeouts) -> None:
         self._timeouts = timeouts
         old, self._pools = self._pools, {}
-        down = set()
+        self._down = down = set()
         for instance in instances:
             wanted = (instance.url, access.get(instance.id, EngineAccess()))
             pool = old.get(instance.id)
@@ -33,7 +36,7 @@ class Engines:
             pool.close()
         for reply in self._open:
             if reply.rank[0] in down and reply.transport is not None:
-                reply.fail("down", "the instance stopped answering")
+                reply.fail("down", _DOWN)
 
     def pool(self, rank: RankId) -> Pool:
         if (pool := self._pools.get(rank[0])) is None:
@@ -49,6 +52,10 @@ class Engines:
         while True:
             reused = connection is not None
             connection = connection or await pool.connect(rank, timeouts.connect_seconds)
+            if rank[0] in self._down:
+                # It went down since the placement, as during the other leg. A frozen engine still takes connections.
+                connection.transport.abort()
+                raise LegFailure(rank, "down", _DOWN)
             reply = Reply(rank, token_marker, time.monotonic() + seconds)
             self._open.add(reply)
             try:

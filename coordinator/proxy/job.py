@@ -95,7 +95,7 @@ def job_of_body(route: Route, body: JsonBody, catalog: Catalog, key: ClientKey |
 
 def job_of_post(exchange: Exchange, catalog: Catalog, key: ClientKey | None, config: Config) -> Job:
     route = routes.GENERATION.get(exchange.path, "other")
-    if route == "other" and exchange.header(b"content-type", b"").lower().startswith(b"multipart/"):
+    if exchange.path in routes.FORMS and exchange.header(b"content-type", b"").lower().startswith(b"multipart/"):
         found = _form_model(exchange.body)
         model, adapter = catalog.resolve(found[1].decode(errors="replace") if found else None)
         job = Job(b"POST", b"", route, JsonBody(exchange.body, {}), model, adapter)

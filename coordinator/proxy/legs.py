@@ -133,6 +133,8 @@ class Legs:
                 raise LegFailure(rank, "busy", "the engine answered 429", reply)
             if status >= 500 and status != 501:
                 raise LegFailure(rank, "error_reply", f"the engine answered {status}", reply)
+        elif reply.complete and job.route != "other" and reply.was_cut_short():
+            raise LegFailure(rank, "broken", "the engine's reply ended early")
         return reply
 
     def _start(self, leg: Coroutine[Any, Any, Reply]) -> "asyncio.Task[Reply]":

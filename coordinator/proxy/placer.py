@@ -50,7 +50,7 @@ class Ticket:
     def prefill_done(self) -> None:
         if not self.prefilled:
             self.prefilled = True
-            self._placer.send(PrefillDone(self.number))
+            self._placer.prefill_done(self)
 
 
 class Placer:
@@ -103,6 +103,11 @@ class Placer:
         if placement is None:
             raise no_instance(demand.model)
         return placement
+
+    def prefill_done(self, ticket: Ticket) -> None:
+        self.send(PrefillDone(ticket.number))
+        if ticket.number not in self._unknown_locally:
+            self._local.prefill_done(ticket.number, time.monotonic())
 
     def release(self, ticket: Ticket) -> None:
         del self._tickets[ticket.number]

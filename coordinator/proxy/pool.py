@@ -4,6 +4,7 @@ import asyncio
 import ssl
 import time
 from functools import lru_cache
+from pathlib import Path
 from typing import cast
 from urllib.parse import urlsplit
 
@@ -25,8 +26,13 @@ HOP_HEADERS = frozenset(
 
 
 @lru_cache(maxsize=64)
-def _tls_context(ca_file: str | None) -> ssl.SSLContext:
+def _trust(ca_file: str | None, modified_ns: int) -> ssl.SSLContext:
     return ssl.create_default_context(cafile=ca_file)
+
+
+def _tls_context(ca_file: str | None) -> ssl.SSLContext:
+    """A file that has been replaced is read again."""
+    return _trust(ca_file, Path(ca_file).stat().st_mtime_ns if ca_file else 0)
 
 
 class Pool:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import traceback
 from collections.abc import Iterable
 from concurrent.futures import Future
 
@@ -47,6 +48,7 @@ class LoadedTokenizer:
         self.error: str | None = None
         self.tried = asyncio.Event()
         self.task = asyncio.create_task(self._load())
+        self.task.add_done_callback(lambda _: self.tried.set())
 
     async def _load(self) -> None:
         while self.tokenizer is None:
@@ -62,7 +64,6 @@ class LoadedTokenizer:
                 self.error = str(error)
                 self.tried.set()
                 await asyncio.sleep(RELOAD_SECONDS)
-        self.tried.set()
 
     def _load_blocking(self, loading: Future[ModelTokenizer]) -> None:
         try:
@@ -76,6 +77,7 @@ class Prompts:
         self._engines = engines
         self._catalog = Catalog()
         self._loaded: dict[str, LoadedTokenizer] = {}
+        self._faults: set[str] = set()
 
     def configure(self, models: Iterable[ModelConfig], catalog: Catalog) -> None:
         self._catalog = catalog
@@ -138,9 +140,22 @@ class Prompts:
                 batch = [await self._ask_engine(job, instance)]
         except TokenizeError as error:
             raise Untokenized("tokenize_failed", str(error)) from None
+        except Untokenized:
+            raise
+        except Exception as error:
+            raise Untokenized("tokenize_failed", self._report_fault(error)) from None
         if not batch:
             raise Untokenized("tokenize_failed", "the request has no prompt")
         return batch
+
+    def _report_fault(self, error: Exception) -> str:
+        """Once for each place in the code, and without the exception's text, which can quote the prompt."""
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        fault = f"{type(error).__name__} at {frame.filename}:{frame.lineno}"
+        if fault not in self._faults:
+            self._faults.add(fault)
+            log.error("the tokenizer failed with %s; such requests are routed by load", fault)
+        return f"the tokenizer failed with {type(error).__name__}"
 
     async def _ask_engine(self, job: Job, instance: Instance) -> Prompt:
         fields = tokenize_body(job.route, job.body.fields | job.edits_for(instance), instance.dialect)

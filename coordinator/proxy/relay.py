@@ -22,6 +22,8 @@ class Relay:
         """With `keep`, the events that were relayed stay available. `translate` rewrites them on the way."""
         self.error_message = ""
         """What the engine said as it failed. It can quote the prompt, so it is for the client alone."""
+        self.refusal_status: int | None = None
+        """Of a 4xx error event that was relayed."""
         self._exchange = exchange
         self._reply = reply
         self._translate = translate
@@ -56,13 +58,13 @@ class Relay:
                 take(first)
             await reply.wait_complete()
         except LegFailure:
-            if not reply_fields.ends_stream(self.tail()):
+            if not (self.refusal_status or reply_fields.ends_stream(self.tail())):
                 raise
         finally:
             exchange.source = None
         # An engine that is shutting down, or a proxy in front of it, can end the HTTP body neatly in mid-reply.
         must_finish = reply.is_event_stream and (reply.ended_by_close or exchange.path in routes.GENERATION)
-        if must_finish and not reply_fields.has_finished(self.tail()):
+        if must_finish and not (self.refusal_status or reply_fields.has_finished(self.tail())):
             raise LegFailure(reply.rank, "broken", "the engine's stream ended before its last event")
 
     def _take_events(self, events: bytes) -> None:
@@ -93,6 +95,7 @@ class Relay:
                 self.error_message = reply_fields.error_message(fields)
                 self._reply.fail("error_reply", f"the engine sent error {status} in its stream")
                 break
+            self.refusal_status = status or self.refusal_status
             kept.append(event)
         return b"".join(kept)
 

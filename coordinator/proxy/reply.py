@@ -1,6 +1,7 @@
 """An engine's reply to one leg, from the moment that the request is written."""
 
 import asyncio
+import json
 from collections.abc import Callable
 from typing import Literal
 
@@ -70,6 +71,13 @@ class Reply:
                     break
         return None
 
+    def was_cut_short(self) -> bool:
+        """For generated text that HTTP calls complete: a stream with no output, or part of a JSON document."""
+        if not self.is_event_stream:
+            return self.ended_by_close and self._token_marker is None and not _is_json(self.held())
+        held = self.held()
+        return (self._token_marker or b"data:") not in held and not reply_fields.has_finished(held)
+
     async def wait_ready(self) -> None:
         while not self.ready:
             await self._change()
@@ -87,8 +95,12 @@ class Reply:
 
     def finish(self, by_close: bool = False) -> None:
         self.transport = None
-        if self._splitter.partial and not by_close:
-            self.sink(bytes(self._splitter.partial))
+        if rest := bytes(self._splitter.partial):
+            if self.status != 200 or rest.rstrip().endswith(b"[DONE]"):
+                self.sink(rest)
+            elif sse.payload(rest):
+                # Whole but for its blank line. Half an event is dropped: it would corrupt whatever follows it.
+                self.sink(rest.rstrip() + b"\n\n")
         if self.failure is None:
             self.ready = self.complete = True
             self.ended_by_close = by_close
@@ -139,6 +151,14 @@ class Reply:
     def _wake(self) -> None:
         if self._changed is not None and not self._changed.done():
             self._changed.set_result(None)
+
+
+def _is_json(data: bytes) -> bool:
+    try:
+        json.loads(data)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _discard(data: bytes) -> None:

@@ -12,7 +12,10 @@ GENERATION: dict[str, Route] = {
     "/generate": "generate",
 }
 
-COMPUTING = frozenset(
+FORMS = frozenset({"/v1/audio/transcriptions", "/v1/audio/translations"})
+"""The only routes whose body need not be JSON."""
+
+COMPUTING = FORMS | frozenset(
     {
         "/v1/embeddings",
         "/v2/embed",
@@ -25,8 +28,6 @@ COMPUTING = frozenset(
         "/classify",
         "/v1/classify",
         "/encode",
-        "/v1/audio/transcriptions",
-        "/v1/audio/translations",
     }
 )
 """Passed through by load, and counted as prefill work in proportion to their size."""

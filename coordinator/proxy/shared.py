@@ -17,6 +17,7 @@ from coordinator.proxy.metrics import Metrics
 from coordinator.proxy.placer import Placer
 from coordinator.proxy.prompts import Prompts
 from coordinator.proxy.retries import new_budget
+from engine_adapters.events import event_traits
 
 HELD_RESPONSES = 200_000
 
@@ -33,13 +34,18 @@ class Shared:
         self.metrics = Metrics()
         self.journal = Journal()
         self.retry_budget = new_budget()
-        self._held_responses: OrderedDict[str, RankId] = OrderedDict()
+        self.hides_hits = False
+        """Set where events do not show salts, so that a predicted hit could betray another tenant's prompt."""
+        self._held_responses: OrderedDict[str, ResponseHeld] = OrderedDict()
         self.metrics.open_requests.set_function(lambda: len(self.journal.open))
 
     def configure(self, message: Configure) -> None:
         self.config = config = message.config
         self.catalog = catalog = Catalog(message.models, message.instances)
         self.access.configure(config.api_keys)
+        self.hides_hits = any(key.cache_salt for key in config.api_keys) and not all(
+            event_traits(each.engine, each.version).shows_salt for each in message.instances
+        )
         self.engines.configure(message.instances, message.access, config.timeouts)
         self.prompts.configure(message.models, catalog)
         self.placer.set_catalog(catalog)
@@ -54,18 +60,22 @@ class Shared:
 
     def holder_of(self, response_id: str | None) -> RankId | None:
         """The rank that made a stored response, if we know it and it is still in the fleet."""
-        rank = None if response_id is None else self._held_responses.get(response_id)
-        return rank if rank in self.catalog.pins else None
+        held = None if response_id is None else self._held_responses.get(response_id)
+        return held.rank if held is not None and held.rank in self.catalog.pins else None
 
-    def hold_response(self, response_id: str, rank: RankId) -> None:
-        notice = ResponseHeld(response_id, rank)
+    def is_another_tenants(self, response_id: str, tenant: str | None) -> bool:
+        return (held := self._held_responses.get(response_id)) is not None and held.tenant != tenant
+
+    def hold_response(self, response_id: str, rank: RankId, tenant: str | None) -> None:
+        notice = ResponseHeld(response_id, rank, tenant)
         self._hear(notice)
         self.placer.send(notice)
 
     def _hear(self, notice: object) -> None:
         if isinstance(notice, KeyUsed):
             self.access.used_elsewhere(notice.name, time.monotonic())
-        elif isinstance(notice, ResponseHeld):
-            self._held_responses[notice.response_id] = notice.rank
+        # vLLM lets a client choose its response's id, which must not make somebody else's its own.
+        elif isinstance(notice, ResponseHeld) and not self.is_another_tenants(notice.response_id, notice.tenant):
+            self._held_responses[notice.response_id] = notice
             if len(self._held_responses) > HELD_RESPONSES:
                 self._held_responses.popitem(last=False)

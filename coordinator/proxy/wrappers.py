@@ -47,7 +47,7 @@ def wrapper_for(route: Route, body: Event, events: Sequence[Event], encode: Call
         if route == "generate":
             return GenerateWrapper(events, encode)
         return ChunkWrapper(route == "chat", body, events)
-    except (LookupError, TypeError, AttributeError):
+    except (LookupError, TypeError, ValueError, AttributeError):
         raise NotContinuable("its events have an unexpected form") from None
 
 

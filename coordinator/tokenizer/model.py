@@ -164,4 +164,4 @@ def _count_items(body: Body) -> int:
     if not isinstance(body, dict):
         return 0
     items = body.get("messages") or body.get("input") or body.get("prompt") or body.get("text")
-    return len(items) if isinstance(items, list) and not isinstance(items[0], int) else 0
+    return len(items) if isinstance(items, list) and items and not isinstance(items[0], int) else 0

@@ -6,7 +6,7 @@ from pydantic import TypeAdapter
 
 from coordinator.fleet.view import Instance, Rank
 from coordinator.proxy import sse
-from coordinator.proxy.continuation import StreamContinuation, WholeContinuation, obstacle
+from coordinator.proxy.continuation import SPARE_CONTEXT_TOKENS, StreamContinuation, WholeContinuation, obstacle
 from coordinator.proxy.wrappers import NotContinuable
 
 INSTANCE = Instance(id="a", url="http://a", model="m", ranks=(Rank(0, 0),), block_size=16)
@@ -62,8 +62,8 @@ def test_a_chat_that_breaks_twice_has_one_id_and_exact_counts():
 
 def test_limits_that_the_client_left_unsaid():
     assert (
-        StreamContinuation("chat", {}, [1], encode, stream(chat_chunk(content="ab"))).next_body(True, 50)["max_tokens"]
-        == 47
+        StreamContinuation("chat", {}, [1], encode, stream(chat_chunk(content="ab"))).next_body(True, 500)["max_tokens"]
+        == 497 - SPARE_CONTEXT_TOKENS
     )
     completions = StreamContinuation("completions", {}, [1], encode, stream(completion("ab")))
     assert completions.next_body(True, 50)["max_tokens"] == 14
