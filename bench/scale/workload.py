@@ -68,7 +68,7 @@ class History:
 
 
 def tokens_of(ids: Ids, block_size: int) -> NDArray[np.uint64]:
-    mixed: Ids = ids[:, None] * np.arange(1, 2 * block_size, 2, dtype=np.uint64)
+    mixed: Ids = np.multiply(ids[:, None], np.arange(1, 2 * block_size, 2, dtype=np.uint64))
     return (mixed >> np.uint64(47)).ravel()
 
 
