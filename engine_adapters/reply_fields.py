@@ -12,11 +12,13 @@ from engine_adapters.profile import Route
 
 ERROR_HINT = b'"error"'
 RECOMPUTED_HINT = b'"recomputed"'
-"""Events without either hint need no closer look."""
+ABORTED_HINT = b'"abort"'
+"""Events with none of these hints need no closer look."""
 
 _number = re.compile(rb"\s*:\s*(\d{1,12})").match
 _response_id = re.compile(rb'"id"\s*:\s*"([\w.:-]{1,200})"').search
 _recomputed = re.compile(rb'"stop_reason"\s*:\s*"recomputed"').search
+_aborted = re.compile(rb'"finish_reason"\s*:\s*"abort"').search
 _finish_reason = re.compile(rb'"finish_reason"\s*:\s*["{]').search
 _stream_end = re.compile(
     rb'^data: ?\[DONE\]|"type"\s*:\s*"(?:message_stop|response\.(?:completed|incomplete|failed))"', re.MULTILINE
@@ -60,6 +62,11 @@ def response_id(reply_start: bytes) -> str | None:
 def is_recomputed(reply: bytes) -> bool:
     """vllm-ascend's decode ran out of blocks and gave the request back."""
     return RECOMPUTED_HINT in reply and _recomputed(reply) is not None
+
+
+def is_aborted(reply: bytes) -> bool:
+    """On SIGTERM, vLLM by default ends its open completions and chats like this, as if they had succeeded."""
+    return ABORTED_HINT in reply and _aborted(reply) is not None
 
 
 def ends_stream(events: bytes) -> bool:

@@ -133,8 +133,11 @@ class Legs:
                 raise LegFailure(rank, "busy", "the engine answered 429", reply)
             if status >= 500 and status != 501:
                 raise LegFailure(rank, "error_reply", f"the engine answered {status}", reply)
-        elif reply.complete and job.route != "other" and reply.was_cut_short():
-            raise LegFailure(rank, "broken", "the engine's reply ended early")
+        elif job.route != "other":
+            if reply.complete and reply.was_cut_short():
+                raise LegFailure(rank, "broken", "the engine's reply ended early")
+            if reply_fields.is_aborted(reply.held()):
+                raise LegFailure(rank, "aborted", "the engine aborted the request", reply)
         return reply
 
     def _start(self, leg: Coroutine[Any, Any, Reply]) -> "asyncio.Task[Reply]":

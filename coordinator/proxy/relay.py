@@ -7,7 +7,7 @@ from coordinator.proxy import routes, sse
 from coordinator.proxy.exchange import Exchange
 from coordinator.proxy.reply import LegFailure, Reply
 from engine_adapters import reply_fields
-from engine_adapters.reply_fields import ERROR_HINT, RECOMPUTED_HINT
+from engine_adapters.reply_fields import ABORTED_HINT, ERROR_HINT, RECOMPUTED_HINT
 
 PIECES_PER_PACK = 128
 TAIL_PIECES = 4
@@ -69,7 +69,8 @@ class Relay:
 
     def _take_events(self, events: bytes) -> None:
         """The per-token path."""
-        if (ERROR_HINT in events or RECOMPUTED_HINT in events) and not (events := self._until_break(events)):
+        suspect = ERROR_HINT in events or RECOMPUTED_HINT in events or ABORTED_HINT in events
+        if suspect and not (events := self._until_break(events)):
             return
         self._write(events)
         pieces = self._pieces
@@ -87,8 +88,8 @@ class Relay:
         kept: list[bytes] = []
         for event in sse.each_event(events):
             fields = sse.payload(event)
-            if reply_fields.is_recomputed(event):
-                self._reply.fail("recomputed", "the decode instance gave the request back")
+            if (recomputed := reply_fields.is_recomputed(event)) or reply_fields.is_aborted(event):
+                self._reply.fail("recomputed" if recomputed else "aborted", "the engine gave the request up")
                 return b"".join([*kept, sse.data_event(_unfinished(fields))])
             status = reply_fields.error_status(fields)
             if status and (status >= 500 or self._translate is not None):

@@ -12,7 +12,7 @@ from engine_adapters import reply_fields
 MAX_HELD_BYTES = 64 << 20
 """A reply is held until it is whole, so that a break can still be retried. A larger one is passed on as it comes."""
 
-Cause = Literal["refused", "broken", "timeout", "down", "error_reply", "busy", "not_held", "recomputed"]
+Cause = Literal["refused", "broken", "timeout", "down", "error_reply", "busy", "not_held", "recomputed", "aborted"]
 
 
 class LegFailure(Exception):

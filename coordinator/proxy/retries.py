@@ -7,6 +7,7 @@ from coordinator.proxy.token_bucket import TokenBucket
 from coordinator.scheduler.types import Placement
 
 MAX_UNCOUNTED_ATTEMPTS = 32
+_LIKELY_TO_RECUR = ("error_reply", "busy", "timeout", "not_held", "aborted")
 
 
 def new_budget() -> TokenBucket:
@@ -33,7 +34,7 @@ class RetryPlan:
         self._counted += 1
         if self._counted >= self._settings.max_attempts:
             return False
-        return failure.cause in ("broken", "down") or self._budget.take(now)
+        return failure.cause in ("broken", "down", "aborted") or self._budget.take(now)
 
     def is_futile(self, placement: Placement) -> bool:
         """The scheduler offers a rank that has failed us only when there is no other."""
@@ -43,6 +44,6 @@ class RetryPlan:
             if failure.cause == "refused" and failure.rank[0] in instances:
                 return True
             # A pair is tried again all the same: either half can fail because of the other, or of the transfer.
-            if failure.cause in ("error_reply", "busy", "timeout", "not_held") and ranks == (failure.rank, None):
+            if failure.cause in _LIKELY_TO_RECUR and ranks == (failure.rank, None):
                 return True
         return False

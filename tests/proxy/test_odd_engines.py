@@ -57,6 +57,25 @@ async def test_a_whole_reply_with_no_length_is_retried_if_it_is_cut(rig):
     assert (await complete(rig, {"prompt": "Hello"})).content == body
 
 
+async def test_a_stream_that_its_engine_aborts_on_sigterm_goes_on(rig):
+    await rig.start()
+    begun = asyncio.Event()
+    rig.scripts = [[STREAM_HEAD, token("a"), begun, token("b", "abort"), chunk(sse.DONE), END], stream("c")]
+    async with rig.client.stream("POST", "/v1/completions", json=STREAMED) as reply:
+        begun.set()
+        await reply.aread()
+    assert (text_of(reply), b"abort" in reply.content) == ("abc", False)
+
+
+async def test_an_aborted_whole_reply_is_retried_and_passed_on_if_nothing_better_comes(rig):
+    await rig.start()
+    aborted, finished = completion("a", "abort"), completion("ab", "stop")
+    for last in (finished, aborted):
+        rig.scripts = [whole(aborted), whole(last)]
+        assert (await complete(rig, {"prompt": "Hello"})).json() == last
+    assert len(rig.requests) == 4
+
+
 async def test_a_continuation_that_is_not_streamed_loses_no_text(rig):
     await rig.start({}, {}, {})
     rig.scripts = [[STREAM_HEAD, token("a"), None], whole(completion("b", "stop")), stream("b")]
