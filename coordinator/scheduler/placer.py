@@ -22,6 +22,7 @@ from coordinator.scheduler.speed import attention_pairs
 from coordinator.scheduler.types import HASH_BYTES, Demand, Placement
 
 LISTED_CANDIDATES = 3
+CONTENTION_MEMORY_REQUESTS = 100
 
 
 @dataclass(slots=True)
@@ -46,6 +47,7 @@ class Placer:
         self.bookings = Bookings(self.ledger, self._overlay, cache)
         self._pools = Pools((), {}, self.ledger.width)
         self._hot = HotPrefixes()
+        self._contention: dict[str, float] = {}
         self._foreign_score = score
         self.shadow: Shadow | None = None
         self.settings = Scheduling()
@@ -62,6 +64,7 @@ class Placer:
         ranks = [(instance.id, rank.dp_rank) for instance in instances for rank in instance.ranks]
         slots = {rank: self._cache.slot(rank) for rank in ranks}
         self.ledger.set_fleet(instances, slots)
+        self._contention = {model: self._contention.get(model, 0.0) for model in self.ledger.curves}
         self._pools = Pools(instances, slots, self.ledger.width)
 
     def expire(self, now: float) -> None:
@@ -74,7 +77,8 @@ class Placer:
             return None
         ledger, columns = self.ledger, self.ledger.columns
         prospect = look_up(demand, pool, self._cache, self._overlay)
-        situation = Situation(columns, ledger.curves[demand.model], self._cache, self.settings.kv_affinity, now)
+        curve, contention = ledger.curves[demand.model], self._contention[demand.model]
+        situation = Situation(columns, curve, self._cache, self.settings.kv_affinity, contention, now)
         costs = self._score(prospect, situation) + pool.barred
         best_slots = policies.cheapest(costs, columns.turn, min(listed, len(pool.slots)))
         slot = best_slots[0]
@@ -108,6 +112,9 @@ class Placer:
 
     def commit(self, key: Hashable, quote: Quote, queued_seconds: float) -> Placement:
         placement = self.describe(quote, queued_seconds)
+        waits = queued_seconds > 0 or quote.account.busy_until > quote.situation.now
+        model = quote.prospect.demand.model
+        self._contention[model] += (waits - self._contention[model]) / CONTENTION_MEMORY_REQUESTS
         by_cache = self.settings.policy in ("predicted_latency", "kv_cache_affinity")
         credit_tokens = placement.cached_tokens if by_cache else 0
         ticket = self.bookings.open(key, quote.prospect.demand, placement, credit_tokens, quote.situation.now)

@@ -13,8 +13,8 @@ from coordinator.scheduler.pools import Floats, Pool
 from coordinator.scheduler.prospect import Prospect
 from coordinator.scheduler.speed import Curve
 
-CONGESTION_WEIGHT = 7.0
-"""Beyond its own time, a prefill delays everything behind it and evicts other people's blocks."""
+IDLE_CONGESTION = 6.0
+BUSY_CONGESTION = 24.0
 CHURN_WEIGHT = 1.0
 LATENESS_WEIGHT = 0.5
 HOST_TIER_WEIGHT = 0.8
@@ -35,6 +35,8 @@ class Situation:
     curve: Curve
     cache: CacheView
     affinity: KvAffinity
+    contention: float
+    """The share of the model's recent requests that found their rank busy."""
     now: float
 
 
@@ -62,6 +64,11 @@ def work_seconds(prospect: Prospect, curve: Curve) -> Floats | float:
     cached = matched_tokens(prospect) if prospect.longest or prospect.tiered else 0.0
     token_seconds = max(curve.b, curve.a / WORTH_OVERHEAD_TOKENS)
     return (prospect.tokens - cached) * (curve.c * cached + (token_seconds + curve.c * prospect.tokens))
+
+
+def congestion(contention: float) -> float:
+    """Beyond its own time, a prefill delays everything behind it, and the busier the fleet, the more there is."""
+    return IDLE_CONGESTION + (BUSY_CONGESTION - IDLE_CONGESTION) * contention**2
 
 
 def churn(pool: Pool, situation: Situation) -> Floats | float:
@@ -94,7 +101,7 @@ def work_weight(pool: Pool, situation: Situation) -> Floats:
     """
     columns, now = situation.columns, situation.now
     if not pool.weighed_at <= now < pool.weighed_at + WEIGHT_LIFE_OVERHEADS * situation.curve.a:
-        harm = CONGESTION_WEIGHT + CHURN_WEIGHT * churn(pool, situation) + crowding(columns)
+        harm = congestion(situation.contention) + CHURN_WEIGHT * churn(pool, situation) + crowding(columns)
         pool.weight, pool.weighed_at = columns.factor + harm, now
     return pool.weight
 

@@ -10,7 +10,6 @@ from itertools import count
 from coordinator.fleet.view import RankId
 from coordinator.scheduler.ledger import Account
 from coordinator.scheduler.overlay import shared_blocks
-from coordinator.scheduler.policies import CONGESTION_WEIGHT
 from coordinator.scheduler.pools import Floats, Pool
 from coordinator.scheduler.types import Demand
 
@@ -39,6 +38,7 @@ class Waiter:
     """Its predicted prefill there."""
     pool: Pool
     cached: Floats
+    congestion: float
     place: Place | None = None
 
 
@@ -96,7 +96,7 @@ class Queue:
             saved += DELAY_WEIGHT * waiter.seconds * (behind - len(own))
             slower = waiter.seconds * (account.stopwatch.pace.factor / home.stopwatch.pace.factor - 1)
             recomputed = (waiter.cached.item(home.slot) - waiter.cached.item(account.slot)) * account.curve.b
-            if saved > slower + (1 + CONGESTION_WEIGHT) * recomputed:
+            if saved > slower + (1 + waiter.congestion) * recomputed:
                 return waiter
         return own[0][3] if own else None
 

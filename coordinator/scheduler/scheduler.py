@@ -10,7 +10,7 @@ from coordinator.scheduler.alarms import Alarms
 from coordinator.scheduler.cache_view import CacheView
 from coordinator.scheduler.ledger import DETACHED, Account
 from coordinator.scheduler.placer import Placer, Quote
-from coordinator.scheduler.policies import Score
+from coordinator.scheduler.policies import Score, congestion
 from coordinator.scheduler.queue import Queue, Waiter, ready_at
 from coordinator.scheduler.types import Demand, Outcome, Placement, RankLoad, Refusal
 
@@ -157,7 +157,8 @@ class Scheduler:
         seconds = quote.own_seconds()
         if not line and ready_at(account, seconds, 0.0) <= now:
             return False
-        self._queue.line_up(Waiter(key, demand, arrived, account, seconds, prospect.pool, prospect.cached))
+        weight = congestion(quote.situation.contention)
+        self._queue.line_up(Waiter(key, demand, arrived, account, seconds, prospect.pool, prospect.cached, weight))
         self._wake(account, now)
         return True
 
