@@ -4,6 +4,7 @@ import socket
 import pytest
 
 from coordinator.admin.server import AdminServer
+from coordinator.gateway.route import PATH
 
 WHOLE = b"GET /livez HTTP/1.1\r\nhost: localhost\r\n\r\n"
 
@@ -34,6 +35,15 @@ async def test_slow_headers_are_refused(connection, first):
 
 async def test_a_connection_that_says_nothing_is_closed(connection):
     assert await asyncio.wait_for(connection[0].read(), 10) == b""
+
+
+async def test_a_workers_link_outlives_the_deadline(connection):
+    reader, writer = connection
+    upgrade = b"connection: upgrade\r\nupgrade: websocket\r\nsec-websocket-version: 13\r\nsec-websocket-key: %b=="
+    writer.write(b"GET %b HTTP/1.1\r\nhost: localhost\r\n%b\r\n\r\n" % (PATH.encode(), upgrade % (b"A" * 22)))
+    assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 101 ")
+    await asyncio.sleep(0.7)
+    assert not reader.at_eof()
 
 
 async def test_a_kept_connection_may_rest_for_longer(connection):
