@@ -20,7 +20,7 @@ LATENESS_WEIGHT = 0.5
 HOST_TIER_WEIGHT = 0.8
 DISK_TIER_WEIGHT = 0.4
 WORTH_OVERHEAD_TOKENS = 256.0
-"""However cheap tokens look, this many cached ones are worth a prefill's fixed time."""
+"""On an engine whose prefills seem to be all fixed time, this many cached tokens are still worth that time."""
 
 WEIGHT_LIFE_OVERHEADS = 8.0
 SORTED_SLOTS = 128
@@ -62,7 +62,8 @@ def matched_tokens(prospect: Prospect) -> Floats:
 def work_seconds(prospect: Prospect, curve: Curve) -> Floats | float:
     """What the uncached tokens would take on a rank of the usual pace."""
     cached = matched_tokens(prospect) if prospect.longest or prospect.tiered else 0.0
-    token_seconds = max(curve.b, curve.a / WORTH_OVERHEAD_TOKENS)
+    fixed_share = min(curve.a / curve.typical_seconds, 1.0)
+    token_seconds = max(curve.b, fixed_share * curve.a / WORTH_OVERHEAD_TOKENS)
     return (prospect.tokens - cached) * (curve.c * cached + (token_seconds + curve.c * prospect.tokens))
 
 
