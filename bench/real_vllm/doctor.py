@@ -89,7 +89,8 @@ def _ports(engine: RealVllm) -> dict[str, str]:
 def _configured_wrongly(folder: Path, engine: RealVllm) -> list[str]:
     (folder / "other.jinja").write_text(OTHER_TEMPLATE)
     closed = free_ports(2)
-    ranks = [{"first": 0, "last": 0}, {"first": 1, "last": 1, "port": closed, "replay_port": free_ports(2)}]
+    # The right port, on a loopback address that the engine does not listen on. Another port would be `wrong_port`.
+    ranks = [{"first": 0, "last": 0}, {"first": 1, "last": 1, "host": "127.0.0.2"}]
     cases: list[tuple[str, dict[str, Any], dict[str, str]]] = [
         ("wrong_port", {"kv_events": _ports(engine) | {"endpoint": f"tcp://*:{closed}"}}, {}),
         ("ranks_unreachable", {"kv_events": _ports(engine) | {"ranks": ranks}}, {}),

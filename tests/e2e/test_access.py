@@ -33,7 +33,7 @@ def test_clients_need_a_key_and_it_stays_with_us(serve, vllm, model):
 
 
 def test_each_key_has_one_rate_limit_across_the_front_ends(serve, vllm, model):
-    slow = {"name": f"slow-{model}", "key": "slow-secret", "requests_per_second": 0.01, "burst": 6}
+    slow = {"name": "slow", "key": "slow-secret", "requests_per_second": 0.01, "burst": 6}
     coordinator = serve(vllm(), api_keys=[slow, {"name": "free", "key": "free-secret"}])
     body = request_body(CHAT, model, "Hello")
     replies = []

@@ -12,5 +12,6 @@
 | `handoffs` | The four prefill/decode hand-offs |
 | `serving` | `Coordinator` |
 | `client` | Requests and replies in each API |
+| `traffic` | Background load whose every reply is checked |
 | `waiting` | `eventually` |
 """
