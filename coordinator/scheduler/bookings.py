@@ -64,6 +64,7 @@ class Bookings:
         if ticket.prefilled:
             return
         account = ticket.account
+        samples, trusted = account.curve.samples, account.curve.trusted
         if seen and next(iter(account.prefilling)) is not ticket:
             # Engines prefill in order, so earlier requests that will never say so are done too.
             for earlier in list(takewhile(lambda other: other is not ticket, account.prefilling)):
@@ -72,6 +73,10 @@ class Bookings:
                     self._end_prefill(earlier, now, seen=False)
         self._end_prefill(ticket, now, seen=seen)
         account.publish()
+        if not trusted and account.curve.samples > samples:
+            for other in self._ledger.accounts.values():
+                if other.curve is account.curve:
+                    other.reckon_afresh()
 
     def blocks_stored(self, account: Account, now: float) -> None:
         """A reply that is not streamed has no first token, but its prefill is over when its last block is stored."""

@@ -137,7 +137,7 @@ class Account:
             self.stopwatch.flush()
             self._pairs, self.busy_until, self.late_after = 0.0, -math.inf, math.inf
             return
-        left = self.seconds(self.prefill_tokens, self._pairs) + (len(self.prefilling) - 1) * self.overhead_seconds
+        left = self._prefill_seconds()
         self.busy_until = now + left if seen else min(self.busy_until, now + left)
         head = next(iter(self.prefilling))
         punctual = head.signals and self.curve.trusted
@@ -145,6 +145,16 @@ class Account:
         if not seen and self.busy_until > now:
             # Part of the next gap between first tokens went on this ticket.
             head.timed = False
+
+    def reckon_afresh(self) -> None:
+        """For when the curve has changed too much for earlier predictions to stand."""
+        if self.prefilling:
+            started = max(next(iter(self.prefilling)).sent, self.stopwatch.last_finish)
+            self.busy_until = started + self._prefill_seconds()
+        self.publish()
+
+    def _prefill_seconds(self) -> float:
+        return self.seconds(self.prefill_tokens, self._pairs) + (len(self.prefilling) - 1) * self.overhead_seconds
 
     def take_report(self, report: EngineLoad | None, now: float) -> None:
         """A report is older than the ledger, so only a surplus that two reports show counts as foreign traffic."""
