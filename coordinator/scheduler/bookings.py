@@ -3,8 +3,9 @@
 from collections.abc import Hashable
 from itertools import takewhile
 
+from coordinator.scheduler.account import DETACHED, TYPICAL_OUTPUT_TOKENS, Account, Ticket
 from coordinator.scheduler.cache_view import CacheView
-from coordinator.scheduler.ledger import DETACHED, TYPICAL_OUTPUT_TOKENS, Account, Ledger, Ticket
+from coordinator.scheduler.ledger import Ledger
 from coordinator.scheduler.overlay import Overlay
 from coordinator.scheduler.speed import attention_pairs
 from coordinator.scheduler.types import HASH_BYTES, Demand, Outcome, Placement, PromptKeys

@@ -9,10 +9,11 @@ import numpy as np
 from coordinator.config.schema import Scheduling
 from coordinator.fleet.view import Instance
 from coordinator.scheduler import policies, verdict
+from coordinator.scheduler.account import Account
 from coordinator.scheduler.bookings import Bookings
 from coordinator.scheduler.cache_view import CacheView
 from coordinator.scheduler.hot_prefixes import HotPrefixes
-from coordinator.scheduler.ledger import Account, Ledger
+from coordinator.scheduler.ledger import Ledger
 from coordinator.scheduler.overlay import Overlay
 from coordinator.scheduler.policies import POLICIES, Score, Situation, pick
 from coordinator.scheduler.pools import Floats, Pools, pairing
@@ -109,6 +110,16 @@ class Placer:
         if self._hot.earns_copy(prefix, waiting - waits.item(other.slot), price, now) and other.dry_at <= now:
             self._hot.copied(prefix)
             quote.account = other
+
+    def may_hold(self, quote: Quote) -> bool:
+        """Holding a request back takes a learnt speed, a rank that can be pinned, and word of when prefills end."""
+        account, demand = quote.account, quote.prospect.demand
+        if not self.predicting or not account.curve.trusted or demand.route == "other":
+            return False
+        if account.instance is None or not account.instance.can_pin(demand.route):
+            return False
+        signals = demand.streamed or bool(quote.prospect.pool.decoders)
+        return signals or not self._cache.approximate_slots() >> account.slot & 1
 
     def commit(self, key: Hashable, quote: Quote, queued_seconds: float) -> Placement:
         placement = self.describe(quote, queued_seconds)

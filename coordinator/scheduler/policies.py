@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from coordinator.config.schema import KvAffinity, Policy
+from coordinator.scheduler.account import Columns
 from coordinator.scheduler.cache_view import CacheView
-from coordinator.scheduler.ledger import Columns
 from coordinator.scheduler.pools import Floats, Pool
 from coordinator.scheduler.prospect import Prospect
 from coordinator.scheduler.speed import Curve

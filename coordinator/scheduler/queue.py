@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from coordinator.fleet.view import RankId
-from coordinator.scheduler.ledger import Account
+from coordinator.scheduler.account import Account
 from coordinator.scheduler.overlay import shared_blocks
 from coordinator.scheduler.pools import Floats, Pool
 from coordinator.scheduler.types import Demand
@@ -39,6 +39,8 @@ class Waiter:
     pool: Pool
     cached: Floats
     congestion: float
+    doubt_at: float
+    """From then on, if its rank is late, the choice is made again."""
     place: Place | None = None
 
 
@@ -92,7 +94,7 @@ class Queue:
             if waiter.key in passed_over or account.rank not in waiter.pool.slots:
                 continue
             behind = len(self._by_rank[home.rank]) - position - 1
-            saved = max(home.busy_until - now, 0.0) + ahead_seconds
+            saved = max(home.busy_until - now, now - home.late_after, 0.0) + ahead_seconds
             saved += DELAY_WEIGHT * waiter.seconds * (behind - len(own))
             slower = waiter.seconds * (account.stopwatch.pace.factor / home.stopwatch.pace.factor - 1)
             recomputed = (waiter.cached.item(home.slot) - waiter.cached.item(account.slot)) * account.curve.b

@@ -6,9 +6,9 @@ from typing import Literal
 
 from coordinator.config.schema import Scheduling
 from coordinator.fleet.view import EngineLoad, Instance, RankId
+from coordinator.scheduler.account import DETACHED, Account
 from coordinator.scheduler.alarms import Alarms
 from coordinator.scheduler.cache_view import CacheView
-from coordinator.scheduler.ledger import DETACHED, Account
 from coordinator.scheduler.placer import Placer, Quote
 from coordinator.scheduler.policies import Score, congestion
 from coordinator.scheduler.queue import Queue, Waiter, ready_at
@@ -147,18 +147,19 @@ class Scheduler:
         return dict(self._placer.shadow.totals) if self._placer.shadow else {}
 
     def _holds(self, key: Hashable, quote: Quote, arrived: float) -> bool:
-        """Queues the request if its rank has enough to do. That takes a learnt speed, and a rank that can be pinned."""
+        """Queues the request if its rank has enough to do."""
         account, prospect, now = quote.account, quote.prospect, quote.situation.now
-        demand, line = prospect.demand, self._queue.of_rank(account.rank)
-        if not (line or account.prefilling) or not self._placer.predicting or not account.curve.trusted:
-            return False
-        if demand.route == "other" or account.instance is None or not account.instance.can_pin(demand.route):
+        line = self._queue.of_rank(account.rank)
+        if not (line or account.prefilling) or not self._placer.may_hold(quote):
             return False
         seconds = quote.own_seconds()
         if not line and ready_at(account, seconds, 0.0) <= now:
             return False
         weight = congestion(quote.situation.contention)
-        self._queue.line_up(Waiter(key, demand, arrived, account, seconds, prospect.pool, prospect.cached, weight))
+        doubt_at = math.nextafter(now + max(now - arrived, seconds), math.inf)
+        self._queue.line_up(
+            Waiter(key, prospect.demand, arrived, account, seconds, prospect.pool, prospect.cached, weight, doubt_at)
+        )
         self._wake(account, now)
         return True
 
@@ -198,12 +199,13 @@ class Scheduler:
         tried: set[Hashable] = set()
         while waiter := self._queue.next_for(account, account.instance.model, tried, now):
             when = ready_at(account, waiter.seconds, account.columns.queued_seconds.item(account.slot))
-            if when > now:
-                self._wake(account, when)
+            doubt_at = max(account.late_after, waiter.doubt_at) if waiter.home is account else math.inf
+            if min(when, doubt_at) > now:
+                self._wake(account, min(when, doubt_at))
                 return
             tried.add(waiter.key)
             home = waiter.home
-            self._retry(waiter, now, ready=account)
+            self._retry(waiter, now, ready=account if when <= now else None)
             if home is not account:
                 self._wake(home, now)
             self._refresh_outdated(now)

@@ -1,6 +1,8 @@
 import pytest
+from msgspec.structs import replace
 
 from coordinator.config.schema import Scheduling
+from coordinator.fleet.view import Rank
 from coordinator.scheduler.types import Placement, Refusal
 from tests.scheduler.rig import Rig, demand, fresh, instance
 
@@ -76,6 +78,26 @@ def test_a_rank_that_never_answers_is_fed_slowly_but_not_blocked():
 def test_nothing_is_held_without_a_known_rank_and_speed(fleet):
     rig = Rig(fleet).learn() if len(fleet.ranks) > 1 else Rig(fleet)
     assert all(isinstance(rig.place(demand(fresh(100))), Placement) for _ in range(200))
+
+
+def test_nothing_is_held_where_the_end_of_prefill_would_never_show():
+    rig = busy(replace(instance("a"), ranks=(Rank(0, 0),)))
+    rig.index.drop(("a", 0))
+    rig.set_fleet(replace(instance("a"), ranks=(Rank(0, 0),), url="restarted"))
+    assert rig.place(demand(fresh(100), streamed=False)) is not None
+    assert rig.place(demand(fresh(100), streamed=True)) is None
+
+
+def test_a_waiter_leaves_a_stalled_rank_for_an_idle_one():
+    rig, prefix = Rig(instance("a", 2)).learn(), fresh(200)
+    rig.store(("a", 0), prefix)
+    for key in range(2):
+        rig.scheduler.announce(key, demand(fresh(500)), Placement(("a", 0), "cold"), False, rig.now)
+    assert rig.place(demand(prefix + fresh(50)), "key") is None
+    while not (answers := rig.poll()):
+        rig.now = rig.scheduler.next_poll()
+    assert answers["key"].rank == ("a", 1)
+    assert answers["key"].queued_seconds < 60
 
 
 def test_a_burst_of_short_prompts_fills_a_batch_at_once():
