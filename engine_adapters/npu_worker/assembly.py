@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.renderer import ChatRenderer
 from engine_adapters.npu_worker.backends.timed import TimedRunner
+from engine_adapters.npu_worker.backends.turn_cache import TurnCachingRenderer
 from engine_adapters.npu_worker.dispatcher import Dispatcher
 from engine_adapters.npu_worker.paged_rank import PagedRank
 from engine_adapters.npu_worker.process_rank import ProcessRank
@@ -17,8 +18,9 @@ def load_renderer(settings: Settings) -> ChatRenderer:
     settings.check()
     if settings.backend == "torch" and find_spec("torch") is None:
         raise SetupError("the torch back end needs PyTorch: pip install 'kv-coordinator[worker]'")
+    renderer = TurnCachingRenderer if settings.backend == "timed" else ChatRenderer
     try:
-        return ChatRenderer.load(settings.tokenizer or settings.model, chat_template=settings.chat_template)
+        return renderer.load(settings.tokenizer or settings.model, chat_template=settings.chat_template)
     except RenderError as error:
         raise SetupError(str(error)) from error
 
