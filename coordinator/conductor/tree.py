@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from coordinator.scheduler.cache_view import Steps
+from coordinator.scheduler.prefixes import shared_bytes
 
 MAX_RUN_BYTES = 8 * 1024
 """Bounds what is copied when a run grows and what is searched when a block is looked up."""
@@ -79,7 +80,7 @@ class Tree:
         run = self.roots.get(root)
         position = 0
         while run is not None:
-            shared = _shared_bytes(run.hashes, hashes, position)
+            shared = shared_bytes(run.hashes, hashes, position)
             if shared:
                 path.append((run, shared >> 3))
                 position += shared
@@ -92,7 +93,7 @@ class Tree:
         spans: list[Span] = []
         position = 0
         while True:
-            if 8 * offset < len(run.hashes) and (shared := _shared_bytes(run.hashes[8 * offset :], hashes, position)):
+            if 8 * offset < len(run.hashes) and (shared := shared_bytes(run.hashes[8 * offset :], hashes, position)):
                 spans.append((run, offset, shared >> 3))
                 position += shared
                 offset += shared >> 3
@@ -139,23 +140,6 @@ class Tree:
             del parent.forks[offset]
             parent.forks = parent.forks or None
             run = parent
-
-
-def _shared_bytes(run_hashes: bytes, hashes: bytes, position: int) -> int:
-    if hashes.startswith(run_hashes, position):
-        return len(run_hashes)
-    if not hashes.startswith(run_hashes[:8], position):
-        return 0
-    # Bisect while the part in question is long, since comparing bytes is far quicker than making integers of them.
-    same, end = 0, min(len(run_hashes), len(hashes) - position)
-    while end - same > 256:
-        middle = (same + end) >> 1
-        if hashes.startswith(run_hashes[same:middle], position + same):
-            same = middle
-        else:
-            end = middle
-    difference = int.from_bytes(hashes[position + same : position + end]) ^ int.from_bytes(run_hashes[same:end])
-    return (end - (difference.bit_length() + 7 >> 3)) & ~7
 
 
 def reach(path: Path, tier: int, ranks: int) -> Steps:

@@ -13,6 +13,9 @@ from engine_adapters.chat.rendered import CHARS_PER_TOKEN, Rendered
 
 PIECE_CHARS = 1024
 """A piece ends at the first safe cut past this length, so texts that begin alike are cut alike."""
+CHAT_PIECES = 8
+"""A piece of a chat may be this many times as long, unless a turn ends sooner."""
+_CLOSING_CHARS = 128
 LONGEST_PIECE_CHARS = 1 << 22
 """The tokenizers library needs over 100 bytes a character, so the length of a longer piece is only estimated."""
 _ENCODED_AT_ONCE_CHARS = 1 << 15
@@ -73,6 +76,14 @@ class IncrementalEncoder:
             chain.append(Piece(pack_ids(rendered.after)))
         return Prompt(chain, 0, self.cache.recount).truncated(rendered.kept)
 
+    def _piece_end(self, text: str, at: int) -> int:
+        """A chat is sure to be cut at its closing marker, so it can have longer pieces, and fewer to walk each turn."""
+        splitter, least = self._splitter, at + self._piece_chars
+        if splitter.next_marker(text, len(text) - _CLOSING_CHARS, len(text)) is None:
+            return splitter.next_cut(text, least)
+        most = at + CHAT_PIECES * self._piece_chars
+        return splitter.next_marker(text, least, most) or splitter.next_cut(text, most)
+
     def _cached_after(self, piece: Piece, text: str, at: int) -> Piece | None:
         # Comparing with the piece that came next last time is cheaper than finding a cut and hashing the text.
         guess = piece.successor() if piece.successor else None
@@ -80,7 +91,7 @@ class IncrementalEncoder:
             end = at + len(guess.key[1])
             if text[at:end] == guess.key[1] and self._splitter.cuts_at(text, end):
                 return guess
-        end = self._splitter.next_cut(text, at + self._piece_chars)
+        end = self._piece_end(text, at)
         found = self.cache.get((piece.serial, text[at:end])) if end < len(text) else None
         if found is not None:
             piece.successor = ref(found)
@@ -91,7 +102,7 @@ class IncrementalEncoder:
         while at < len(text):
             texts, stop = [], min(at + _ENCODED_AT_ONCE_CHARS, len(text))
             while at < stop:
-                end = self._splitter.next_cut(text, at + self._piece_chars)
+                end = self._piece_end(text, at)
                 if end - at > LONGEST_PIECE_CHARS:
                     break
                 texts.append(text[at:end])

@@ -39,8 +39,14 @@ _WORD_RULES = (
 
 
 class Splitter:
-    def __init__(self, patterns: Sequence[str]) -> None:
+    def __init__(self, word_patterns: Sequence[str], marker_patterns: Sequence[str] = ()) -> None:
+        patterns = [*marker_patterns, *word_patterns]
         self._pattern = re.compile("|".join(patterns)) if patterns else None
+        self._markers = re.compile("|".join(marker_patterns)) if marker_patterns else None
+
+    def next_marker(self, text: str, start: int, end: int) -> int | None:
+        found = self._markers.search(text, start, end) if self._markers else None
+        return found.start() if found else None
 
     def next_cut(self, text: str, start: int) -> int:
         """The first cut from `start` on, or the length of the text."""
@@ -59,12 +65,13 @@ def safe_splitter(tokenizer: Tokenizer, markers: Iterable[str]) -> Splitter:
     """A cut must lie outside every added token, and give the same words and ids in each of many settings."""
     added = list(tokenizer.get_added_tokens_decoder().values())
     usable = [marker for marker in markers if _stands_alone(marker, added, tokenizer)][:_MOST_MARKERS]
-    patterns = [re.escape(marker) for marker in usable if _same_ids(tokenizer, _settings(("", "e", " ", "\n"), marker))]
+    safe = [re.escape(marker) for marker in usable if _same_ids(tokenizer, _settings(("", "e", " ", "\n"), marker))]
+    patterns = []
     for rule in _WORD_RULES:
         settings = _settings(rule.lefts, rule.right)
         if not _touches_added(rule, added) and _same_words(tokenizer, settings) and _same_ids(tokenizer, settings):
             patterns.append(rule.pattern)
-    return Splitter(patterns)
+    return Splitter(patterns, safe)
 
 
 def _settings(lefts: Iterable[str], right: str) -> list[tuple[str, str]]:
