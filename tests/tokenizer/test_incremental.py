@@ -170,7 +170,7 @@ def test_a_run_with_no_safe_cut_is_only_estimated_past_a_limit(smol, monkeypatch
 
 
 def test_typed_markers_that_sglang_spells_out_are_cached_too(dsv4, dsv4_renderer):
-    reply = {"role": "assistant", "content": "<think>Hm.</think>" + prose("typed", 20_000)}
+    reply = {"role": "assistant", "content": "<think>Hm.</think>" + prose("typed", 160_000)}
     body = {"messages": [{"role": "user", "content": "q"}, reply, {"role": "user", "content": "r"}]}
     first, second = (dsv4.encode("chat", body, dialect_name("sglang", "1.0.1"))[0] for _ in range(2))
     assert first.token_ids() == second.token_ids()
