@@ -72,8 +72,8 @@ class Client:
         self._answers: list[Answer] = []
         self._open: dict[asyncio.Task[None], float] = {}
 
-    async def replay(self, requests: Sequence[Request]) -> Replayed:
-        bodies = [scaled.body(request) for request in requests]
+    async def replay(self, requests: Sequence[Request], as_ids: bool) -> Replayed:
+        bodies = [scaled.body(request, as_ids) for request in requests]
         lags: list[float] = []
         start = next_check = time.perf_counter()
         overloaded = False

@@ -49,7 +49,9 @@ def over_sockets(router: str, requests: Sequence[Request], ranks: Sequence[RankS
     with scaled.fleet(ranks, model, speed) as engines, _launch(router, port, engines):
         _wait_until_serving(port)
         psutil.cpu_percent()
-        replayed = uvloop.run(Client(port, speed).replay(requests))
+        # Given text, vllm-router has every engine tokenize every prompt, which swamps sped-up workers. smg matches text.
+        as_ids = not router.startswith("smg")
+        replayed = uvloop.run(Client(port, speed).replay(requests, as_ids))
         return Run(
             router,
             summarise(replayed.answers, replayed.sent),

@@ -6,7 +6,7 @@ import random
 import string
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby, product
+from itertools import chain, groupby, product
 from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -32,13 +32,14 @@ def write_model(folder: Path) -> None:
 
 
 @lru_cache(maxsize=1 << 16)
-def _block_text(block: int) -> str:
-    return " ".join(random.Random(block).choices(VOCABULARY, k=BLOCK_WORDS))
+def _block_ids(block: int) -> list[int]:
+    return random.Random(block).choices(range(len(VOCABULARY)), k=BLOCK_WORDS)
 
 
-def body(request: Request) -> bytes:
+def body(request: Request, as_ids: bool) -> bytes:
     words = -(-request.prompt_tokens // TOKENS_A_WORD)
-    prompt = " ".join(map(_block_text, request.blocks))[: words * (len(VOCABULARY[0]) + 1) - 1]
+    ids = list(chain.from_iterable(map(_block_ids, request.blocks)))[:words]
+    prompt = ids if as_ids else " ".join([VOCABULARY[each] for each in ids])
     options = {"max_tokens": request.output_tokens, "stream": True, "stream_options": {"include_usage": True}}
     return json.dumps({"model": MODEL, "prompt": prompt, **options}).encode()
 
