@@ -8,12 +8,8 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
-
-import uvicorn
 
 from coordinator.conductor.doorway import Doorway
 from coordinator.conductor.link import Link
@@ -22,26 +18,12 @@ from coordinator.conductor.motor.registry import Registry
 from coordinator.conductor.motor.wire import Options
 from coordinator.conductor.service import Service
 from coordinator.config.schema import Tls
+from engine_adapters.asgi_server import AsgiServer
 
 log = logging.getLogger(__name__)
 
 LAST_SNAPSHOT_SECONDS = 15.0
 _M_MMAP_THRESHOLD = -3
-
-
-class _Server(uvicorn.Server):
-    """Leaves signals to us, and sleeps where uvicorn would wake ten times a second to look for one."""
-
-    def __init__(self, config: uvicorn.Config) -> None:
-        super().__init__(config)
-        self.stopping = asyncio.Event()
-
-    async def main_loop(self) -> None:
-        await self.stopping.wait()
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
 
 
 def _tune_memory() -> None:
@@ -65,24 +47,20 @@ async def serve(
     registry = Registry(service.index, service.feeds, options)
     service.before_fleet_change = registry.yield_to
     new_link = partial(Link, api_key, service.receive, service.link_closed)
-    server = _Server(
-        uvicorn.Config(
-            create_app(registry, api_key),
-            http=cast(Any, partial(Doorway, new_link)),
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            timeout_keep_alive=75,
-            timeout_graceful_shutdown=2,
-            ssl_certfile=tls.cert_file if tls else None,
-            ssl_keyfile=tls.key_file if tls else None,
-        )
+    server = AsgiServer(
+        create_app(registry, api_key),
+        http=partial(Doorway, new_link),
+        ws="none",
+        lifespan="off",
+        date_header=False,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=2,
+        ssl_certfile=tls.cert_file if tls else None,
+        ssl_keyfile=tls.key_file if tls else None,
     )
 
     def stop() -> None:
-        server.stopping.set()
+        server.stop()
         service.stop()
 
     def read_parent(descriptor: int) -> None:

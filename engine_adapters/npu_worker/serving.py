@@ -9,9 +9,10 @@ import socket
 import tempfile
 from argparse import Namespace
 
+from engine_adapters.asgi_server import AsgiServer
 from engine_adapters.chat.renderer import ChatRenderer
 from engine_adapters.npu_worker.api.app import ApiSettings, WorkerApp
-from engine_adapters.npu_worker.api.server import HttpServer
+from engine_adapters.npu_worker.api.server import worker_server
 from engine_adapters.npu_worker.assembly import build_dispatcher, load_renderer
 from engine_adapters.npu_worker.dispatcher import Dispatcher
 from engine_adapters.npu_worker.publisher import EventPublisher
@@ -47,7 +48,7 @@ class _Instance:
         self.dispatcher: Dispatcher = build_dispatcher(settings, renderer)
         self._flags = flags
         self._index = index
-        self._http: tuple[HttpServer, asyncio.Task[None]] | None = None
+        self._http: tuple[AsgiServer, asyncio.Task[None]] | None = None
         self._link = contextlib.AsyncExitStack()
 
     async def start(self, stack: contextlib.AsyncExitStack) -> None:
@@ -74,7 +75,7 @@ class _Instance:
     async def drain(self) -> None:
         """Takes no new requests, and gives the open ones a while to finish."""
         if self._http is not None:
-            self._http[0].should_exit = True
+            self._http[0].stop()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._flags.drain_seconds):
                 await self._link.aclose()
@@ -116,7 +117,7 @@ class _Instance:
             listener.listen()
         except OSError as error:
             raise SetupError(f"cannot listen on port {listener.getsockname()[1]}: {error}") from error
-        server = HttpServer(app, graceful_seconds=int(self._flags.drain_seconds) + 2)
+        server = worker_server(app, graceful_seconds=int(self._flags.drain_seconds) + 2)
         self._http = server, asyncio.create_task(server.serve([listener]))
         info, (host, port, *_) = self.dispatcher.info, listener.getsockname()
         log.info(

@@ -1,29 +1,19 @@
-"""uvicorn as the worker runs it."""
+"""uvicorn as the worker runs it, on its port or behind its link."""
 
-import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 
-import uvicorn
+from engine_adapters.asgi_server import AsgiServer
 
 _KEEP_ALIVE_SECONDS = 120
 
 
-class HttpServer(uvicorn.Server):
-    def __init__(self, app: Callable[..., Awaitable[None]], graceful_seconds: int) -> None:
-        config = uvicorn.Config(
-            app,
-            interface="asgi3",
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=graceful_seconds,
-        )
-        super().__init__(config)
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # There may be several servers in the process, and a link to drain.
+def worker_server(app: Callable[..., Awaitable[None]], graceful_seconds: int, backlog: int = 2048) -> AsgiServer:
+    return AsgiServer(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        backlog=backlog,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=graceful_seconds,
+    )

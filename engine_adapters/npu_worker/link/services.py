@@ -5,11 +5,10 @@ import contextlib
 import logging
 import socket
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
-import uvicorn
-
+from engine_adapters.npu_worker.api.server import worker_server
 from engine_adapters.npu_worker.link.frames import Open
 from engine_adapters.npu_worker.link.tunnel import Stream
 
@@ -20,14 +19,7 @@ EventSource = tuple[str, str | None]
 """A rank's ZMQ event and replay addresses."""
 
 CONNECT_SECONDS = 10.0
-_KEEP_ALIVE_SECONDS = 120
 _BACKLOG = 4096
-
-
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
 
 
 class Services:
@@ -42,29 +34,16 @@ class Services:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Serves the app on a Unix socket in a folder that only this user can enter."""
-        config = uvicorn.Config(
-            self._serve,
-            interface="asgi3",
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=1,
-        )
         with tempfile.TemporaryDirectory(prefix="npu-link-") as folder, socket.socket(socket.AF_UNIX) as listener:
             listener.bind(f"{folder}/http")
             listener.listen(_BACKLOG)
             self._addresses["http", 0] = f"ipc://{folder}/http"
-            server = _Server(config)
+            server = worker_server(self._serve, graceful_seconds=1, backlog=_BACKLOG)
             serving = asyncio.create_task(server.serve([listener]))
             try:
                 yield
             finally:
-                server.should_exit = True
+                server.stop()
                 await serving
 
     async def join(self, stream: Stream, wanted: Open) -> None:
