@@ -47,6 +47,11 @@ _seconds = _bounded(float, 0, sys.float_info.max, "a number of seconds")
 _positive = _bounded(float, math.ulp(0), sys.float_info.max, "a number above 0")
 
 
+def _key(text: str) -> str:
+    """A key from a file often ends in a line break, which no header can carry. A blank one still admits nobody."""
+    return text.strip() or text
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="npu-worker", description="An LLM engine with vLLM's API and KV events.")
     parser.set_defaults(**{field.name: getattr(_DEFAULT, field.name) for field in fields(Settings)})
@@ -76,7 +81,7 @@ def build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("serving").add_argument
     add("--host", default="127.0.0.1")
     add("--port", type=_port, help="default: 8000; none with --coordinator")
-    add("--api-key", default=os.environ.get("NPU_WORKER_API_KEY"), help="or set NPU_WORKER_API_KEY")
+    add("--api-key", type=_key, default=os.environ.get("NPU_WORKER_API_KEY"), help="or set NPU_WORKER_API_KEY")
     add("--kv-events-port", type=_port, default=5557, metavar="PORT", help="plus the rank; 0: any (default: 5557)")
     add("--kv-replay-port", type=_port, default=6667, metavar="PORT", help="plus the rank; 0: any (default: 6667)")
     add("--kv-replay-batches", type=_count_or_zero, default=10_000, metavar="N", help="kept for replay; 0: no replay")

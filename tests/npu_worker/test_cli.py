@@ -76,3 +76,13 @@ def test_the_manual_names_every_flag_and_its_example_runs(smol_tokenizer, capsys
     (example,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     exec(re.sub(r'model="[^"]+"', f'model="{smol_tokenizer}", backend="timed"', example))
     assert capsys.readouterr().out.endswith(" length\n")
+
+
+def test_a_key_saved_with_a_line_end_reads_like_a_clean_one(monkeypatch):
+    monkeypatch.setenv("NPU_WORKER_API_KEY", "secret\r\n")
+    assert build_parser().parse_args(["--model", "m"]).api_key == "secret"
+
+
+def test_a_blank_key_does_not_open_the_port(monkeypatch):
+    monkeypatch.setenv("NPU_WORKER_API_KEY", "\n")
+    assert build_parser().parse_args(["--model", "m"]).api_key
