@@ -5,6 +5,7 @@ Ascend's libraries allow one engine a process.
 import asyncio
 import contextlib
 import logging
+import os
 import socket
 import sys
 from collections.abc import AsyncIterator
@@ -14,6 +15,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from engine_adapters.child_imports import import_environment
 from engine_adapters.npu_worker.core.events import Event
 from engine_adapters.npu_worker.rank import RankInfo, RankSink, RankStats
 from engine_adapters.npu_worker.request import InvalidRequest, Output, Request, SetupError
@@ -94,6 +96,7 @@ class ProcessRank:
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "engine_adapters.npu_worker.rank_main", str(theirs.fileno())),
                 pass_fds=[theirs.fileno()],
+                env=os.environ | import_environment(),
             )
         write_message(self._writer, self._start)
         reports: AsyncIterator[Report] = read_messages(reader, Report)

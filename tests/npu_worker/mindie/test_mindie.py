@@ -80,6 +80,20 @@ def test_the_command_serves_one_model_instance_as_each_rank(settings, tmp_path, 
         assert worker.process.wait(30) == 0, worker.output()
 
 
+def test_ranks_import_nothing_from_the_working_directory(settings, tmp_path, pytestconfig, monkeypatch):
+    (tmp_path / "llm_manager_python.py").write_text(f"from {fake.__name__} import *")
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work" / "msgspec.py").write_text("raise SystemExit('a file of the user was imported')")
+    port, model = free_ports(), settings(devices=[[0], [1]]).model
+    flags = ["--model", model, "--backend", "mindie", "--dp-size", 2, "--port", port]
+    environment = {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, pytestconfig.rootpath)))}
+    monkeypatch.chdir(tmp_path / "work")
+    # With -P the worker itself looks for modules as the installed command does.
+    with Server(sys.executable, "-P", "-m", "engine_adapters.npu_worker", *flags, env=environment) as worker:
+        worker.wait_ready(f"http://127.0.0.1:{port}/health")
+        assert "a file of the user" not in worker.output()
+
+
 def test_sampling_settings_become_tensors_and_logprobs_come_back(engine, mindie):
     mindie.tokens_per_step = 2
     sampling = {"temperature": 0.5, "top_p": 0.75, "top_k": 40, "seed": -1, "presence_penalty": 1.5, "logprobs": 2}
