@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 
 import zmq
 
+from engine_adapters.discovery.addresses import Endpoint
+
 FILES_PER_RANK = 4
 """The connection, and a signal each for the socket and the two ends of its monitor."""
 SPARE_FILES = 256
@@ -66,7 +68,7 @@ async def find_listener(endpoint: str) -> str:
     transport.close()
     if peer is None:
         raise ConnectionResetError("the connection closed at once")
-    return f"tcp://[{peer[0]}]:{peer[1]}" if ":" in peer[0] else f"tcp://{peer[0]}:{peer[1]}"
+    return str(Endpoint(*peer[:2]))
 
 
 class Reader:

@@ -14,7 +14,8 @@ _ENDPOINT = re.compile(r"tcp://(?:\[([^\]]+)\]|(.+)):(\d{1,5})/?", re.ASCII | re
 _HOST_NAME = re.compile(r"(?=.{1,253}$)(\w[\w-]{0,62}\.)*\w[\w-]{0,62}\.?", re.ASCII)
 
 
-def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """None for a name. An IPv4 address in IPv6 form counts as the IPv4 one."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
@@ -23,7 +24,7 @@ def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def is_address(host: str) -> bool:
-    return _ip(host) is not None
+    return ip_of(host) is not None
 
 
 def is_host(host: str) -> bool:
@@ -31,16 +32,16 @@ def is_host(host: str) -> bool:
 
 
 def is_wildcard(host: str) -> bool:
-    return host == "*" or ((address := _ip(host)) is not None and address.is_unspecified)
+    return host == "*" or ((address := ip_of(host)) is not None and address.is_unspecified)
 
 
 def is_loopback(host: str) -> bool:
-    return host.lower() == "localhost" or ((address := _ip(host)) is not None and address.is_loopback)
+    return host.lower() == "localhost" or ((address := ip_of(host)) is not None and address.is_loopback)
 
 
 def machine_of(host: str) -> str:
     """One spelling for each host, to tell whether two addresses are the same socket."""
-    return "127.0.0.1" if host.lower() == "localhost" else str(_ip(host) or host.lower())
+    return "127.0.0.1" if host.lower() == "localhost" else str(ip_of(host) or host.lower())
 
 
 def host_port(host: str, port: int) -> str:
@@ -59,7 +60,7 @@ class Endpoint(NamedTuple):
         host, port = found[1] or found[2], int(found[3])
         if not (host == "*" or is_host(host)) or not 0 < port <= 65535:
             return None
-        return cls(str(_ip(host) or host), port)
+        return cls(str(ip_of(host) or host), port)
 
     def plus(self, rank: int) -> "Endpoint":
         return Endpoint(self.host, self.port + rank)

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from msgspec.structs import fields, replace
 
+from engine_adapters.discovery.addresses import EVENTS_PORT, REPLAY_PORT
 from engine_adapters.npu_worker.core.cost import ZERO_COST, CostModel
 from engine_adapters.npu_worker.request import SetupError
 from engine_adapters.npu_worker.settings import Settings
@@ -82,8 +83,9 @@ def build_parser() -> argparse.ArgumentParser:
     add("--host", default="127.0.0.1")
     add("--port", type=_port, help="default: 8000; none with --coordinator")
     add("--api-key", type=_key, default=os.environ.get("NPU_WORKER_API_KEY"), help="or set NPU_WORKER_API_KEY")
-    add("--kv-events-port", type=_port, default=5557, metavar="PORT", help="plus the rank; 0: any (default: 5557)")
-    add("--kv-replay-port", type=_port, default=6667, metavar="PORT", help="plus the rank; 0: any (default: 6667)")
+    port_help = "plus the rank; 0: any (default: %(default)s)"
+    add("--kv-events-port", type=_port, default=EVENTS_PORT, metavar="PORT", help=port_help)
+    add("--kv-replay-port", type=_port, default=REPLAY_PORT, metavar="PORT", help=port_help)
     add("--kv-replay-batches", type=_count_or_zero, default=10_000, metavar="N", help="kept for replay; 0: no replay")
     add("--no-kv-events", action="store_true")
     add("--coordinator", metavar="URL", help="dial out to this coordinator instead of listening")

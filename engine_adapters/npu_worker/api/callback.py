@@ -4,10 +4,11 @@ import asyncio
 import logging
 import re
 from functools import cache
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 
 import httpx
 
+from engine_adapters.discovery.addresses import ip_of
 from engine_adapters.npu_worker.api.exchange import Json
 from engine_adapters.npu_worker.request import InvalidRequest
 
@@ -36,7 +37,7 @@ class Callback:
             url = httpx.URL()
         if url.scheme not in ("http", "https") or not _HOST.fullmatch(url.raw_host) or not 0 < (url.port or 80) < 65536:
             raise InvalidRequest("kv_transfer_params.metaserver must be an http or https URL")
-        origin = _address(sender or "")
+        origin = ip_of(sender or "")
         for address in await _resolve(url.host):
             is_sender = origin is not None and (address == origin or (address.is_loopback and origin.is_loopback))
             if is_sender or any(address in network for network in trusted):
@@ -76,21 +77,13 @@ class Callback:
 _tls = cache(httpx.create_ssl_context)
 
 
-def _address(text: str) -> IPv4Address | IPv6Address | None:
-    try:
-        address = ip_address(text)
-    except ValueError:
-        return None
-    return getattr(address, "ipv4_mapped", None) or address
-
-
 async def _resolve(host: str) -> list[IPv4Address | IPv6Address]:
-    if literal := _address(host):
+    if literal := ip_of(host):
         return [literal]
     try:
         async with asyncio.timeout(_TIMEOUT_SECONDS):
             found = await asyncio.get_running_loop().getaddrinfo(host, None)
     except (OSError, UnicodeError):
         raise InvalidRequest("the host of kv_transfer_params.metaserver does not resolve") from None
-    addresses = [address for *_, (text, *_) in found if (address := _address(str(text)))]
+    addresses = [address for *_, (text, *_) in found if (address := ip_of(str(text)))]
     return sorted(addresses, key=lambda address: address.version)

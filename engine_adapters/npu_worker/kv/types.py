@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from engine_adapters.discovery.addresses import host_port
+
 Role = Literal["mixed", "prefill", "decode"]
 
 Outcome = Literal["pulled", "filled", "failed", "removed", "expired"]
@@ -44,7 +46,7 @@ class Peer(NamedTuple):
     port: int
 
     def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return host_port(self.host, self.port)
 
 
 class Usage(NamedTuple):
