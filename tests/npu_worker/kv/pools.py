@@ -1,12 +1,12 @@
 """Small numpy pools, and the checks that every transport must pass."""
 
 import random
-import time
 
 import numpy as np
 import pytest
 
 from engine_adapters.npu_worker.kv import Layout, TransferError
+from tests.support.waiting import eventually
 
 LAYOUT = Layout("tiny", "float32", block_size=4, kv_heads=2, head_dim=8)
 WAIT = 30
@@ -18,13 +18,6 @@ def pool(manager, seed=None, layers=3, blocks=12):
     shape = (layers, 2, blocks, layout.block_size, layout.kv_heads, layout.head_dim)
     values = (np.zeros(shape) if seed is None else np.random.default_rng(seed).random(shape)).astype(layout.dtype)
     return manager.adopt([(key, value) for key, value in values]), values
-
-
-def eventually(condition):
-    deadline = time.monotonic() + WAIT
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def check_pull(prefill, decode, blocks=12):

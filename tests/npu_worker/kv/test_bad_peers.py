@@ -11,7 +11,8 @@ import pytest
 from engine_adapters.npu_worker.kv import Peer, SettingsError, TransferError, TransferSettings, frames
 from engine_adapters.npu_worker.kv.connection import Connection
 from engine_adapters.npu_worker.kv.handshake import Identity
-from tests.npu_worker.kv.pools import LAYOUT, WAIT, check_pull, eventually, pool
+from tests.npu_worker.kv.pools import LAYOUT, WAIT, check_pull, pool
+from tests.support.waiting import eventually
 
 SAMPLES = [
     frames.Challenge(1, bytes(32)),

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from coordinator.launch import free_ports
 from engine_adapters.npu_worker.kv import Mismatch, Peer, SettingsError, TransferError, TransferSettings
-from tests.npu_worker.kv.pools import CHECKS, LAYOUT, WAIT, check_pull, eventually, pool
+from tests.npu_worker.kv.pools import CHECKS, LAYOUT, WAIT, check_pull, pool
+from tests.support.waiting import eventually
 
 
 @pytest.mark.parametrize("check", CHECKS)
