@@ -1,33 +1,25 @@
 """Serves the admin app inside the supervisor's event loop."""
 
-import asyncio
-import contextlib
 import logging
 import socket
-from collections.abc import Generator
-
-import uvicorn
 
 from coordinator.admin.app import create_app
 from coordinator.admin.slow_heads import protocol_with_deadline
 from coordinator.supervisor.runtime import Runtime
+from engine_adapters.asgi_server import AsgiServer
 from engine_adapters.npu_worker.link.frames import MAX_MESSAGE_BYTES
 
 log = logging.getLogger(__name__)
 
 
-class AdminServer(uvicorn.Server):
+class AdminServer(AsgiServer):
     def __init__(self, runtime: Runtime, listener: socket.socket) -> None:
         tls = runtime.config.admin.tls
-        settings = uvicorn.Config(
+        super().__init__(
             create_app(runtime),
             # Of uvicorn's parsers only h11 bounds the size of a request's head.
             http=protocol_with_deadline(lambda: runtime.config.listen.upload_timeout_seconds),
-            log_config=None,
-            access_log=False,
-            server_header=False,
             date_header=False,
-            proxy_headers=False,
             timeout_keep_alive=75,
             timeout_graceful_shutdown=1,
             ws_max_size=MAX_MESSAGE_BYTES,
@@ -37,19 +29,10 @@ class AdminServer(uvicorn.Server):
             ssl_certfile=tls.cert_file if tls else None,
             ssl_keyfile=tls.key_file if tls else None,
         )
-        super().__init__(settings)
         self._listener = listener
-        self._stop = asyncio.Event()
 
     async def serve_until_stopped(self) -> None:
         await self.serve([self._listener])
-
-    def stop(self) -> None:
-        self._stop.set()
-
-    async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second, only to renew the Date header and to look for a signal."""
-        await self._stop.wait()
 
     def renew_certificate(self) -> None:
         """The reload has just checked that the files hold a matching pair."""
@@ -58,8 +41,3 @@ class AdminServer(uvicorn.Server):
                 self.config.ssl.load_cert_chain(self.config.ssl_certfile, self.config.ssl_keyfile, password="")
             except OSError as error:
                 log.warning("the admin certificate was not renewed: %s", error)
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Generator[None]:
-        """The supervisor handles signals: the admin port answers until the last request has drained."""
-        yield

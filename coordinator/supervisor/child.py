@@ -9,7 +9,8 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+
+from engine_adapters.child_imports import import_environment
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +38,11 @@ class Child(ABC):
     async def spawn(
         self, module: str, arguments: Sequence[object], descriptor: int, environment: Mapping[str, str] = os.environ
     ) -> None:
-        # `python -m` would import from the working directory, which is right only if that is where we came from.
-        in_checkout = Path(__file__).parents[2] == Path.cwd()
         self._process = await asyncio.create_subprocess_exec(
             *map(str, (sys.executable, "-m", module, *arguments)),
             stdin=asyncio.subprocess.DEVNULL,
             pass_fds=[descriptor],
-            env={**environment, **({} if in_checkout else {"PYTHONSAFEPATH": "1"})},
+            env={**environment, **import_environment()},
         )
         log.debug("started %s as process %d", self.name, self._process.pid)
 
