@@ -8,13 +8,14 @@ from coordinator.admin.slow_heads import protocol_with_deadline
 from coordinator.supervisor.runtime import Runtime
 from engine_adapters.asgi_server import AsgiServer
 from engine_adapters.npu_worker.link.frames import MAX_MESSAGE_BYTES
+from engine_adapters.tls import renew_certificate
 
 log = logging.getLogger(__name__)
 
 
 class AdminServer(AsgiServer):
     def __init__(self, runtime: Runtime, listener: socket.socket) -> None:
-        tls = runtime.config.admin.tls
+        tls = self._tls = runtime.config.admin.tls
         super().__init__(
             create_app(runtime),
             # Of uvicorn's parsers only h11 bounds the size of a request's head.
@@ -35,9 +36,8 @@ class AdminServer(AsgiServer):
         await self.serve([self._listener])
 
     def renew_certificate(self) -> None:
-        """The reload has just checked that the files hold a matching pair."""
-        if self.config.loaded and self.config.ssl is not None and self.config.ssl_certfile:
+        if self._tls is not None and self.config.loaded and self.config.ssl is not None:
             try:
-                self.config.ssl.load_cert_chain(self.config.ssl_certfile, self.config.ssl_keyfile, password="")
+                renew_certificate(self.config.ssl, self._tls.cert_file, self._tls.key_file)
             except OSError as error:
                 log.warning("the admin certificate was not renewed: %s", error)

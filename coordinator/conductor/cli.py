@@ -6,7 +6,6 @@ import ipaddress
 import math
 import os
 import socket
-import ssl
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from coordinator.conductor.dial import DEFAULT_PORT
 from coordinator.conductor.motor.wire import Options
 from coordinator.config.schema import LOOPBACK, Logging, Tls
 from coordinator.logs import configure_logging
+from engine_adapters.tls import server_context
 
 KEY_VARIABLE = "KV_CONDUCTOR_API_KEY"
 
@@ -102,7 +102,7 @@ def _checked_tls(cert_file: str | None, key_file: str | None) -> Tls | None:
     if cert_file is None or key_file is None:
         raise ValueError("--tls-cert-file and --tls-key-file go together")
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert_file, key_file, password="")
+        server_context(cert_file, key_file)
     except OSError as error:
         raise ValueError(f"cannot load the certificate {cert_file} with the key {key_file}: {error}") from None
     return Tls(cert_file=cert_file, key_file=key_file)

@@ -1,7 +1,6 @@
 """Opens an authenticated link to a conductor."""
 
 import asyncio
-import ssl
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
@@ -9,6 +8,7 @@ from urllib.parse import urlsplit
 from coordinator.channel import Channel
 from coordinator.conductor.messages import MAGIC, Hello, Welcome, from_conductor
 from coordinator.config.schema import Conductor
+from engine_adapters.tls import client_context
 
 DEFAULT_PORT = 13333
 DIAL_SECONDS = 2.0
@@ -19,7 +19,7 @@ async def dial(
 ) -> Channel:
     """Raises OSError, which includes a timeout and a refused key."""
     address = urlsplit(url)
-    tls = ssl.create_default_context(cafile=settings.ca_file) if address.scheme == "https" else None
+    tls = client_context(settings.ca_file) if address.scheme == "https" else None
     async with asyncio.timeout(DIAL_SECONDS):
         transport, channel = await asyncio.get_running_loop().create_connection(
             lambda: Channel(from_conductor, on_message, on_close),

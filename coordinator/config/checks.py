@@ -12,6 +12,7 @@ from coordinator.config.errors import KeyPath, Problem, quoted
 from coordinator.config.schema import Config, InstanceConfig, Kubernetes, ModelConfig, Tls
 from coordinator.config.urls import base_url, instance_id, url_fault, url_host
 from engine_adapters.discovery.addresses import MAX_RANKS, Endpoint, is_host, is_loopback, is_wildcard, machine_of
+from engine_adapters.tls import server_context
 
 _HEADER_SAFE = re.compile(r"[!-~]+")
 
@@ -251,6 +252,6 @@ def _certificate(tls: Tls | None, path: KeyPath) -> Iterator[Problem]:
     yield from problems
     if not problems:
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(tls.cert_file, tls.key_file, password="")
+            server_context(tls.cert_file, tls.key_file)
         except ssl.SSLError:
             yield Problem(path, "cert_file and key_file must be a PEM certificate and its key, with no passphrase")

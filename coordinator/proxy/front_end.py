@@ -21,6 +21,7 @@ from coordinator.proxy.explain import explain, tokenize
 from coordinator.proxy.probe import probe
 from coordinator.proxy.server import HttpServer
 from coordinator.proxy.shared import Shared
+from engine_adapters.tls import renew_certificate, server_context
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +96,7 @@ class FrontEnd:
 
     async def _listen(self, listen: Listen) -> None:
         try:
-            self._tls = _tls_context(listen.tls) if listen.tls else None
+            self._tls = server_context(listen.tls.cert_file, listen.tls.key_file) if listen.tls else None
             self._listener = await asyncio.get_running_loop().create_server(
                 self._http.protocol,
                 listen.host,
@@ -114,8 +115,7 @@ class FrontEnd:
     @staticmethod
     def _renew_certificate(live: ssl.SSLContext, tls: Tls) -> None:
         try:
-            _tls_context(tls)  # A half-written pair must not reach the live context.
-            live.load_cert_chain(tls.cert_file, tls.key_file)
+            renew_certificate(live, tls.cert_file, tls.key_file)
         except OSError as error:
             log.warning("keeping the old certificate: %s", error)
 
@@ -160,9 +160,3 @@ class FrontEnd:
             async with asyncio.timeout(timeout_seconds):
                 while self._http.connections:
                     await asyncio.sleep(0.02)
-
-
-def _tls_context(tls: Tls) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(tls.cert_file, tls.key_file)
-    return context

@@ -1,10 +1,7 @@
 """Keep-alive connections to one instance."""
 
 import asyncio
-import ssl
 import time
-from functools import lru_cache
-from pathlib import Path
 from typing import cast
 from urllib.parse import urlsplit
 
@@ -14,6 +11,7 @@ from coordinator.control import EngineAccess
 from coordinator.fleet.view import RankId
 from coordinator.proxy.reply import LegFailure, Reply
 from coordinator.proxy.sse import EventTooLarge
+from engine_adapters.tls import client_context
 
 IDLE_SECONDS = 4.0
 """The engines' servers drop a connection that has been idle for five."""
@@ -23,16 +21,6 @@ HOP_HEADERS = frozenset(
     b"connection keep-alive proxy-connection proxy-authorization te trailer transfer-encoding upgrade "
     b"content-length x-request-id".split()
 )
-
-
-@lru_cache(maxsize=64)
-def _trust(ca_file: str | None, modified_ns: int) -> ssl.SSLContext:
-    return ssl.create_default_context(cafile=ca_file)
-
-
-def _tls_context(ca_file: str | None) -> ssl.SSLContext:
-    """A file that has been replaced is read again."""
-    return _trust(ca_file, Path(ca_file).stat().st_mtime_ns if ca_file else 0)
 
 
 class Pool:
@@ -64,7 +52,7 @@ class Pool:
 
     async def connect(self, rank: RankId, timeout_seconds: float) -> "EngineConnection":
         try:
-            tls = _tls_context(self.access.ca_file) if self._secure else None
+            tls = client_context(self.access.ca_file) if self._secure else None
             async with asyncio.timeout(timeout_seconds):
                 _, connection = await asyncio.get_running_loop().create_connection(
                     lambda: EngineConnection(self), self.host, self._port, ssl=tls

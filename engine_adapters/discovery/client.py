@@ -2,10 +2,7 @@
 
 import asyncio
 import contextlib
-import ssl
 from collections.abc import AsyncIterator, Iterable, Mapping
-from functools import lru_cache
-from pathlib import Path
 from typing import Any, Literal
 
 import httpx
@@ -16,6 +13,7 @@ from engine_adapters.discovery.fields import section
 from engine_adapters.discovery.load import LoadReading, read_loads, read_metrics
 from engine_adapters.discovery.polling import MAX_REPLY_BYTES, Answer, CannotConnect, Poller
 from engine_adapters.profile import RANK_HEADER, Engine, EngineProfile
+from engine_adapters.tls import client_context
 
 _REDIRECTS = (307, 308)
 """A mounted metrics app redirects to the same path with a slash."""
@@ -29,11 +27,6 @@ class EngineError(Exception):
     def __init__(self, failure: Failure, message: str) -> None:
         super().__init__(message)
         self.failure = failure
-
-
-@lru_cache(maxsize=64)
-def _trust(ca_file: str | None, modified_ns: int) -> ssl.SSLContext:
-    return ssl.create_default_context(cafile=ca_file)
 
 
 class EngineClient:
@@ -128,7 +121,10 @@ class EngineClient:
         self, route: str, body: Mapping[str, Any] | None = None, headers: Mapping[str, str] | None = None
     ) -> Answer:
         """A GET, or a POST of `body` as JSON."""
-        async with self._calling(route), httpx.AsyncClient(verify=self._tls(), trust_env=False, timeout=None) as client:
+        async with (
+            self._calling(route),
+            httpx.AsyncClient(verify=client_context(self._ca_file), trust_env=False, timeout=None) as client,
+        ):
             method, all_headers = "GET" if body is None else "POST", {**self._headers, **(headers or {})}
             async with client.stream(method, self.url + route, json=body, headers=all_headers) as response:
                 reply = bytearray()
@@ -140,10 +136,9 @@ class EngineClient:
 
     async def _poll(self, route: str, keep: bool = True) -> Answer:
         async with self._calling(route):
-            return await self._poller.get(route, self._tls() if self.url.startswith("https") else None, keep)
-
-    def _tls(self) -> ssl.SSLContext:
-        return _trust(self._ca_file, Path(self._ca_file).stat().st_mtime_ns if self._ca_file else 0)
+            return await self._poller.get(
+                route, client_context(self._ca_file) if self.url.startswith("https") else None, keep
+            )
 
     @contextlib.asynccontextmanager
     async def _calling(self, route: str) -> AsyncIterator[None]:
