@@ -6,7 +6,8 @@ from multiprocessing.connection import Connection
 import zmq
 
 from bench.scale.workload import History, payload_of, sample_prompts, tokens_of
-from coordinator.conductor.sockets import new_context, raise_file_limit
+from coordinator.conductor.sockets import new_context
+from coordinator.file_limit import raise_file_limit
 from coordinator.fleet.view import EventSource
 from coordinator.tokenizer.hashing import block_hashes
 from engine_adapters.events import END_OF_REPLAY

@@ -8,8 +8,9 @@ from pathlib import Path
 from coordinator.conductor.feed import ApplyEvents, Feed
 from coordinator.conductor.index import Index
 from coordinator.conductor.snapshot import SnapshotWriter, read_snapshot
-from coordinator.conductor.sockets import FILES_PER_RANK, SPARE_FILES, raise_file_limit
+from coordinator.conductor.sockets import FILES_PER_RANK, SPARE_FILES
 from coordinator.conductor.subscriber import Subscribers
+from coordinator.file_limit import raise_file_limit
 from coordinator.fleet.view import EventSource, RankId
 
 log = logging.getLogger(__name__)

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from coordinator.config.schema import Admin, ClientKey, Conductor, Config, Logging, Telemetry
 from coordinator.doctor.examination import examine
 from coordinator.doctor.findings import Report
+from coordinator.file_limit import raise_file_limit
 from coordinator.logs import configure_logging
 from coordinator.supervisor.child import Child
 from coordinator.supervisor.conductors import ConductorProcess
-from coordinator.supervisor.ports import claim_ports, raise_open_file_limit
+from coordinator.supervisor.ports import claim_ports
 from coordinator.supervisor.runtime import Runtime
 
 STOP_SECONDS = 5.0
@@ -30,7 +31,7 @@ async def examine_privately(config: Config) -> Report:
         logging=Logging(level="error"),
     )
     configure_logging("doctor", config.logging)
-    raise_open_file_limit()
+    raise_file_limit()
     claim = claim_ports(config)
     claim.admin_socket.close()
     fatal: list[str] = []

@@ -7,8 +7,9 @@ import signal
 import uvloop
 
 from coordinator.config.flags import add_config_arguments, config_from_args
+from coordinator.file_limit import raise_file_limit
 from coordinator.logs import configure_logging
-from coordinator.supervisor.ports import PortError, claim_ports, raise_open_file_limit
+from coordinator.supervisor.ports import PortError, claim_ports
 from coordinator.supervisor.service import PROCESS_NAME, Service
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     config = config_from_args(args)
     configure_logging(PROCESS_NAME, config.logging)
-    if 0 <= (limit := raise_open_file_limit()) < FEW_OPEN_FILES:
+    if (limit := raise_file_limit()) < FEW_OPEN_FILES:
         log.warning("only %d files may be open, and each request takes two; raise the hard limit (ulimit -Hn)", limit)
     try:
         claim = claim_ports(config)

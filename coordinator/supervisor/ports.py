@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import resource
 import socket
 from typing import NamedTuple
 
@@ -10,8 +9,6 @@ from msgspec.structs import replace
 
 from coordinator.config.schema import LOOPBACK, Config
 from engine_adapters.discovery.addresses import host_port, is_wildcard
-
-WANTED_OPEN_FILES = 1 << 20
 
 
 class PortError(OSError):
@@ -47,20 +44,6 @@ def local_url(host: str, port: int, tls: bool = False) -> str:
     if is_wildcard(host):
         host = "::1" if ":" in host else LOOPBACK
     return f"{'https' if tls else 'http'}://{host_port(host, port)}"
-
-
-def raise_open_file_limit() -> int:
-    """Each open request takes two descriptors, and each rank's streams several. Children inherit the limit."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, WANTED_OPEN_FILES)
-    while wanted > soft >= 0:
-        try:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-        except (OSError, ValueError):
-            wanted //= 2
-        else:
-            return wanted
-    return soft
 
 
 def _bind(host: str, port: int, setting: str) -> socket.socket:
