@@ -12,13 +12,11 @@ from pathlib import Path
 
 import uvloop
 
-from coordinator.conductor.dial import DEFAULT_PORT
+from coordinator.conductor.dial import DEFAULT_PORT, KEY_VARIABLE
 from coordinator.conductor.motor.wire import Options
 from coordinator.config.schema import LOOPBACK, Logging, Tls
 from coordinator.logs import configure_logging
 from engine_adapters.tls import server_context
-
-KEY_VARIABLE = "KV_CONDUCTOR_API_KEY"
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -11,6 +11,7 @@ from coordinator.config.schema import Conductor
 from engine_adapters.tls import client_context
 
 DEFAULT_PORT = 13333
+KEY_VARIABLE = "KV_CONDUCTOR_API_KEY"
 DIAL_SECONDS = 2.0
 
 

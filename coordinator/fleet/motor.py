@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from coordinator.config.errors import quoted
 from coordinator.config.schema import InstanceConfig, InstanceSettings, RankRange, Role
-from engine_adapters.discovery.addresses import MAX_RANKS, Endpoint
+from engine_adapters.discovery.addresses import MAX_RANKS, Endpoint, host_port
 
 SOURCE = "motor"
 
@@ -77,6 +77,5 @@ def _url(instance: MotorInstance, endpoint: MotorEndpoint) -> str:
     if endpoint.address:
         return endpoint.address if "://" in endpoint.address else f"http://{endpoint.address}"
     if endpoint.ip and endpoint.business_port:
-        host = endpoint.ip.strip("[]")
-        return f"http://{f'[{host}]' if ':' in host else host}:{endpoint.business_port}"
+        return f"http://{host_port(endpoint.ip.strip('[]'), endpoint.business_port)}"
     raise ValueError(f"instance {instance.id}: endpoint {endpoint.id} has no address")

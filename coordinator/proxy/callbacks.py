@@ -16,6 +16,7 @@ from coordinator.proxy.body import JsonBody
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.exchange import Exchange
 from coordinator.proxy.server import HttpServer
+from engine_adapters.discovery.addresses import host_port, is_wildcard
 from engine_adapters.handoff import callback_request_id
 
 PATH = "/v1/metaserver"
@@ -45,8 +46,8 @@ class Callbacks:
                 )
                 self._listener = await asyncio.get_running_loop().create_server(self.server.protocol, sock=bound)
         address, port = self._listener.sockets[0].getsockname()[:2]
-        host = limits.callback_host or (local_address if address in ("0.0.0.0", "::") else address)
-        return f"http://[{host}]:{port}{PATH}" if ":" in host else f"http://{host}:{port}{PATH}"
+        host = limits.callback_host or (local_address if is_wildcard(address) else address)
+        return f"http://{host_port(host, port)}{PATH}"
 
     @contextlib.contextmanager
     def expect(self) -> Iterator[tuple[str, "asyncio.Future[bytes]"]]:

@@ -21,6 +21,7 @@ from coordinator.proxy.explain import explain, tokenize
 from coordinator.proxy.probe import probe
 from coordinator.proxy.server import HttpServer
 from coordinator.proxy.shared import Shared
+from engine_adapters.discovery.addresses import host_port
 from engine_adapters.tls import renew_certificate, server_context
 
 log = logging.getLogger(__name__)
@@ -107,7 +108,7 @@ class FrontEnd:
                 ssl_handshake_timeout=listen.upload_timeout_seconds if self._tls else None,
             )
         except OSError as error:
-            self._supervisor.send(control.Listening(f"cannot listen on {listen.host}:{listen.port}: {error}"))
+            self._supervisor.send(control.Listening(f"cannot listen on {host_port(listen.host, listen.port)}: {error}"))
             self._stop.set()
         else:
             self._supervisor.send(control.Listening())

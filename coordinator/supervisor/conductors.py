@@ -7,7 +7,7 @@ import os
 import time
 
 from coordinator.channel import Channel, Message
-from coordinator.conductor.dial import dial
+from coordinator.conductor.dial import KEY_VARIABLE, dial
 from coordinator.conductor.messages import Done, GetStatus, Ping, Resync, SetFleet, Status
 from coordinator.config.schema import Conductor, Config
 from coordinator.fleet.view import RankId
@@ -15,7 +15,6 @@ from coordinator.supervisor.child import Child
 
 log = logging.getLogger(__name__)
 
-KEY_VARIABLE = "KV_CONDUCTOR_API_KEY"
 PING_SECONDS = 2.0
 MISSED_PINGS = 3
 CALL_SECONDS = 3.0

@@ -44,7 +44,7 @@ def machine_of(host: str) -> str:
     return "127.0.0.1" if host.lower() == "localhost" else str(ip_of(host) or host.lower())
 
 
-def host_port(host: str, port: int) -> str:
+def host_port(host: str, port: int | str) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
