@@ -98,12 +98,6 @@ def counts_duplicates(engine_name: str) -> bool:
     return profile_of("sglang" if "sglang" in engine_name.lower() else "vllm", None).counts_duplicates
 
 
-def enable_events_hint(engine: Engine) -> str:
-    if engine == "npu_worker":
-        return "start the worker with --kv-events-port"
-    return "start the engine with --kv-events-config and prefix caching on"
-
-
 def split_message(frames: Sequence[bytes]) -> tuple[int, bytes] | None:
     """The sequence number and payload of a live or replayed message, whatever frames lead it."""
     if len(frames) < 2 or len(frames[-2]) != 8:

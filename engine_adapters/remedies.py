@@ -1,4 +1,4 @@
-"""The flags that fix each fault that the doctor can find, by engine."""
+"""The flags that fix each fault that the doctor or a log line names, by engine."""
 
 from typing import NamedTuple
 
@@ -40,6 +40,6 @@ REMEDIES: dict[Engine, Remedies] = {
         prefix_caching="give the worker more blocks with --num-blocks",
         cached_tokens="use --backend torch, which reports them",
         pinning="check the worker's --dp-size",
-        handoff="give both workers the same --handoff and --kv-transfer-config secret",
+        handoff="give both workers the same --handoff, transport and NPU_WORKER_TRANSFER_KEY",
     ),
 }

@@ -8,7 +8,7 @@ from coordinator.conductor.index import RankEntry
 from coordinator.conductor.messages import StreamState, StreamStatus
 from coordinator.conductor.rank_cache import TIER_NAMES
 from coordinator.fleet.view import Instance
-from engine_adapters.events import enable_events_hint
+from engine_adapters.remedies import REMEDIES
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def stream_status(entry: RankEntry, feed: Feed | None, now: float) -> StreamStat
 
 
 def warn_of_silence(instance: Instance, entry: RankEntry, feed: Feed | None) -> None:
-    fix = enable_events_hint(instance.engine)
+    fix = f"keep prefix caching on and {REMEDIES[instance.engine].events}"
     if not entry.cache.layout.traits.chained:
         cause, fix = "this release's events do not link blocks to their parents", "upgrade the engine"
     elif feed is None:

@@ -10,6 +10,7 @@ from engine_adapters.chat.dialects import dialect_name
 from engine_adapters.discovery.addresses import EVENTS_PORT, REPLAY_PORT, Endpoint, is_loopback, is_wildcard
 from engine_adapters.discovery.facts import EngineFacts, Publisher, default_block_size
 from engine_adapters.profile import Engine, profile_of
+from engine_adapters.remedies import REMEDIES
 
 T = TypeVar("T")
 
@@ -81,7 +82,7 @@ def resolve(config: InstanceConfig, facts: EngineFacts, model: str) -> Resolutio
     if instance.role != "decode":
         if facts.block_size not in (None, instance.block_size) and not any(rank.events for rank in ranks):
             warnings.append(f"block_size is set to {instance.block_size}, but the engine says {facts.block_size}")
-        warnings += _cache_warnings(config.kv_events, facts, origins["kv_events"])
+        warnings += _cache_warnings(config.kv_events, facts, origins["kv_events"], engine)
     return Resolution(instance, origins, tuple(dict.fromkeys(warnings)))
 
 
@@ -149,7 +150,7 @@ def _event_source(
     return EventSource(str(events), str(replay) if replay else None, settings.bind) if events else None
 
 
-def _cache_warnings(settings: KvEvents, facts: EngineFacts, origin: str) -> list[str]:
+def _cache_warnings(settings: KvEvents, facts: EngineFacts, origin: str, engine: Engine) -> list[str]:
     warnings = []
     if facts.prefix_caching is False:
         warnings.append("prefix caching is off in the engine, so no prompt can hit")
@@ -159,5 +160,5 @@ def _cache_warnings(settings: KvEvents, facts: EngineFacts, origin: str) -> list
             f"{REPLAY_PORT}+rank (set kv_events.endpoint if they differ)"
         )
     elif settings.enabled and facts.publishers == {}:
-        warnings.append("it publishes no KV events, so its index is approximate; start it with --kv-events-config")
+        warnings.append(f"it publishes no KV events, so its index is approximate; {REMEDIES[engine].events}")
     return warnings

@@ -88,6 +88,11 @@ def test_no_port_is_guessed_for_an_engine_whose_events_are_off():
     assert ranks(resolved({"kv_events": {"enabled": False}}, **publishing([0]))) == [(0, 0, None, None)]
 
 
+def test_a_worker_without_events_is_told_its_own_flag():
+    (warning,) = resolved({"engine": "npu_worker"}, publishers={}).warnings
+    assert "--no-kv-events" in warning and "--kv-events-config" not in warning
+
+
 @pytest.mark.parametrize(
     ("pairs", "source", "warning"),
     [
