@@ -46,7 +46,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _ask(url: str, ca_file: str | None) -> Report:
-    key = os.environ.get(KEY_VARIABLE)
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not key.isascii() or not key.isprintable():
+        raise OSError(f"{KEY_VARIABLE} must be printable ASCII")
     url = (url if "://" in url else f"http://{url}").rstrip("/")
     try:
         reply = httpx.post(
