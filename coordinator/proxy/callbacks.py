@@ -6,12 +6,12 @@ Each front end has a port of its own, so a callback always reaches the process t
 import asyncio
 import contextlib
 import secrets
-import socket
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from coordinator.config.schema import Listen
+from coordinator.listening import listening_socket
 from coordinator.proxy.body import JsonBody
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.exchange import Exchange
@@ -40,10 +40,7 @@ class Callbacks:
         limits = self.server.limits
         async with self._starting:
             if self._listener is None:
-                family = socket.AF_INET6 if ":" in limits.host else socket.AF_INET
-                bound = socket.create_server(
-                    (limits.host, self._port), family=family, dualstack_ipv6=limits.host == "::"
-                )
+                bound = listening_socket(limits.host, self._port)
                 self._listener = await asyncio.get_running_loop().create_server(self.server.protocol, sock=bound)
         address, port = self._listener.sockets[0].getsockname()[:2]
         host = limits.callback_host or (local_address if is_wildcard(address) else address)

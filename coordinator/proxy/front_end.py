@@ -14,6 +14,7 @@ from typing import Any
 from coordinator import control
 from coordinator.channel import Channel, Reply
 from coordinator.config.schema import Listen, Logging, Tls
+from coordinator.listening import BOTH_FAMILIES, listening_socket
 from coordinator.logs import configure_logging
 from coordinator.proxy.app import App
 from coordinator.proxy.errors import ApiError
@@ -100,10 +101,8 @@ class FrontEnd:
             self._tls = server_context(listen.tls.cert_file, listen.tls.key_file) if listen.tls else None
             self._listener = await asyncio.get_running_loop().create_server(
                 self._http.protocol,
-                listen.host,
-                listen.port,
+                **_address(listen),
                 backlog=BACKLOG,
-                reuse_port=listen.processes > 1,
                 ssl=self._tls,
                 ssl_handshake_timeout=listen.upload_timeout_seconds if self._tls else None,
             )
@@ -161,3 +160,11 @@ class FrontEnd:
             async with asyncio.timeout(timeout_seconds):
                 while self._http.connections:
                     await asyncio.sleep(0.02)
+
+
+def _address(listen: Listen) -> dict[str, Any]:
+    """Arguments for `create_server`, which binds every address of a name, but would take only IPv6 on `::`."""
+    shared = listen.processes > 1
+    if listen.host == BOTH_FAMILIES:
+        return {"sock": listening_socket(listen.host, listen.port, backlog=BACKLOG, reuse_port=shared)}
+    return {"host": listen.host, "port": listen.port, "reuse_port": shared}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from coordinator.config.schema import LOOPBACK, Config
+from coordinator.listening import listening_socket
 from engine_adapters.discovery.addresses import host_port, is_wildcard
 
 
@@ -48,8 +49,7 @@ def local_url(host: str, port: int, tls: bool = False) -> str:
 
 def _bind(host: str, port: int, setting: str) -> socket.socket:
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::", backlog=512)
+        return listening_socket(host, port, backlog=512)
     except OSError as error:
         reason = {
             errno.EADDRINUSE: f"the port is already in use; stop what holds it, or change {setting}",

@@ -13,5 +13,6 @@
 | `serving` | `Coordinator` |
 | `client` | Requests and replies in each API |
 | `traffic` | Background load whose every reply is checked |
+| `namespace` | Confinement for checks that listen on every interface |
 | `waiting` | `eventually` |
 """

@@ -1,8 +1,5 @@
 """The transport checks over Mooncake. It listens on every interface, so they run only where loopback is alone."""
 
-import fcntl
-import socket
-import struct
 import subprocess
 import sys
 
@@ -11,14 +8,9 @@ from msgspec.structs import replace
 
 from engine_adapters.npu_worker.kv import KvManager, Peer, TransferSettings
 from tests.npu_worker.kv.pools import CHECKS, LAYOUT, WAIT, check_pull, pool
+from tests.support.namespace import enter_confinement
 
 SETTINGS = TransferSettings(transport="mooncake")
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
-
-
-def bring_up_loopback():
-    with socket.socket() as sock:
-        fcntl.ioctl(sock, SIOCSIFFLAGS, struct.pack("16sH14x", b"lo", IFF_UP))
 
 
 def lend():
@@ -29,7 +21,6 @@ def lend():
 
 
 def check():
-    bring_up_loopback()
     with KvManager(LAYOUT, SETTINGS) as prefill, KvManager(LAYOUT, SETTINGS) as decode:
         for each in CHECKS:
             each(prefill, decode)
@@ -46,6 +37,5 @@ def check():
 
 
 if __name__ == "__main__":
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        sys.exit("run this in a network namespace of its own: unshare -rn")
+    enter_confinement()
     lend() if sys.argv[1:] == ["lend"] else check()

@@ -1,23 +1,19 @@
 import ctypes.util
 import importlib.util
-import shutil
-import subprocess
 import sys
 
 import pytest
 
 from engine_adapters.npu_worker.kv import SettingsError, TransferSettings
+from tests.support.namespace import run_confined
 
 
-def test_mooncake_moves_blocks_over_tcp(pytestconfig):
+def test_mooncake_moves_blocks_over_tcp():
     if importlib.util.find_spec("mooncake") is None:
         pytest.skip("needs the mooncake extra")
     if ctypes.util.find_library("ibverbs") is None:
         pytest.skip("Mooncake needs libibverbs (Debian: libibverbs1)")
-    if not shutil.which("unshare") or subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode:
-        pytest.skip("Mooncake listens on all interfaces, and `unshare -rn` cannot confine it here")
-    command = ["unshare", "-rn", sys.executable, "-m", "tests.npu_worker.kv.mooncake_checks"]
-    result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=200)
+    result = run_confined("tests.npu_worker.kv.mooncake_checks")
     assert (result.returncode, result.stdout.split()[-1:]) == (0, ["moved"]), result.stderr[-4000:]
 
 
