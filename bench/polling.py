@@ -8,7 +8,7 @@ import httpx
 import psutil
 import uvloop
 
-from coordinator.launch import Server, free_ports
+from coordinator.launch import free_ports, local_url, start_coordinator, start_worker
 from engine_adapters.discovery.client import EngineClient
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,9 +33,7 @@ async def compare_with_httpx(url: str) -> None:
 
 
 def measure_idle(urls: list[str], seconds: float) -> None:
-    admin_port = free_ports()
-    with Server.module("coordinator", "serve", "--engine", *urls, "--port", 0, "--admin-port", admin_port) as server:
-        server.wait_ready(f"http://127.0.0.1:{admin_port}/readyz")
+    with start_coordinator(0, free_ports(), "--engine", *urls) as server:
         time.sleep(2)
         supervisor = psutil.Process(server.process.pid)
         before = {process: sum(process.cpu_times()[:2]) for process in (supervisor, *supervisor.children())}
@@ -51,12 +49,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=30)
     args = parser.parse_args()
     port = free_ports(args.instances)
-    urls = [f"http://127.0.0.1:{port + index}" for index in range(args.instances)]
-    with Server.module(
-        "engine_adapters.npu_worker",
-        *("--backend", "timed", "--model", MODEL, "--port", port, "--instances", args.instances),
-        *("--dp-size", 2, "--num-blocks", 64, "--kv-events-port", 0, "--kv-replay-port", 0),
-    ) as workers:
+    urls = [local_url(port + index) for index in range(args.instances)]
+    flags = ("--backend", "timed", "--model", MODEL, "--instances", args.instances, "--dp-size", 2, "--num-blocks", 64)
+    with start_worker(port, *flags) as workers:
         workers.wait_ready(f"{urls[-1]}/health")
         uvloop.run(compare_with_httpx(urls[0]))
         measure_idle(urls, args.seconds)

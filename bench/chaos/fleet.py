@@ -12,7 +12,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from coordinator.config.schema import LOOPBACK
-from coordinator.launch import Server, free_ports
+from coordinator.launch import Server, free_ports, local_url
 
 MODEL = "chaos"
 RANKS = 2
@@ -49,8 +49,8 @@ class Fleet(contextlib.ExitStack):
         super().__init__()
         self._session = session
         self._port, self._admin_port = free_ports(), free_ports()
-        self.url = f"http://{LOOPBACK}:{self._port}"
-        self._admin_url = f"http://{LOOPBACK}:{self._admin_port}"
+        self.url = local_url(self._port)
+        self._admin_url = local_url(self._admin_port)
         self.workers: list[Worker] = []
 
     def start(self, tokenizer: str, roles: list[str]) -> None:

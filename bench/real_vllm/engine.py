@@ -71,11 +71,7 @@ class RealVllm:
         self.server.stop()
 
     def __enter__(self) -> Self:
-        try:
-            self.server.wait_ready(f"{self.url}/health", timeout_seconds=900)
-        except BaseException:
-            self.stop()
-            raise
+        self.server.wait_ready(f"{self.url}/health", timeout_seconds=900)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -15,7 +15,7 @@ from coordinator.channel import Channel
 from coordinator.conductor import messages as m
 from coordinator.conductor.dial import dial
 from coordinator.config.schema import Conductor, Scheduling
-from coordinator.launch import Server, free_ports
+from coordinator.launch import Server, free_ports, local_url
 from coordinator.scheduler.types import Demand, Outcome, PromptKeys
 
 PROBE_SECONDS = 0.004
@@ -92,7 +92,7 @@ async def report_process(engines: Connection, block_size: int, flags: list[str])
         await front_end.settled()
 
     with Server.module("coordinator.conductor", "--port", port, *flags) as server:
-        url = f"http://127.0.0.1:{port}"
+        url = local_url(port)
         server.wait_ready(f"{url}/health")
         front_end.channel = await dial(url, Conductor(), front_end.receive, lambda: None, front_end=True)
         front_end.channel.send(m.SetFleet(fleet_of(sources, block_size), Scheduling()))

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from coordinator.control import MetricFamily
-from coordinator.launch import Server, free_ports
+from coordinator.launch import free_ports, start_worker
 from coordinator.supervisor.totals import add_families
 from tests.support.serving import Coordinator
 from tests.support.waiting import eventually
@@ -29,11 +29,8 @@ class Worker:
 
     def start(self, *flags):
         self.stop()
-        self.server = Server.module(
-            "engine_adapters.npu_worker",
-            *("--backend", "timed", "--zero-cost", "--model", self.tokenizer, "--served-model-name", "m"),
-            *("--port", self.port, "--kv-events-port", 0, "--kv-replay-port", 0, "--block-size", 16, *flags),
-        ).wait_ready(f"{self.url}/health")
+        timed = ("--backend", "timed", "--zero-cost", "--model", self.tokenizer, "--served-model-name", "m")
+        self.server = start_worker(self.port, *timed, "--block-size", 16, *flags)
         return self
 
     def stop(self):
