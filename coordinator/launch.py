@@ -16,6 +16,7 @@ from typing import Self
 import httpx
 
 from coordinator.config.schema import LOOPBACK
+from engine_adapters.child_imports import import_environment
 
 _handed_out: set[int] = set()
 
@@ -66,7 +67,7 @@ class Server:
     @classmethod
     def module(cls, name: str, *arguments: object, env: Mapping[str, str] | None = None) -> Self:
         """One of our own programs: `coordinator`, `coordinator.conductor` or `engine_adapters.npu_worker`."""
-        return cls(sys.executable, "-m", name, *arguments, env=env)
+        return cls(sys.executable, "-m", name, *arguments, env={**import_environment(), **(env or {})})
 
     def output(self) -> str:
         return self._log.read_text(errors="replace") if self._last_output is None else self._last_output

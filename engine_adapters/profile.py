@@ -7,6 +7,7 @@ from typing import Literal
 
 Engine = Literal["vllm", "sglang", "npu_worker"]
 Route = Literal["completions", "chat", "responses", "messages", "generate", "other"]
+Role = Literal["mixed", "prefill", "decode"]
 HandoffKind = Literal["nixl", "ascend_pull", "ascend_layerwise", "bootstrap"]
 Version = tuple[int, int, int]
 

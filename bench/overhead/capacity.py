@@ -5,7 +5,6 @@ import asyncio
 import itertools
 import json
 import random
-import resource
 import statistics
 import time
 
@@ -14,6 +13,7 @@ import uvloop
 
 from bench.overhead import rig
 from bench.overhead.traffic import post, random_prompt, session
+from coordinator.file_limit import raise_file_limit
 
 MIB = 1 << 20
 OPEN_STREAMS = 5000
@@ -86,8 +86,7 @@ async def large_prompts(router: rig.Router) -> None:
 
 def main() -> None:
     argparse.ArgumentParser(prog="python -m bench.overhead.capacity", description=__doc__).parse_args()
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_file_limit()
     with rig.engines("--token-rate", 1, "--max-num-seqs", 4096) as fleet, rig.router(rig.OURS, fleet) as router:
         uvloop.run(many_streams(router))
     # The streams come from an engine of their own, which the large prompt cannot stall.

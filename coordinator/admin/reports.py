@@ -5,14 +5,13 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from coordinator.conductor.messages import RankStatus, StreamStatus
-from coordinator.config.schema import Role
 from coordinator.config.urls import base_url
 from coordinator.fleet.member import Member
 from coordinator.fleet.snapshot import Snapshot
 from coordinator.fleet.view import EventSource, InstanceState, RankId, TokenSource
 from coordinator.scheduler.types import RankLoad
 from coordinator.supervisor.runtime import Runtime
-from engine_adapters.profile import Engine, HandoffKind
+from engine_adapters.profile import Engine, HandoffKind, Role
 
 
 class RankReport(Struct):

@@ -4,9 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from engine_adapters.profile import Engine, HandoffKind
+from engine_adapters.profile import Engine, HandoffKind, Role
 
-Role = Literal["mixed", "prefill", "decode"]
 Policy = Literal["predicted_latency", "kv_cache_affinity", "load_balance", "round_robin"]
 
 Port = Annotated[int, Meta(ge=0, le=65535)]

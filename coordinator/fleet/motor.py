@@ -7,8 +7,9 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
 from coordinator.config.errors import quoted
-from coordinator.config.schema import InstanceConfig, InstanceSettings, RankRange, Role
+from coordinator.config.schema import InstanceConfig, InstanceSettings, RankRange
 from engine_adapters.discovery.addresses import MAX_RANKS, Endpoint, host_port
+from engine_adapters.profile import Role
 
 SOURCE = "motor"
 

@@ -4,8 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from coordinator.config.schema import Role
-from engine_adapters.profile import Engine, EngineProfile, HandoffKind, Route, profile_of
+from engine_adapters.profile import Engine, EngineProfile, HandoffKind, Role, Route, profile_of
 
 RankId = tuple[str, int]
 """An instance's id and a DP rank."""

@@ -7,10 +7,10 @@ from typing import Any, get_args
 from msgspec.structs import asdict, replace
 
 from coordinator.config.errors import quoted, suggestion
-from coordinator.config.schema import InstanceConfig, Kubernetes, Role
+from coordinator.config.schema import InstanceConfig, Kubernetes
 from coordinator.kubernetes.pod import Pod
 from engine_adapters.discovery.addresses import MAX_RANKS, host_port
-from engine_adapters.profile import Engine, HandoffKind
+from engine_adapters.profile import Engine, HandoffKind, Role
 
 PREFIX = "kv-coordinator/"
 LEADER_WORKER_SET = "leaderworkerset.sigs.k8s.io/"

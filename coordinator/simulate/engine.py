@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import count, repeat
 from typing import NamedTuple
 
-from coordinator.config.schema import Role
 from coordinator.simulate.clock import Clock
 from coordinator.simulate.trace import Request
 from engine_adapters.events import Event, Removed, Stored
@@ -15,6 +14,7 @@ from engine_adapters.npu_worker.core.blocks import BlockManager
 from engine_adapters.npu_worker.core.cost import CostModel
 from engine_adapters.npu_worker.core.events import BlockRemoved, BlockStored
 from engine_adapters.npu_worker.core.sequence import Sequence
+from engine_adapters.profile import Role
 
 FIRST_OUTPUT_BLOCK = 1 << 48
 """Above the block numbers of any trace."""

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from coordinator.config.schema import Policy, Role, Scheduling
+from coordinator.config.schema import Policy, Scheduling
 from coordinator.simulate.engine import RankSpec
 from coordinator.simulate.simulation import Scenario, Simulation
 from coordinator.simulate.summary import Summary, pooled_share, summarise
 from coordinator.simulate.trace import Request, paced
 from engine_adapters.npu_worker.core.cost import CostModel
+from engine_adapters.profile import Role
 
 
 class Setup(Struct, frozen=True):

@@ -1,10 +1,10 @@
 """What discovery found. None means that the engine did not tell."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from engine_adapters.discovery.addresses import Endpoint
-from engine_adapters.profile import Engine, HandoffKind, parse_version
+from engine_adapters.profile import Engine, HandoffKind, Role, parse_version
 
 
 class Publisher(NamedTuple):
@@ -31,7 +31,7 @@ class EngineFacts:
     prefix_caching: bool | None = None
     reports_cached_tokens: bool | None = None
     hybrid: bool | None = None
-    role: Literal["mixed", "prefill", "decode"] | None = None
+    role: Role | None = None
     handoff: HandoffKind | None = None
     group: str | None = None
     bootstrap_port: int | None = None

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from engine_adapters.npu_worker.core.cost import CostModel
 from engine_adapters.npu_worker.request import SetupError
+from engine_adapters.profile import Role
 
 MAX_LEASE_SECONDS = 900
 
@@ -21,7 +22,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     backend: Literal["torch", "mindie", "timed"] = "torch"
     device: str = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
-    role: Literal["mixed", "prefill", "decode"] = "mixed"
+    role: Role = "mixed"
     dp_size: _Count = 1
     block_size: _Count = 128
     num_blocks: _Count | None = None

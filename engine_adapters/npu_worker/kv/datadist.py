@@ -15,7 +15,8 @@ from engine_adapters.npu_worker.kv.datadist_options import ROLE_NAMES, datadist_
 from engine_adapters.npu_worker.kv.frames import DatadistLocation
 from engine_adapters.npu_worker.kv.settings import DatadistSettings, SettingsError
 from engine_adapters.npu_worker.kv.transport import Region, Transport
-from engine_adapters.npu_worker.kv.types import Peer, Role, TransferError
+from engine_adapters.npu_worker.kv.types import Peer, TransferError
+from engine_adapters.profile import Role
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import ipaddress
 from dataclasses import dataclass
 
 from engine_adapters.npu_worker.kv.settings import DatadistSettings, SettingsError
-from engine_adapters.npu_worker.kv.types import Role
+from engine_adapters.profile import Role
 
 ROLE_NAMES: dict[str, str] = {"prefill": "PROMPT", "decode": "DECODER", "mixed": "MIX"}
 

@@ -21,7 +21,8 @@ from engine_adapters.npu_worker.kv.settings import (
 )
 from engine_adapters.npu_worker.kv.store import Store
 from engine_adapters.npu_worker.kv.transport import Region, Transport
-from engine_adapters.npu_worker.kv.types import MAX_TRANSFER_SECONDS, Layout, Outcome, Peer, Role, TransferError, Usage
+from engine_adapters.npu_worker.kv.types import MAX_TRANSFER_SECONDS, Layout, Outcome, Peer, TransferError, Usage
+from engine_adapters.profile import Role
 
 T = TypeVar("T", bound=Transfer)
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from engine_adapters.npu_worker.kv.cache import Cache, runs
 from engine_adapters.npu_worker.kv.connection import Connection
-from engine_adapters.npu_worker.kv.types import Peer, Role
+from engine_adapters.npu_worker.kv.types import Peer
+from engine_adapters.profile import Role
 
 _STAGING_BYTES = 16 << 20
 

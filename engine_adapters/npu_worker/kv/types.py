@@ -6,8 +6,6 @@ from msgspec import Struct
 
 from engine_adapters.discovery.addresses import host_port
 
-Role = Literal["mixed", "prefill", "decode"]
-
 Outcome = Literal["pulled", "filled", "failed", "removed", "expired"]
 """How a key ended."""
 
