@@ -49,7 +49,7 @@ def over_sockets(router: str, requests: Sequence[Request], ranks: Sequence[RankS
     with scaled.fleet(ranks, model, speed) as engines, _launch(router, port, engines):
         _wait_until_serving(port)
         psutil.cpu_percent()
-        # Given text, vllm-router has every engine tokenize every prompt, which swamps sped-up workers. smg matches text.
+        # Given text, vllm-router has every engine tokenize every prompt, which swamps sped-up workers. smg needs text.
         as_ids = not router.startswith("smg")
         replayed = uvloop.run(Client(port, speed).replay(requests, as_ids))
         return Run(
