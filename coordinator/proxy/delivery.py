@@ -41,7 +41,9 @@ class Delivery:
         if reply.is_event_stream != isinstance(continuation, StreamContinuation):
             raise LegFailure(reply.rank, "busy", "the engine did not answer the continuation in the form asked for")
         if isinstance(continuation, StreamContinuation):
-            relay = Relay(self._exchange, reply, keep=False, translate=continuation.translate)
+            relay = Relay(
+                self._exchange, reply, len(self._shared.journal.open), keep=False, translate=continuation.translate
+            )
             await relay.run(b"")
             tail = relay.tail()
         else:
@@ -75,7 +77,9 @@ class Delivery:
         return replace(self._job, route="completions", target=b"/v1/completions", body=JsonBody.of(fields), keys=())
 
     async def _relay(self, reply: Reply, instance: Instance) -> bytes:
-        relay = Relay(self._exchange, reply, keep=self._shared.config.retries.continue_streams)
+        relay = Relay(
+            self._exchange, reply, len(self._shared.journal.open), keep=self._shared.config.retries.continue_streams
+        )
         try:
             await relay.run(self._entry.routing_headers)
         except LegFailure as failure:

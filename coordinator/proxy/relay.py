@@ -9,7 +9,10 @@ from coordinator.proxy.reply import LegFailure, Reply
 from engine_adapters import reply_fields
 from engine_adapters.reply_fields import ABORTED_HINT, ERROR_HINT, RECOMPUTED_HINT
 
-PIECES_PER_PACK = 128
+UNPACKED_PIECES = 200_000
+"""Shared out among a front end's streams, within the next two bounds. Packing saves memory and costs CPU."""
+LEAST_PIECES_PER_PACK = 128
+MOST_PIECES_PER_PACK = 1024
 TAIL_PIECES = 4
 """Usage is in one of a stream's last few events."""
 MAX_KEPT_BYTES = 128 << 20
@@ -17,9 +20,14 @@ MAX_KEPT_BYTES = 128 << 20
 
 class Relay:
     def __init__(
-        self, exchange: Exchange, reply: Reply, keep: bool, translate: Callable[[bytes], bytes] | None = None
+        self,
+        exchange: Exchange,
+        reply: Reply,
+        streams: int,
+        keep: bool,
+        translate: Callable[[bytes], bytes] | None = None,
     ) -> None:
-        """With `keep`, the events that were relayed stay available. `translate` rewrites them on the way."""
+        """`streams` is how many are open. With `keep`, relayed events stay available; `translate` rewrites them."""
         self.error_message = ""
         """What the engine said as it failed. It can quote the prompt, so it is for the client alone."""
         self.refusal_status: int | None = None
@@ -31,6 +39,8 @@ class Relay:
         self._pieces: list[bytes] = []
         self._packs: list[bytes] | None = [] if keep else None
         self._kept_bytes = 0
+        share = UNPACKED_PIECES // max(streams, 1) if keep else 0
+        self._pieces_per_pack = min(max(share, LEAST_PIECES_PER_PACK), MOST_PIECES_PER_PACK)
 
     def tail(self) -> bytes:
         return b"".join(self._pieces[-TAIL_PIECES:])
@@ -69,13 +79,14 @@ class Relay:
 
     def _take_events(self, events: bytes) -> None:
         """The per-token path."""
-        suspect = ERROR_HINT in events or RECOMPUTED_HINT in events or ABORTED_HINT in events
+        find = events.find  # `in` costs twice as much: it first tries its operand as an integer, and fails.
+        suspect = find(ERROR_HINT) >= 0 or find(RECOMPUTED_HINT) >= 0 or find(ABORTED_HINT) >= 0
         if suspect and not (events := self._until_break(events)):
             return
         self._write(events)
         pieces = self._pieces
         pieces.append(events)
-        if len(pieces) >= PIECES_PER_PACK:
+        if len(pieces) >= self._pieces_per_pack:
             self._pack()
 
     def _write_translated(self, events: bytes) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coordinator.fleet.view import RankId
+from coordinator.scheduler.prefixes import shared_bytes
 from coordinator.scheduler.types import HASH_BYTES, Demand, PromptKeys
 
 GRACE_SECONDS = 1.0
@@ -20,11 +21,7 @@ Entry = tuple[bytes, int, RankId, Root]
 
 
 def shared_blocks(first: bytes, second: bytes) -> int:
-    if first[:HASH_BYTES] != second[:HASH_BYTES]:
-        return 0
-    size = min(len(first), len(second))
-    difference = int.from_bytes(first[:size]) ^ int.from_bytes(second[:size])
-    return (8 * size - difference.bit_length()) // (8 * HASH_BYTES)
+    return shared_bytes(first, second, 0) // HASH_BYTES
 
 
 def _root(demand: Demand, keys: PromptKeys) -> Root:
