@@ -8,8 +8,8 @@ from coordinator.tokenizer.backend import Backend
 from coordinator.tokenizer.cache import PieceCache
 from coordinator.tokenizer.hashing import pack_ids
 from coordinator.tokenizer.prompt import Piece, Prompt
-from coordinator.tokenizer.splitting import Splitter
 from engine_adapters.chat.rendered import CHARS_PER_TOKEN, Rendered
+from engine_adapters.chat.splitting import Splitter
 
 PIECE_CHARS = 1024
 """A piece ends at the first safe cut past this length, so texts that begin alike are cut alike."""

@@ -15,12 +15,12 @@ from coordinator.tokenizer.incremental import IncrementalEncoder, Plan
 from coordinator.tokenizer.locate import Origin, origin_of
 from coordinator.tokenizer.offload import Lane
 from coordinator.tokenizer.prompt import Prompt, TokenizeError, no_pause
-from coordinator.tokenizer.splitting import safe_splitter
 from engine_adapters.chat.architecture import is_hybrid
 from engine_adapters.chat.errors import RenderError, malformed_requests
 from engine_adapters.chat.rendered import Rendered
 from engine_adapters.chat.renderer import ChatRenderer
 from engine_adapters.chat.routes import CHAT_ROUTES
+from engine_adapters.chat.splitting import safe_splitter
 from engine_adapters.profile import Route
 
 Body = dict[str, Any]

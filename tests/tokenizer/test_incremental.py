@@ -14,8 +14,8 @@ from coordinator.tokenizer.hashing import pack_ids
 from coordinator.tokenizer.incremental import PIECE_CHARS, IncrementalEncoder
 from coordinator.tokenizer.model import ModelTokenizer
 from coordinator.tokenizer.prompt import no_pause
-from coordinator.tokenizer.splitting import safe_splitter
 from engine_adapters.chat.dialects import DIALECTS, WORKER_DIALECT, dialect_name
+from engine_adapters.chat.splitting import safe_splitter
 from tests.tokenizer.families import FAMILIES, family_renderer, hard_text, prose
 
 
