@@ -124,7 +124,7 @@ class Attempts:
             entry.first_token_seconds = elapsed
         tail = await self._delivery.send(reply, instance)
         self._shared.engines.succeeded(reply.rank)
-        cached = legs.cached_tokens(tail)
+        cached = await legs.cached_tokens(tail)
         # The conductor holds this count against the one prompt whose hashes it was given.
         comparable = cached if job.batch_size is None else None
         ticket.outcome = Outcome(True, comparable, reply_fields.output_tokens(tail))

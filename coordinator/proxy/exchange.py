@@ -43,6 +43,8 @@ class Exchange:
         self.request_id = _request_id(self.header(b"x-request-id", b""))
         self.status: int | None = None
         """Set once the reply has begun."""
+        self.ended = False
+        """Set once all of it has been written."""
         self.is_event_stream = False
         self.source: Pausable | None = None
         """What to hold back while the client is not reading."""
@@ -54,6 +56,7 @@ class Exchange:
 
     def respond(self, status: int, headers: bytes, body: bytes) -> None:
         head = self._head(status, b"%bcontent-length: %d\r\n" % (headers, len(body)))
+        self.ended = True
         self._send(head if self.method == b"HEAD" else head + body)
 
     def start(self, status: int, headers: bytes, is_event_stream: bool) -> None:
@@ -71,6 +74,7 @@ class Exchange:
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
 
     def end(self, last: bytes = b"") -> None:
+        self.ended = True
         self._send(self._framed(last) + (b"0\r\n\r\n" if self._chunked else b""))
 
     def fail(self, error: ApiError, headers: bytes = b"") -> None:
@@ -85,7 +89,11 @@ class Exchange:
     def interrupt(self, error: ApiError) -> None:
         """Stops the work on this request from outside, and gives the client `error`."""
         self.interruption = error
-        if self.task is not None:
+        self.abandon()
+
+    def abandon(self) -> None:
+        """A request that has had its whole reply is left to finish its accounts."""
+        if self.task is not None and not self.ended:
             self.task.cancel()
 
     def set_blocked(self, blocked: bool) -> None:

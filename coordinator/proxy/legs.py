@@ -12,6 +12,9 @@ from engine_adapters import handoff, reply_fields
 from engine_adapters.handoff import Edits
 from engine_adapters.profile import RANK_HEADER
 
+PREFILL_REPLY_SECONDS = 2.0
+"""How long after the decode half's end the prefill half's reply is still waited for."""
+
 _PIN = RANK_HEADER.encode() + b": %d\r\n"
 
 
@@ -57,8 +60,11 @@ class Legs:
             return await self._decode_first(rank, decode_rank)
         return await self._together(rank, decode_rank)
 
-    def cached_tokens(self, reply_tail: bytes) -> int | None:
+    async def cached_tokens(self, reply_tail: bytes) -> int | None:
         """As reported by the rank that prefilled. A decode instance counts the blocks that it was handed."""
+        if running := [task for task in self._tasks if not task.done()]:
+            # A short reply can overtake that of its own prefill.
+            await asyncio.wait(running, timeout=PREFILL_REPLY_SECONDS)
         if self._prefill_reply is not None:
             return reply_fields.cached_tokens(self._prefill_reply.held())
         return None if self._has_two_legs else reply_fields.cached_tokens(reply_tail)

@@ -85,8 +85,8 @@ class ClientConnection(asyncio.Protocol):
         self._drop_upload()
         while self._waiting:
             self._server.held_bytes -= len(self._waiting.pop().body)
-        if self._active is not None and self._active.task is not None:
-            self._active.task.cancel()
+        if self._active is not None:
+            self._active.abandon()
 
     def pause_writing(self) -> None:
         self._set_blocked(True)

@@ -50,6 +50,19 @@ def test_the_cache_moves_from_the_rank_that_has_the_prefix(serve, pair, model, h
     eventually(lambda: coordinator.metric("reported_cached_tokens_total", model=model) == 4 * 160)
 
 
+@pytest.mark.parametrize("handoff", ["bootstrap", "ascend_layerwise"])
+def test_a_prefill_reply_that_comes_after_the_client_has_gone_is_still_counted(serve, pair, model, handoff):
+    prefill, decode = pair(handoff)
+    coordinator = serve(prefill, decode)
+    body = request_body(COMPLETIONS, model, list(range(1, 70)))
+    prefill.warm(0, body["prompt"][:64])
+    prefill.script(Fault(hold_end=True))
+    assert coordinator.post(COMPLETIONS, body).text == decode.expected_text(COMPLETIONS, body, 4)
+    prefill.release()
+    eventually(lambda: coordinator.metric("reported_cached_tokens_total", model=model) == 64)
+    assert prefill.requests[0].state == "finished"
+
+
 @each_handoff
 @pytest.mark.parametrize("failing", ["prefill", "decode"])
 def test_when_one_half_fails_the_other_is_cancelled_and_the_pair_retried(serve, pair, model, handoff, failing):

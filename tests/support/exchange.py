@@ -24,6 +24,8 @@ class Fault:
     """Send that refusal as the first event of a 200 reply."""
     hold_at: int | None = None
     """Stop here until `release()`. At 0 the prompt is not yet cached and no hand-off has begun."""
+    hold_end: bool = False
+    """Do all the work, but keep a reply that is not streamed until `release()`."""
     cut_at: int | None = None
     """Reset the connection, as a killed process does."""
     end_at: int | None = None

@@ -27,6 +27,7 @@ class Generation:
         limits.append((self.body.get("sampling_params") or {}).get("max_new_tokens"))
         self.max_tokens = next((limit for limit in limits if limit is not None), DEFAULT_MAX_TOKENS)
         self.fault = Fault()
+        self._released = engine.released  # A release counts even if it comes before the hold is reached.
         self._stream = None
 
     async def run(self):
@@ -51,7 +52,7 @@ class Generation:
         if self.route != "other":
             received.prompt_ids = self._prompt_ids()
         if self.fault.hold_at == 0:
-            await engine.released.wait()
+            await self._released.wait()
         if self.fault.status:
             raise Rejected(self.fault.status, "scripted failure", self.fault.late)
         if self.route == "other":
@@ -92,7 +93,7 @@ class Generation:
         events = reply.opening()
         for count, (token, text) in enumerate(engine.language_model.tokens(received.prompt_ids)):
             if count and count == fault.hold_at:
-                await engine.released.wait()
+                await self._released.wait()
             await engine._thawed.wait()
             if count in (fault.cut_at, fault.end_at, fault.error_at):
                 return await self._break(count)
@@ -115,6 +116,8 @@ class Generation:
         if self.route == "responses":
             engine.responses[reply.id] = ids
         if not self.streamed:
+            if fault.hold_end:
+                await self._released.wait()
             return self._whole(reply.whole() | (engine.half.reply_fields(self, reply) if engine.half else {}))
         received.state = "finished"
         await self._write(reply.closing())
