@@ -18,7 +18,9 @@ ABORTED_HINT = b'"abort"'
 _number = re.compile(rb"\s*:\s*(\d{1,12})").match
 _response_id = re.compile(rb'"id"\s*:\s*"([\w.:-]{1,200})"').search
 _recomputed = re.compile(rb'"stop_reason"\s*:\s*"recomputed"').search
-_aborted = re.compile(rb'"finish_reason"\s*:\s*"abort"').search
+_aborted = re.compile(rb'"finish_reason"\s*:\s*(?:\{\s*"type"\s*:\s*)?"abort"').search
+_refused = re.compile(rb'"status_code"\s*:\s*4\d\d').search
+_closing = re.compile(rb'"(?:message_delta|cancelled)"').search
 _finish_reason = re.compile(rb'"finish_reason"\s*:\s*["{]').search
 _stream_end = re.compile(
     rb'^data: ?\[DONE\]|"type"\s*:\s*"(?:message_stop|response\.(?:completed|incomplete|failed))"', re.MULTILINE
@@ -65,8 +67,32 @@ def is_recomputed(reply: bytes) -> bool:
 
 
 def is_aborted(reply: bytes) -> bool:
-    """On SIGTERM, vLLM by default ends its open completions and chats like this, as if they had succeeded."""
-    return ABORTED_HINT in reply and _aborted(reply) is not None
+    """On SIGTERM, vLLM by default ends its open completions and chats like this, as if they had succeeded.
+
+    SGLang's /generate also refuses a bad request as an abort, with a 4xx in it. No other rank would do better.
+    """
+    return ABORTED_HINT in reply and _aborted(reply) is not None and _refused(reply) is None
+
+
+def may_close_as_aborted(event: bytes) -> bool:
+    """Whether an event is worth parsing for `closes_as_aborted`."""
+    return _closing(event) is not None
+
+
+def closes_as_aborted(document: Mapping[str, Any]) -> bool:
+    """For a whole reply or an event of /v1/messages or /v1/responses, which have no finish reason.
+
+    vLLM gives an aborted message no stop reason, and calls an aborted response of gpt-oss cancelled. Its other
+    responses, and SGLang's messages and responses, close just as they do on success.
+    """
+    match document:
+        case {"type": "message"}:
+            return document.get("stop_reason") is None
+        case {"type": "message_delta", "delta": {"stop_reason": None}}:
+            return True
+        case {"object": "response", "status": "cancelled"} | {"response": {"status": "cancelled"}}:
+            return True
+    return False
 
 
 def ends_stream(events: bytes) -> bool:

@@ -1,6 +1,7 @@
 """Reads what routing needs from a request body. A value of the wrong type reads as absent: the engine refuses it."""
 
 import hashlib
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,6 +47,31 @@ def batch_size(route: Route, body: Mapping[str, Any]) -> int | None:
     else:
         return None
     return len(prompt) if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else None
+
+
+def has_several_choices(route: Route, body: dict[str, Any]) -> bool:
+    each_prompts = body.get("sampling_params") if route == "generate" else None
+    settings = each_prompts if isinstance(each_prompts, list) else [flattened(route, body)]
+    return (batch_size(route, body) or 1) > 1 or any(
+        isinstance(one, dict) and one.get(key) not in (None, 1) for one in settings for key in ("n", "best_of")
+    )
+
+
+def unique_ids(route: Route, body: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields in which a client names its request to the engine, each with a new random ending.
+
+    SGLang refuses an id that is in flight, and when a client leaves it aborts every request whose id starts with that
+    client's. The client's part stays in front, so that it still finds the request in the engine's log.
+    """
+    key = "request_id" if route == "responses" else "rid"
+    given = body.get(key)
+    if isinstance(given, list):
+        return {key: [_unique(one) if isinstance(one, str) else one for one in given]}
+    return {key: _unique(given)} if isinstance(given, str) else {}
+
+
+def _unique(name: str) -> str:
+    return f"{name}-{secrets.token_hex(8)}"
 
 
 def named_adapter(body: Mapping[str, Any]) -> str | None:

@@ -57,6 +57,7 @@ class Attempts:
                 if not plan.allows_retry(failure, time.monotonic()):
                     break
                 shared.metrics.retries.labels(failure.cause).inc()
+            job.make_ids_unique()
             if job is not self._job:
                 self._job = job
                 await self._tokenize()

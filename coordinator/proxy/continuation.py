@@ -39,12 +39,9 @@ def obstacle(route: Route, body: Fields, instance: Instance) -> str | None:
     """Why a request's output cannot be continued as plain text, if it cannot."""
     if route == "other":
         return "it is not generated text"
-    body = request_fields.flattened(route, body)
-    if (
-        any(body.get(key) not in (None, 1) for key in ("n", "best_of"))
-        or (request_fields.batch_size(route, body) or 1) > 1
-    ):
+    if request_fields.has_several_choices(route, body):
         return "it has several choices"
+    body = request_fields.flattened(route, body)
     if body.get("seed") is not None or body.get("sampling_seed") is not None:
         return "it has a seed"
     if any(body.get(key) is not None and body[key] is not False for key in ("logprobs", "prompt_logprobs")):
@@ -98,6 +95,8 @@ class Continuation:
             return None
         fields = {key: body[key] for key in _CARRIED_OVER if body.get(key) is not None}
         fields |= {"prompt": ids, "max_tokens": min(limits, default=None)}
+        if isinstance(body.get("rid"), str):
+            fields["rid"] = body["rid"]
         if body.get("stop_sequences"):
             fields["stop"] = body["stop_sequences"]
         if (least := (request_fields.int_field(body, "min_tokens") or 0) - done_tokens) > 0:

@@ -1,6 +1,7 @@
 """Gives the client its one reply, which after a break is pieced together from those of several attempts."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import replace
 
 from coordinator.fleet.view import Instance
@@ -16,7 +17,7 @@ from coordinator.proxy.reply import LegFailure, Reply
 from coordinator.proxy.shared import Shared
 from coordinator.proxy.wrappers import NotContinuable
 from coordinator.tokenizer.prompt import Prompt
-from engine_adapters import reply_fields
+from engine_adapters import reply_fields, request_fields
 
 
 class Delivery:
@@ -35,6 +36,8 @@ class Delivery:
         """Returns the end of the engine's reply, where its usage is. Raises LegFailure."""
         continuation = self.continuation
         if continuation is None:
+            if self._closes_as_aborted(reply, reply.held):
+                raise LegFailure(reply.rank, "aborted", "the engine aborted the request", reply)
             if reply.is_event_stream or not reply.complete:
                 return await self._relay(reply, instance)
             return self._send_whole(reply, instance)
@@ -82,6 +85,8 @@ class Delivery:
         )
         try:
             await relay.run(self._entry.routing_headers)
+            if reply.is_event_stream and not relay.refusal_status:
+                self._check_end(reply, relay)
         except LegFailure as failure:
             try:
                 self._begin(StreamContinuation, relay.transcript(), instance)
@@ -92,6 +97,25 @@ class Delivery:
         self._entry.record.status = relay.refusal_status
         self._exchange.end()
         return relay.tail()
+
+    def _check_end(self, reply: Reply, relay: Relay) -> None:
+        """Raises LegFailure for a stream that only looks complete."""
+        job = self._job
+        if self._closes_as_aborted(reply, relay.tail):
+            raise LegFailure(reply.rank, "aborted", "the engine aborted the request")
+        # A finish reason speaks for its own choice alone.
+        several = job.route != "other" and request_fields.has_several_choices(job.route, job.body.fields)
+        if several and not reply_fields.ends_stream(relay.tail()):
+            raise LegFailure(reply.rank, "broken", "the engine's stream ended before its last event")
+
+    def _closes_as_aborted(self, reply: Reply, read: Callable[[], bytes]) -> bool:
+        # A background response can be cancelled by its own client.
+        if self._job.route not in ("messages", "responses") or self._job.body.fields.get("background"):
+            return False
+        if not reply.is_event_stream:
+            return reply_fields.closes_as_aborted(sse.json_object(read()))
+        events = filter(reply_fields.may_close_as_aborted, sse.each_event(read()))
+        return any(reply_fields.closes_as_aborted(sse.payload(event)) for event in events)
 
     def _send_whole(self, reply: Reply, instance: Instance) -> bytes:
         body = reply.held()

@@ -72,6 +72,9 @@ class Job:
             return self.edits | {"model": instance.served_names[0]}
         return self.edits
 
+    def make_ids_unique(self) -> None:
+        self.edits = self.edits | request_fields.unique_ids(self.route, self.body.fields)
+
 
 def job_of_body(route: Route, body: JsonBody, catalog: Catalog, key: ClientKey | None, config: Config) -> Job:
     fields = body.fields
@@ -84,6 +87,7 @@ def job_of_body(route: Route, body: JsonBody, catalog: Catalog, key: ClientKey |
     job.salt = effective_salt(key, request_fields.text_field(fields, "cache_salt"))
     if key is not None:
         job.priority = key.priority
+        job.make_ids_unique()
         if key.cache_salt is not None:
             job.edits["cache_salt"] = job.salt
     if config.scheduler.client_priority:

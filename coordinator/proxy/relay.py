@@ -101,7 +101,10 @@ class Relay:
             fields = sse.payload(event)
             if (recomputed := reply_fields.is_recomputed(event)) or reply_fields.is_aborted(event):
                 self._reply.fail("recomputed" if recomputed else "aborted", "the engine gave the request up")
-                return b"".join([*kept, sse.data_event(_unfinished(fields))])
+                # On /generate the event is dropped: its text need not follow on from that of the others.
+                if "choices" in fields:
+                    kept.append(sse.data_event(_unfinished(fields)))
+                break
             status = reply_fields.error_status(fields)
             if status and (status >= 500 or self._translate is not None):
                 self.error_message = reply_fields.error_message(fields)

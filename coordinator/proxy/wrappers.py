@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 from coordinator.proxy import sse
+from engine_adapters import reply_fields
 from engine_adapters.profile import Route
 
 Event = dict[str, Any]
@@ -39,6 +40,8 @@ class Wrapper(Protocol):
 
 
 def wrapper_for(route: Route, body: Event, events: Sequence[Event], encode: Callable[[str], list[int]]) -> Wrapper:
+    if any(map(reply_fields.closes_as_aborted, events)):
+        raise NotContinuable("the engine had already closed it")
     try:
         if route == "messages":
             return MessagesWrapper(events)
