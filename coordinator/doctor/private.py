@@ -10,12 +10,9 @@ from coordinator.doctor.examination import examine
 from coordinator.doctor.findings import Report
 from coordinator.file_limit import raise_file_limit
 from coordinator.logs import configure_logging
-from coordinator.supervisor.child import Child
 from coordinator.supervisor.conductors import ConductorProcess
 from coordinator.supervisor.ports import claim_ports
 from coordinator.supervisor.runtime import Runtime
-
-STOP_SECONDS = 5.0
 
 
 async def examine_privately(config: Config) -> Report:
@@ -35,12 +32,9 @@ async def examine_privately(config: Config) -> Report:
     claim = claim_ports(config)
     claim.admin_socket.close()
     fatal: list[str] = []
-    conductor = ConductorProcess(claim.config)
-    runtime = Runtime(claim.config, conductor, fatal.append)
-    children: list[Child] = [*runtime.front_ends.all, conductor]
+    runtime = Runtime(claim.config, ConductorProcess(claim.config), fatal.append)
     try:
-        for child in children:
-            runtime.spawn(child.keep_running())
+        runtime.start_children()
         runtime.start()
         while not runtime.started:
             if fatal:
@@ -48,5 +42,5 @@ async def examine_privately(config: Config) -> Report:
             await asyncio.sleep(0.05)
         return await examine(runtime)
     finally:
-        await asyncio.gather(*(child.stop(STOP_SECONDS) for child in children))
+        await runtime.stop_children(grace_seconds=0)
         await runtime.close()

@@ -18,6 +18,7 @@ from coordinator.fleet.snapshot import Snapshot, describe_changes
 from coordinator.fleet.view import EngineLoad
 from coordinator.fleet.watcher import Watcher
 from coordinator.kubernetes.discovery import PodDiscovery
+from coordinator.supervisor.child import Child
 from coordinator.supervisor.conductors import ConductorProcess, Conductors
 from coordinator.supervisor.front_ends import FrontEnds
 
@@ -30,6 +31,9 @@ POD_LIST_SECONDS = 15.0
 STREAMS_SECONDS = 2.0
 DRAIN_CHECK_SECONDS = 0.3
 """Just over the time between a front end's pulses."""
+EXIT_SECONDS = 5.0
+"""What a front end gets, beyond the grace period, to end its last requests with an error."""
+SNAPSHOT_SECONDS = 20.0
 
 
 class Runtime:
@@ -46,6 +50,7 @@ class Runtime:
         self.pods = PodDiscovery(self.membership, self.spawn)
         self.front_ends = FrontEnds(config.listen.processes, self._on_activity, on_fatal)
         self.conductor_process = conductor_process
+        self.children: list[Child] = [*self.front_ends.all, *filter(None, [conductor_process])]
         self.conductors = Conductors(config.conductor, conductor_process)
         self.started = False
         """Whether the first round of contacts is over."""
@@ -62,6 +67,23 @@ class Runtime:
     @property
     def config(self) -> Config:
         return self.membership.config
+
+    def start_children(self) -> None:
+        for child in self.children:
+            self.spawn(child.keep_running())
+
+    def retire_children(self) -> None:
+        self.stopping = True
+        for child in self.children:
+            child.retire()
+
+    async def stop_children(self, grace_seconds: float, on_drained: Callable[[], None] = lambda: None) -> None:
+        """The conductor goes last, since front ends need it until their open requests have ended."""
+        self.retire_children()
+        await asyncio.gather(*(one.stop(grace_seconds + EXIT_SECONDS) for one in self.front_ends.all))
+        on_drained()
+        if self.conductor_process is not None:
+            await self.conductor_process.stop(SNAPSHOT_SECONDS if self.config.conductor.snapshot_file else EXIT_SECONDS)
 
     def start(self) -> None:
         for link in self.conductors.links:

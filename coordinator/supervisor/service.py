@@ -10,10 +10,9 @@ from coordinator.config.errors import ConfigError
 from coordinator.config.reload import plan_reload
 from coordinator.config.schema import Config
 from coordinator.logs import configure_logging
-from coordinator.supervisor.child import Child
 from coordinator.supervisor.conductors import ConductorProcess
 from coordinator.supervisor.ports import Claim, local_url
-from coordinator.supervisor.runtime import Runtime
+from coordinator.supervisor.runtime import EXIT_SECONDS, Runtime
 
 if TYPE_CHECKING:
     from coordinator.admin.server import AdminServer
@@ -21,9 +20,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 PROCESS_NAME = "supervisor"
-EXIT_SECONDS = 5.0
-"""What a front end gets, beyond the grace period, to end its last requests with an error."""
-SNAPSHOT_SECONDS = 20.0
 
 
 class Service:
@@ -33,7 +29,6 @@ class Service:
         self._read_config = read_config
         self._conductor = None if at_start.conductor.urls else ConductorProcess(claim.config)
         self._runtime = Runtime(claim.config, self._conductor, self._fail)
-        self._children: list[Child] = [*self._runtime.front_ends.all, *filter(None, [self._conductor])]
         self._stop = asyncio.Event()
         self._status = 0
         self._admin: AdminServer | None = None
@@ -43,8 +38,7 @@ class Service:
         loop.add_signal_handler(signal.SIGTERM, self._on_stop_signal, False)
         loop.add_signal_handler(signal.SIGINT, self._on_stop_signal, True)
         loop.add_signal_handler(signal.SIGHUP, self._reload)
-        for child in self._children:
-            runtime.spawn(child.keep_running())
+        runtime.start_children()
         await asyncio.sleep(0.01)
         # FastAPI takes a while to import, which the children can spend on their own imports.
         from coordinator.admin.server import AdminServer
@@ -57,10 +51,7 @@ class Service:
 
         grace_seconds = runtime.config.listen.shutdown_grace_seconds
         log.info("stopping; open requests have %g s to finish", grace_seconds)
-        await asyncio.gather(*(one.stop(grace_seconds + EXIT_SECONDS) for one in runtime.front_ends.all))
-        admin.stop()
-        if self._conductor is not None:
-            await self._conductor.stop(SNAPSHOT_SECONDS if runtime.config.conductor.snapshot_file else EXIT_SECONDS)
+        await runtime.stop_children(grace_seconds, on_drained=admin.stop)
         await asyncio.wait([serving], timeout=EXIT_SECONDS)
         await runtime.close()
         log.info("stopped")
@@ -76,15 +67,13 @@ class Service:
             log.warning("no instances are configured; give --engine URL, or add them through the admin API")
 
     def _begin_stopping(self) -> None:
-        self._runtime.stopping = True
-        for child in self._children:
-            child.retire()
+        self._runtime.retire_children()
         self._stop.set()
 
     def _on_stop_signal(self, is_interrupt: bool) -> None:
         if self._stop.is_set() and is_interrupt:
             log.warning("interrupted again; stopping at once")
-            for child in self._children:
+            for child in self._runtime.children:
                 child.kill()
         self._begin_stopping()
 
