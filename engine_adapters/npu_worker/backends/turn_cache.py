@@ -1,12 +1,14 @@
 """The timed back end's tokenizer. Tokenizing a long chat anew each turn would cost more than all else that it does."""
 
-import re
 from array import array
-from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import pairwise
 
+from engine_adapters.chat.files import ModelFiles
 from engine_adapters.chat.renderer import ChatRenderer
+from engine_adapters.chat.splitting import Splitter, safe_splitter
+from engine_adapters.chat.template import ContentFormat
+from engine_adapters.chat.tools import Json
 
 LONG_CHARS = 4096
 TURNS = 1024
@@ -14,25 +16,23 @@ MAX_TURN_CHARS = 256 << 10
 
 
 class TurnCachingRenderer(ChatRenderer):
+    def __init__(
+        self, files: ModelFiles, template: str | None, default_options: Json, content_format: ContentFormat
+    ) -> None:
+        super().__init__(files, template, default_options, content_format)
+        encode = super().segment_ids
+        self._remembered = lru_cache(TURNS)(lambda text: array("I", encode(text)))
+        # A marker in escaped text is no token, so such a model's text stays whole.
+        self._splitter = Splitter(()) if self._escapes else safe_splitter(self.tokenizer, self.markers)
+
     def segment_ids(self, segment: str) -> list[int]:
-        if len(segment) < LONG_CHARS or self._before_marker is None:
+        if len(segment) < LONG_CHARS:
             return super().segment_ids(segment)
+        cuts = [0]
+        while (cut := self._splitter.next_marker(segment, cuts[-1] + 1, len(segment))) is not None:
+            cuts.append(cut)
         ids: list[int] = []
-        cuts = [0, *(found.start() for found in self._before_marker.finditer(segment)), len(segment)]
-        for start, end in pairwise(cuts):
-            encode = self._remembered if end - start <= MAX_TURN_CHARS and len(cuts) > 2 else super().segment_ids
+        for start, end in pairwise([*cuts, len(segment)]):
+            encode = self._remembered if end - start <= MAX_TURN_CHARS and len(cuts) > 1 else super().segment_ids
             ids += encode(segment[start:end])
         return ids
-
-    @cached_property
-    def _remembered(self) -> Callable[[str], Sequence[int]]:
-        encode = super().segment_ids
-        return lru_cache(TURNS)(lambda text: array("I", encode(text)))
-
-    @cached_property
-    def _before_marker(self) -> re.Pattern[str] | None:
-        """A tokenizer itself cuts text at these, so the parts give the ids of the whole."""
-        added = self.tokenizer.get_added_tokens_decoder().values()
-        if self._escapes or any(token.lstrip or token.single_word or token.normalized for token in added):
-            return None
-        return re.compile("|".join(map(re.escape, self.markers))) if self.markers else None
