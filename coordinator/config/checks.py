@@ -12,6 +12,7 @@ from coordinator.config.errors import KeyPath, Problem, quoted
 from coordinator.config.schema import Config, InstanceConfig, Kubernetes, ModelConfig, Tls
 from coordinator.config.urls import base_url, instance_id, url_fault, url_host
 from engine_adapters.discovery.addresses import MAX_RANKS, Endpoint, is_host, is_loopback, is_wildcard, machine_of
+from engine_adapters.extras import install_advice
 from engine_adapters.tls import server_context
 
 _HEADER_SAFE = re.compile(r"[!-~]+")
@@ -122,7 +123,7 @@ def _model(model: ModelConfig, path: KeyPath) -> Iterator[Problem]:
 
 def _kubernetes(settings: Kubernetes, path: KeyPath) -> Iterator[Problem]:
     if find_spec("kubernetes_asyncio") is None:
-        yield Problem(path, "needs the package's `kubernetes` extra; install it with: pip install kubernetes_asyncio")
+        yield Problem(path, f"needs a Kubernetes client; {install_advice('kubernetes')}")
     if settings.namespace and not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", settings.namespace):
         yield Problem((*path, "namespace"), "a namespace has up to 63 lower-case letters, digits and hyphens")
     if ":" in settings.selector:

@@ -16,6 +16,7 @@ from rich.table import Table
 
 from coordinator.demo.conversations import Turn, converse, turn_count
 from coordinator.launch import Server, free_ports, is_free, local_url, start_coordinator, start_worker
+from engine_adapters.extras import install_advice
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANKS = 4
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if not args.timed and importlib.util.find_spec("torch") is None:
-        print("real workers need torch: install the package's `worker` extra, or pass --timed", file=sys.stderr)
+        print(f"real workers need torch; pass --timed, or {install_advice('worker')}", file=sys.stderr)
         return 2
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from coordinator.config.schema import Policy
+from engine_adapters.discovery.addresses import MAX_RANKS
 
-MAX_RANKS = 4096
 _SUFFIXES = {"k": 1000, "m": 1_000_000}
 
 
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("output").add_argument
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or print it in place of the table")
-    add("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf; needs kv-coordinator[plot]")
+    add("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf; needs the `plot` extra")
 
 
 def run(args: argparse.Namespace) -> int:

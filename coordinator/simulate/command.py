@@ -16,6 +16,7 @@ from coordinator.simulate import report
 from coordinator.simulate.speeds import Speed, SpeedsError, read_speeds
 from coordinator.simulate.sweep import Result, Setup, Sweep, Targets, decode_ranks
 from coordinator.simulate.trace import TraceError, read_trace
+from engine_adapters.extras import install_advice
 from engine_adapters.npu_worker.core.cost import CostModel
 
 DEFAULT_RANKS = 8
@@ -59,7 +60,7 @@ def _check_outputs(args: argparse.Namespace) -> None:
     if args.plot and args.plot.suffix.lower() not in PLOT_SUFFIXES:
         raise UsageError(f"{args.plot}: a plot's name must end in {', '.join(PLOT_SUFFIXES)}")
     if args.plot and importlib.util.find_spec("matplotlib") is None:
-        raise UsageError("--plot needs matplotlib: pip install 'kv-coordinator[plot]'")
+        raise UsageError(f"--plot needs matplotlib; {install_advice('plot')}")
 
 
 def _sweep(args: argparse.Namespace) -> Sweep:

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.renderer import ChatRenderer
+from engine_adapters.extras import install_advice
 from engine_adapters.npu_worker.backends.timed import TimedRunner
 from engine_adapters.npu_worker.backends.turn_cache import TurnCachingRenderer
 from engine_adapters.npu_worker.dispatcher import Dispatcher
@@ -17,7 +18,7 @@ from engine_adapters.npu_worker.settings import Settings
 def load_renderer(settings: Settings) -> ChatRenderer:
     settings.check()
     if settings.backend == "torch" and find_spec("torch") is None:
-        raise SetupError("the torch back end needs PyTorch: pip install 'kv-coordinator[worker]'")
+        raise SetupError(f"the torch back end needs PyTorch; {install_advice('worker')}")
     renderer = TurnCachingRenderer if settings.backend == "timed" else ChatRenderer
     try:
         return renderer.load(settings.tokenizer or settings.model, chat_template=settings.chat_template)

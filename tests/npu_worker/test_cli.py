@@ -26,7 +26,7 @@ def last_words(*flags):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--backend", "torch"], "pip install 'kv-coordinator[worker]'"),
+        (["--backend", "torch"], "install the `worker` extra"),
         (["--block-size", "0"], "--block-size: '0' is not a whole number from 1"),
         (["--speed", "nan"], "--speed"),
         (["--role", "decode", "--kv-transfer-config", "{"], "--kv-transfer-config"),

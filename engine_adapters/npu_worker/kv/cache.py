@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from engine_adapters.extras import install_advice
 from engine_adapters.npu_worker.kv.settings import SettingsError
 from engine_adapters.npu_worker.kv.types import Layout
 
@@ -21,7 +22,7 @@ def _torch() -> Any:
     try:
         import torch
     except ImportError:
-        raise SettingsError("allocating a KV cache needs torch: pip install 'kv-coordinator[worker]'") from None
+        raise SettingsError(f"allocating a KV cache needs torch; {install_advice('worker')}") from None
     return torch
 
 

@@ -2,6 +2,7 @@
 
 import threading
 
+from engine_adapters.extras import install_advice
 from engine_adapters.npu_worker.kv.cache import Cache, runs
 from engine_adapters.npu_worker.kv.connection import Connection
 from engine_adapters.npu_worker.kv.frames import MooncakeLocation
@@ -20,7 +21,7 @@ class MooncakeTransport(Transport):
             from mooncake.engine import TransferEngine
         except ImportError as error:
             raise SettingsError(
-                f"Mooncake did not load ({error}): pip install 'kv-coordinator[mooncake]', and install libibverbs1"
+                f"Mooncake did not load ({error}); install libibverbs1, and {install_advice('mooncake')}"
             ) from None
         self._engine = TransferEngine()
         if status := self._engine.initialize(host, "P2PHANDSHAKE", settings.protocol, settings.devices):
