@@ -1,3 +1,4 @@
+import fcntl
 import json
 import shutil
 from importlib.metadata import files
@@ -6,7 +7,29 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
+from coordinator import launch
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_ports(tmp_path_factory):
+    """A port is often bound seconds after it was picked, so each test process locks its picks against the others."""
+    is_free = launch.is_free
+
+    def claim(port):
+        try:
+            fcntl.lockf(claims, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
+        except OSError:
+            return False
+        return is_free(port)
+
+    with (
+        (tmp_path_factory.getbasetemp().parent / "ports.lock").open("a") as claims,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(launch, "is_free", claim)
+        yield
 
 
 @pytest.fixture(scope="session")
