@@ -38,6 +38,7 @@ class Fleet:
         ]
         workers = {self._name(server): server for server in servers}
         eventually(lambda: self.serving() == set(workers) and self.coordinator.probe("/readyz") == 200, 120, 0.1)
+        self.coordinator.sync(next(iter(workers)))
         return workers
 
     def _name(self, server):
@@ -71,7 +72,8 @@ def test_linked_workers_serve_with_affinity_and_streams_outlive_them(fleet, coor
         first = coordinator.post(CHAT, body)
         assert first.status == 200, first
         cached = (first.usage["prompt_tokens"] - 1) // 16 * 16
-        coordinator.wait_hits(body, {first.rank: cached})
+        # Other ranks may hold the template's opening.
+        eventually(lambda body=body, hit=(first.rank, cached): hit in coordinator.hits(body).items())
         again = coordinator.post(CHAT, body)
         assert (again.rank, again.predicted, again.reported, again.text) == (first.rank, cached, cached, first.text)
 
@@ -82,7 +84,7 @@ def test_linked_workers_serve_with_affinity_and_streams_outlive_them(fleet, coor
     call = coordinator.open(COMPLETIONS, body).first_token()
     workers.pop(call.rank[0]).signal_group(signal.SIGKILL)
     assert (call.finish().error, call.text, call.usage["completion_tokens"]) == (None, expected, 150)
-    assert fleet.serving() == set(workers)
+    eventually(lambda: fleet.serving() == set(workers))
 
     # With no other worker left to continue it, a stream ends whole only if its own worker drains.
     call = coordinator.open(COMPLETIONS, body).first_token()

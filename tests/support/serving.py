@@ -1,8 +1,10 @@
 """Runs `kv-coordinator serve` as its users do, and looks at it only through its ports and its log."""
 
+import re
 import signal
 import tempfile
 from pathlib import Path
+from urllib.parse import quote
 
 import httpx
 import psutil
@@ -70,19 +72,30 @@ class Coordinator:
         self._folder.cleanup()
 
     def reload(self, **changes):
-        """Sends SIGHUP with the config that it was started with, and these changes."""
+        """Sends SIGHUP with the config that it was started with, and these changes, and waits for the verdict."""
         draft = self.config_file.with_suffix(".new")
         draft.write_text(yaml.safe_dump(_merged(self._config, changes)))
         draft.replace(self.config_file)
+        log_start = len(self.log())
         self.server.process.send_signal(signal.SIGHUP)
+        eventually(lambda: re.search("reloaded the settings|reload refused", self.log()[log_start:]))
+
+    def sync(self, instance_id):
+        """The instance's report, once all that the supervisor knows has reached the front ends and the conductor."""
+        reply = self.admin.get(f"/instances/{quote(instance_id)}")
+        assert reply.status_code == 200, reply.text
+        return reply.json()
 
     def wait_serving(self, *engines):
         """Until all are in service, their prompts are tokenized and their events are being followed."""
 
         def serving(engine):
             assert self.state(engine) == "serving", self.log()[-3000:]
+            streams = {rank["dp_rank"]: rank["stream"] for rank in self.sync(engine.id)["ranks"]}
             if engine.role == "decode":
                 return True
+            for rank in engine.publishers:
+                assert (stream := streams.get(rank)) and stream["connected"] and stream["state"] != "replaying", streams
             reply = self.admin.post("/explain", json={"model": engine.model, "prompt": "Hello"})
             assert reply.status_code == 200, reply.text
             assert reply.json()["reason"] not in ("no_tokens", "no_conductor"), reply.text
