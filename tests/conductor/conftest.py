@@ -4,11 +4,18 @@ from functools import partial
 
 import pytest
 
+from coordinator.conductor import dial
 from coordinator.conductor.doorway import Doorway
 from coordinator.conductor.link import Link
 from coordinator.conductor.service import Service
 from coordinator.launch import free_ports
 from tests.conductor.rig import Client, Engine
+
+
+@pytest.fixture(autouse=True)
+def patient_dial(monkeypatch):
+    """Front ends dial again after a timeout, and these tests' clients do not."""
+    monkeypatch.setattr(dial, "DIAL_SECONDS", 60)
 
 
 @pytest.fixture

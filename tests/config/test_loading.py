@@ -5,7 +5,7 @@ import codecs
 
 import pytest
 import trustme
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from coordinator.cli import main
@@ -210,7 +210,7 @@ def test_a_certificate_must_match_its_key(fault, load, tmp_path):
 PIECES = [*"{}[]:,-&*!|>'\"#\n\t \0", "${A}", "${", "\ue0009\ue001", "<<", "a", "1e999", "~", "9" * 5000, "tokenizer: "]
 
 
-@settings(max_examples=300, deadline=None, derandomize=True)
+@settings(max_examples=300, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(st.tuples(st.integers(0, len(CLEAN)), st.integers(0, 12), st.sampled_from(PIECES)), max_size=3))
 def test_a_damaged_file_loads_or_gives_a_located_message(tmp_path_factory, edits):
     text = CLEAN

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from tests.support.client import CHAT, COMPLETIONS, MESSAGES, RESPONSES, request_body
-from tests.support.waiting import eventually
+from tests.support.waiting import PATIENCE_SECONDS, eventually
 
 
 def assert_refused(reply, path, status):
@@ -77,15 +77,17 @@ def test_a_body_over_the_limit_is_refused_before_it_is_sent(serve, vllm):
 
 def test_limits_on_size_and_slowness_give_a_quick_refusal(serve, vllm, model):
     engine = vllm()
-    coordinator = serve(engine, listen={"max_body_bytes": 1000, "upload_timeout_seconds": 0.5})
+    coordinator = serve(engine, listen={"max_body_bytes": 1000})
     head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n"
     assert_refused(coordinator.post(MESSAGES, request_body(MESSAGES, model, "x" * 1000)), MESSAGES, 413)
     chunks = (b"200\r\n" + b" " * 512 + b"\r\n") * 3
     assert status_after(coordinator, head + b"Transfer-Encoding: chunked\r\n\r\n" + chunks) == 413
     assert status_after(coordinator, head + b"X-Long: " + b"x" * 70_000) == 431
+    assert status_after(coordinator, b"nonsense\r\n\r\n") == 400
+
+    serve(engine, listen={"upload_timeout_seconds": PATIENCE_SECONDS})
     assert status_after(coordinator, head + b"Content-Length: 100\r\n\r\n{") == 408
     assert status_after(coordinator, head) == 408
-    assert status_after(coordinator, b"nonsense\r\n\r\n") == 400
     assert not engine.requests
 
 

@@ -7,6 +7,7 @@ import pytest
 from tests.support.client import CHAT, COMPLETIONS, GENERATE, MESSAGES, RESPONSES, prose, request_body
 from tests.support.exchange import Fault
 from tests.support.serving import model_of
+from tests.support.waiting import PATIENCE_SECONDS
 
 
 def share_faults(engines, *faults):
@@ -20,7 +21,7 @@ def share_faults(engines, *faults):
 @pytest.mark.parametrize("how", ["cut_at", "end_at", "error_at", "hold_at"])
 def test_a_broken_stream_continues_as_one_reply(serve, vllm, model, path, how):
     engines = vllm(), vllm()
-    coordinator = serve(*engines, timeouts={"between_tokens_seconds": 1})
+    coordinator = serve(*engines, timeouts={"between_tokens_seconds": PATIENCE_SECONDS})
     share_faults(engines, Fault(**{how: 5}))
     body = request_body(path, model, prose(50), 12, stream=True)
     reply = coordinator.post(path, body)

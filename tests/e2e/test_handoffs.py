@@ -79,7 +79,7 @@ def test_when_one_half_fails_the_other_is_cancelled_and_the_pair_retried(serve, 
     assert call.finish().text == decode.expected_text(CHAT, body, 4), call
     assert broken.requests[0].state == "rejected"
     assert decode.requests[-1].transferred
-    eventually(lambda: not prefill.open_requests and not decode.open_requests, 5)
+    eventually(lambda: not prefill.open_requests and not decode.open_requests)
 
 
 @each_handoff
@@ -89,7 +89,7 @@ def test_a_refusal_by_prefill_is_relayed_and_frees_decode(serve, pair, model, ha
     prefill.script(Fault(status=400))
     assert coordinator.post(CHAT, request_body(CHAT, model, "Hello", stream=True)).status == 400
     assert len(prefill.requests) == 1
-    eventually(lambda: not decode.open_requests, 5)
+    eventually(lambda: not decode.open_requests)
 
 
 @each_handoff
@@ -101,7 +101,7 @@ def test_a_client_that_leaves_cancels_both_halves(serve, pair, model, handoff):
     waiting = 2 if handoff in ("bootstrap", "ascend_layerwise") else 1
     eventually(lambda: len(prefill.open_requests + decode.open_requests) == waiting)
     call.leave()
-    eventually(lambda: [received.state for received in prefill.requests + decode.requests] == ["aborted"] * waiting, 5)
+    eventually(lambda: [received.state for received in prefill.requests + decode.requests] == ["aborted"] * waiting)
 
 
 @each_handoff
@@ -238,4 +238,4 @@ def test_mixed_instances_serve_when_a_role_has_none_left(serve, pair, sglang, mo
         assert coordinator.post(CHAT, body).text == mixed.expected_text(CHAT, body, 4)
     assert len(mixed.requests) == 5
     assert not [key for received in mixed.requests for key in received.body if key.startswith("bootstrap")]
-    eventually(lambda: not halves[1 - lost].open_requests, 5)
+    eventually(lambda: not halves[1 - lost].open_requests)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import operator
 import time
 
 import anthropic
@@ -12,7 +13,7 @@ import pytest
 from tests.support.client import CHAT, COMPLETIONS, prose, request_body
 from tests.support.exchange import Fault
 from tests.support.serving import model_of
-from tests.support.waiting import eventually
+from tests.support.waiting import PATIENCE_SECONDS, eventually
 
 
 def odd_body(model):
@@ -45,19 +46,26 @@ def test_streams_flow_while_a_huge_prompt_is_tokenized(serve, vllm, model):
     engine.prompt_ids = lambda route, body: [1, 2, 3]  # Only the coordinator's tokenizer is under test.
     bodies = [request_body(COMPLETIONS, model, f"Stream {n}", 100_000, stream=True) for n in range(50)]
     streams = [coordinator.open(COMPLETIONS, body).first_token() for body in bodies]
+    front_ends = coordinator.children("coordinator.proxy")
+
+    def clocks():
+        """The first stands still while the front ends are paused, and the second while this process is."""
+        cpu_seconds = sum(sum(process.cpu_times()[:2]) for process in front_ends)
+        return cpu_seconds, engine.requests[0].output_tokens * engine.token_seconds
+
     huge = coordinator.open(CHAT, request_body(CHAT, model, (prose(10_000) * 200)[: 9 << 20]))
-    times = [time.monotonic()]
+    times = [clocks()]
     while len(engine.requests) == 50:
         for stream in streams:
             assert stream.read()
-        times.append(time.monotonic())
+        times.append(clocks())
     for stream in streams:
         stream.leave()
     assert huge.finish().status == 200
     assert huge.reason == "cold"
-    longest_gap = max(after - before for before, after in itertools.pairwise(times))
+    gaps = [min(map(operator.sub, after, before)) for before, after in itertools.pairwise(times)]
     # A share of the tokenizing time, not a number of seconds, so that a slow machine does not matter.
-    assert longest_gap < max(0.5, (times[-1] - times[0]) / 2)
+    assert max(gaps, default=0) < max(0.5, sum(gaps) / 2)
 
 
 @pytest.mark.parametrize(("stream", "hold_at"), [(True, 0), (True, 2), (False, 0), (False, 2)])
@@ -69,7 +77,7 @@ def test_a_client_that_leaves_closes_the_engines_request(serve, vllm, model, str
     eventually(lambda: engine.requests and engine.requests[0].output_tokens == hold_at)
     eventually(lambda: coordinator.in_flight(engine) == 1)
     call.leave()
-    eventually(lambda: engine.requests[0].state == "aborted", 5)
+    eventually(lambda: engine.requests[0].state == "aborted")
     eventually(lambda: coordinator.in_flight(engine) == 0)
     assert len(engine.requests) == 1
 
@@ -88,7 +96,7 @@ def test_a_client_that_leaves_while_queued_never_reaches_the_engine(serve, vllm,
     for call in reversed(calls):
         call.leave()
     eventually(lambda: coordinator.metric("queue_length") + coordinator.in_flight(engine) == 0)
-    eventually(lambda: not engine.open_requests, 5)
+    eventually(lambda: not engine.open_requests)
     assert len(engine.requests) < 12
 
 
@@ -160,17 +168,18 @@ def test_a_keep_alive_connection_closed_as_we_reuse_it_goes_unnoticed(serve, vll
 
 def test_a_slow_reader_holds_back_the_engine(serve, vllm, model):
     engine = vllm()
-    coordinator = serve(engine, timeouts={"between_tokens_seconds": 1})
+    coordinator = serve(engine, timeouts={"between_tokens_seconds": PATIENCE_SECONDS})
     engine.script(Fault(padding_bytes=100_000))
     body = request_body(COMPLETIONS, model, "Hello", 600, stream=True)
     call = coordinator.open(COMPLETIONS, body).first_token()
 
     def stalled():
         before = engine.requests[0].output_tokens
-        time.sleep(1.5)  # Longer than the timeout, which must not blame the engine for the client's pause.
+        time.sleep(0.5)
         return engine.requests[0].output_tokens == before
 
     eventually(stalled)
+    time.sleep(PATIENCE_SECONDS + 0.5)  # The timeout must not blame the engine for the client's pause.
     assert engine.requests[0].output_tokens < 400, "60 MB were taken from the engine, with nobody reading them"
     assert call.finish().text == engine.expected_text(COMPLETIONS, body, 600)
     assert len(engine.requests) == 1

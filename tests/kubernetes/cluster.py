@@ -115,7 +115,7 @@ class Cluster:
 
     def forget_history(self):
         """Compacts etcd, as the API server does every five minutes."""
-        with httpx.Client(base_url=self._etcd_url, trust_env=False) as etcd:
+        with httpx.Client(base_url=self._etcd_url, timeout=60, trust_env=False) as etcd:
             written = etcd.post("/v3/kv/put", json={"key": base64.b64encode(b"mark").decode()}).json()
             compaction = {"revision": written["header"]["revision"], "physical": True}
             etcd.post("/v3/kv/compaction", json=compaction).raise_for_status()

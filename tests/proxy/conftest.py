@@ -8,12 +8,14 @@ import httpx
 import msgspec
 import pytest
 
+from coordinator.conductor import dial
 from coordinator.conductor.link import Link
 from coordinator.conductor.messages import MAGIC, Place, SetFleet
 from coordinator.conductor.service import Service
 from coordinator.config.schema import Config, ModelConfig
 from coordinator.control import Configure
 from coordinator.fleet.view import Instance, Rank
+from coordinator.proxy import conductors
 from coordinator.proxy.app import App
 from coordinator.proxy.server import HttpServer
 from coordinator.proxy.shared import Shared
@@ -139,6 +141,9 @@ def loaded_tokenizer(smol_tokenizer):
 @pytest.fixture
 async def rig(loaded_tokenizer, monkeypatch):
     monkeypatch.setattr(ModelTokenizer, "load", lambda settings: loaded_tokenizer)
+    # A pause of this process, or a delayed placement, must not look like the conductor's death.
+    monkeypatch.setattr(conductors, "SILENCE_SECONDS", 60)
+    monkeypatch.setattr(dial, "DIAL_SECONDS", 60)
     rig = Rig()
     yield rig
     await rig.close()

@@ -14,5 +14,5 @@
 | `client` | Requests and replies in each API |
 | `traffic` | Background load whose every reply is checked |
 | `namespace` | Confinement for checks that listen on every interface |
-| `waiting` | `eventually` |
+| `waiting` | `eventually`, and `PATIENCE_SECONDS` for timeouts that are meant to run out |
 """

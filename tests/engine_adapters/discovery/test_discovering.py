@@ -7,7 +7,7 @@ import ssl
 import pytest
 import trustme
 from aiohttp import web
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from coordinator.launch import free_ports
@@ -212,7 +212,7 @@ DOCUMENTS = st.recursive(
 )
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=150, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow])
 @given(DOCUMENTS)
 def test_a_reply_of_any_shape_gives_usable_facts_or_none(document):
     body = json.dumps(document).encode()

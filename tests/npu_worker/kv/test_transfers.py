@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from coordinator.launch import free_ports
 from engine_adapters.npu_worker.kv import Mismatch, Peer, SettingsError, TransferError, TransferSettings
 from tests.npu_worker.kv.pools import CHECKS, LAYOUT, WAIT, check_pull, pool
-from tests.support.waiting import eventually
+from tests.support.waiting import PATIENCE_SECONDS, eventually
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -159,10 +159,10 @@ def test_racing_transfers_aborts_and_removals_leak_nothing_and_never_report_wron
     for block in range(150):
         key, pulled = str(block), rng.random() < 0.5
         if pulled:
-            owner, ended = prefill, prefill.offer(key, source, [block], seconds=1)
+            owner, ended = prefill, prefill.offer(key, source, [block], seconds=PATIENCE_SECONDS)
             transfer = decode.pull(prefill.address, key, target, [block])
         else:
-            owner, ended = decode, decode.expect(key, target, [block], seconds=1)
+            owner, ended = decode, decode.expect(key, target, [block], seconds=PATIENCE_SECONDS)
             transfer = prefill.push(decode.address, key, source, [block])
             transfer.layer_ready(2)
         jobs.append((block, pulled, owner, ended, transfer))
