@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def test_the_socket_replay_finds_the_hits_that_the_trace_has(tmp_path):
-    """Ten chats of two turns. The second turns reuse 4 of their 8 blocks and a bit."""
+    """Six chats of two turns, so that no two share a rank. The second turns reuse 4 of their 8 blocks and a bit."""
     rows = [
         {
             "timestamp": 60_000 * turn + 1000 * chat,
@@ -14,7 +14,7 @@ def test_the_socket_replay_finds_the_hits_that_the_trace_has(tmp_path):
             "hash_ids": [*range(100 * chat, 100 * chat + 4 * (turn + 1)), 5000 + 10 * chat + turn],
         }
         for turn in range(2)
-        for chat in range(10)
+        for chat in range(6)
     ]
     (tmp_path / "conversation_trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
     flags = ["--workloads", "light", "--routers", "kv-coordinator", "--speed", "10"]

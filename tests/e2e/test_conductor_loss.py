@@ -8,7 +8,7 @@ from coordinator.launch import Server, free_ports
 from tests.support.client import COMPLETIONS, request_body
 from tests.support.exchange import Fault
 from tests.support.serving import Coordinator, model_of
-from tests.support.traffic import Traffic
+from tests.support.traffic import CACHE_ALONE, Traffic
 from tests.support.waiting import eventually
 
 CONDUCTOR = "coordinator.conductor"
@@ -29,6 +29,7 @@ def test_serve_replaces_its_conductor(serve, vllm, model, number):
     engine.script(Fault(hold_at=1))
     held = coordinator.open(COMPLETIONS, request_body(COMPLETIONS, model, "Hello", stream=True)).first_token()
     (old,) = coordinator.children(CONDUCTOR)
+    log_start = len(coordinator.log())
     with Traffic(coordinator, engine) as traffic:
         traffic.wait_for(10)
         old.send_signal(number)
@@ -36,6 +37,9 @@ def test_serve_replaces_its_conductor(serve, vllm, model, number):
         eventually(lambda: not old.is_running(), 60)
         coordinator.wait_hits(body, {(engine.id, 3): 320})
         traffic.wait_for(10)
+    for index in (0, 1):
+        linked = f"front-end-{index}: placing requests with conductor"
+        eventually(lambda linked=linked: linked in coordinator.log()[log_start:])
     eventually(lambda: coordinator.post(COMPLETIONS, body).reason == "cache_hit")
     eventually(lambda: coordinator.in_flight(engine) == 1)  # The open stream was announced to the new one.
     engine.release()
@@ -48,18 +52,21 @@ def test_a_standby_takes_over_and_the_conductors_need_their_key(vllm, cleanup):
     urls = [f"http://127.0.0.1:{port}" for port in ports]
     environment = {"KV_CONDUCTOR_API_KEY": "conductor-secret"}
     first, standby = (cleanup.enter_context(Server.module(CONDUCTOR, "--port", p, env=environment)) for p in ports)
-    with Coordinator(models=[model_of(engine)], conductor={"urls": urls, "api_key": "conductor-secret"}) as coordinator:
+    conductor = {"urls": urls, "api_key": "conductor-secret"}
+    with Coordinator(models=[model_of(engine)], conductor=conductor, scheduler=CACHE_ALONE) as coordinator:
         assert not coordinator.wait_serving(engine).children(CONDUCTOR)
-        assert coordinator.admin.get(f"{urls[0]}/workers").status_code == 401
         engine.wait_subscribed(2)
+        assert coordinator.admin.get(f"{urls[0]}/workers").status_code == 401
         body = warmed(coordinator, engine, 2)
         with Traffic(coordinator, engine) as traffic:
             for stopped, number in [(first, signal.SIGSTOP), (standby, signal.SIGKILL)]:
                 traffic.wait_for(10)
                 stopped.signal_group(number)
                 traffic.wait_for(10)
-                eventually(lambda: coordinator.post(COMPLETIONS, body).reason == "cache_hit")
-                assert coordinator.post(COMPLETIONS, body).rank == (engine.id, 2)
+                # Asked, not sent: a request placed by load in the meantime would warm a second rank.
+                coordinator.wait_hits(body, {(engine.id, 2): 320})
+                reply = coordinator.post(COMPLETIONS, body)
+                assert (reply.reason, reply.rank) == ("cache_hit", (engine.id, 2))
                 stopped.signal_group(signal.SIGCONT)
         eventually(lambda: coordinator.in_flight(engine) == 0)
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.client import CHAT, COMPLETIONS, GENERATE, prose, request_body
 from tests.support.exchange import Fault
-from tests.support.traffic import Traffic
+from tests.support.traffic import CACHE_ALONE, Traffic
 from tests.support.waiting import eventually
 
 
@@ -77,7 +77,7 @@ def test_a_shortfall_on_a_hybrid_model_deletes_nothing(serve, sglang, dsv4_token
 def test_a_rolling_upgrade_to_another_dialect_and_block_size_loses_nothing(serve, vllm, dsv4_tokenizer, model):
     """0.35 thinks by default and 0.23 does not, so the same chat differs from its second token on."""
     engines = [vllm(dsv4_tokenizer, version="0.23.0", block_size=16, dp_size=2, token_seconds=0.005) for _ in range(2)]
-    coordinator = serve(*engines)
+    coordinator = serve(*engines, scheduler=CACHE_ALONE)
     old, new = (vllm(dsv4_tokenizer, version=version, start=False) for version in ("0.23.0", "0.35.0"))
     assert (
         old.prompt_ids("chat", request_body(CHAT, model, "Hi"))[1]

@@ -6,6 +6,8 @@ from tests.support.client import CHAT, prose, request_body
 from tests.support.waiting import eventually
 
 OUTPUT_TOKENS = 8
+CACHE_ALONE = {"policy": "kv_cache_affinity", "kv_affinity": {"load_weight": 0}}
+"""For checks of affinity amid traffic. The default policy rightly gives up a hit on a rank that is running late."""
 
 
 class Traffic:
