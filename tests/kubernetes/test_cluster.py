@@ -126,7 +126,7 @@ def test_a_pod_deleted_while_the_watch_is_down_is_gone_after_the_410(cluster, na
         model = model_in(namespace, smol_tokenizer, cluster.kubeconfig(namespace.name, port=cable.port))
         with Coordinator(models=[model]) as coordinator:
             eventually(lambda: coordinator.probe("/readyz") == 200, 120)
-            assert coordinator.metric("kubernetes_watch_up") == 1
+            eventually(lambda: coordinator.metric("kubernetes_watch_up") == 1)
             cable.cut()
             eventually(lambda: coordinator.metric("kubernetes_watch_up") == 0)
             namespace.delete_pod("a")
@@ -136,7 +136,7 @@ def test_a_pod_deleted_while_the_watch_is_down_is_gone_after_the_410(cluster, na
             cable.mend()
             wait_states(coordinator, {b: "serving"})
             assert "too far behind to resume (410)" in coordinator.log()
-            assert coordinator.metric("kubernetes_watch_up") == 1
+            eventually(lambda: coordinator.metric("kubernetes_watch_up") == 1)
 
 
 @contextlib.asynccontextmanager
@@ -251,7 +251,8 @@ def test_the_charts_account_may_only_list_and_watch_the_engines_pods(cluster, re
     def granted(namespace):
         return rights("kv-coordinator", namespace) - rights("bare", namespace)
 
-    assert granted(engines.name) == {("list", "pods"), ("watch", "pods")}
+    # The API server's authorizer learns of a new role a moment after it is stored.
+    assert eventually(lambda: granted(engines.name)) == {("list", "pods"), ("watch", "pods")}
     assert granted(home.name) == granted("kube-system") == set()
     assert [pod["spec"]["automountServiceAccountToken"] for pod in pod_templates(home)] == [True, False]
 

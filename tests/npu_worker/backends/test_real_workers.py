@@ -35,8 +35,8 @@ def test_prefill_and_decode_behind_the_coordinator_equal_generate(tokenizer, han
         assert reply.status_code == 200, reply.text
         assert reply.json()["choices"][0]["token_ids"] == generate(SMOL, tuple(prompt))[0]
         assert decode.metric("vllm:external_prefix_cache_hits_total") == len(prompt)
-        assert prefill.metric("vllm:generation_tokens_total") == 1
         eventually(lambda: prefill.idle() and decode.idle())
+        assert prefill.metric("vllm:generation_tokens_total") == 1
 
 
 def test_ranks_run_in_processes_of_their_own_and_the_worker_ends_with_any_of_them(tiny_llama, smol_tokenizer):
