@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import random
 import time
 from collections import Counter
@@ -23,7 +24,7 @@ _LEDGER = ("open_requests", "rank_in_flight", "queue_length")
 class Plan:
     tokenizer: str
     requests: int = 10_000
-    """At least this many: traffic goes on until the faults' round is complete."""
+    """At least this many: traffic goes on until the faults' round is complete, and a stream has been continued."""
     clients: int = 32
     seed: int = 1
     disaggregated: bool = False
@@ -82,11 +83,16 @@ async def run(plan: Plan) -> Report:
 async def _storm(plan: Plan, fleet: Fleet, traffic: Traffic, report: Report) -> None:
     numbers = itertools.count()
 
+    async def has_continued_a_stream() -> bool:
+        return (await fleet.metrics()).get("continued_streams_total", 0) > 0
+
     async def repeat(fault_round: Callable[[Fleet, random.Random, Counter[str], float], Awaitable[None]]) -> None:
         draw = random.Random(f"{plan.seed}/{fault_round.__name__}")
         while True:
             await fault_round(fleet, draw, report.faults, plan.calm_seconds)
-            if traffic.counts.total() - traffic.counts["abandoned"] >= plan.requests:
+            enough = traffic.counts.total() - traffic.counts["abandoned"] >= plan.requests
+            # Whether a fault meets a stream in mid-reply is chance, and without one the run has not tried that path.
+            if enough and (fault_round is not break_engines or await has_continued_a_stream()):
                 return
 
     async def client() -> None:
@@ -104,7 +110,7 @@ async def _storm(plan: Plan, fleet: Fleet, traffic: Traffic, report: Report) -> 
 async def _settle(fleet: Fleet, report: Report) -> None:
     for _ in range(25):
         report.metrics = await fleet.metrics()
-        report.left_over = {name: report.metrics[name] for name in _LEDGER}
+        report.left_over = {name: report.metrics.get(name, math.nan) for name in _LEDGER}
         engines = [await fleet.metrics(f"http://{worker.id}") for worker in fleet.workers]
         report.left_over["engine_requests"] = sum(
             engine["vllm:num_requests_running"] + engine["vllm:num_requests_waiting"] for engine in engines
