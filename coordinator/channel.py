@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -40,23 +40,28 @@ class FrameReader:
 
     def __init__(self, max_frame_bytes: int = MAX_FRAME_BYTES) -> None:
         self.max_frame_bytes = max_frame_bytes
-        self._buffer = bytearray()
+        self._partial = bytearray()
 
-    def feed(self, data: bytes) -> None:
-        self._buffer += data
+    def feed(self, data: bytes | bytearray) -> Iterator[memoryview]:
+        """The frames that are now whole. Only one that came in several parts is copied. Raises FrameError."""
+        if partial := self._partial:
+            partial += data
+            if self._frame_end(partial, 0) > len(partial):
+                return
+            data, self._partial = partial, bytearray()
+        view, start = memoryview(data), 0
+        while start < len(data):
+            if (end := self._frame_end(data, start)) > len(data):
+                self._partial += view[start:]
+                return
+            yield view[start + 4 : end]
+            start = end
 
-    def next_frame(self) -> bytearray | None:
-        buffer = self._buffer
-        if len(buffer) < 4:
-            return None
-        size = int.from_bytes(buffer[:4])
+    def _frame_end(self, data: bytes | bytearray, start: int) -> int:
+        size = int.from_bytes(data[start : start + 4]) if start + 4 <= len(data) else 0
         if size > self.max_frame_bytes:
             raise FrameError(f"a frame of {size} bytes is over the limit of {self.max_frame_bytes}")
-        if len(buffer) < 4 + size:
-            return None
-        frame = buffer[4 : 4 + size]
-        del buffer[: 4 + size]
-        return frame
+        return start + 4 + size
 
 
 class Channel(asyncio.Protocol):
@@ -128,11 +133,10 @@ class Channel(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        self.frames.feed(data)
+        frames = self.frames.feed(data)
         while self.is_open:
             try:
-                frame = self.frames.next_frame()
-                if frame is None:
+                if (frame := next(frames, None)) is None:
                     return
                 message = self._decode(frame)
             except (FrameError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

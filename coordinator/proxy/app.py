@@ -1,4 +1,4 @@
-"""The inference port's routes, and the accounting of each request."""
+"""The inference port's routes."""
 
 import asyncio
 import json
@@ -22,7 +22,6 @@ from coordinator.simulate.recording import TraceRecorder
 log = logging.getLogger(__name__)
 
 _JSON = b"content-type: application/json\r\n"
-_POSTED = routes.GENERATION.keys() | routes.COMPUTING | routes.TOKENIZING
 
 
 class App:
@@ -126,7 +125,7 @@ class App:
 
     def _job(self, exchange: Exchange, key: ClientKey | None) -> Job:
         shared = self._shared
-        if exchange.path in _POSTED:
+        if exchange.path in routes.POSTED:
             if exchange.method != b"POST":
                 raise ApiError(405, "method_not_allowed", f"{exchange.path} takes only POST")
             return job_of_post(exchange, shared.catalog, key, shared.config)
@@ -139,22 +138,4 @@ class App:
         raise ApiError(404, "not_found", f"there is no route {exchange.path[:200]!r}")
 
     def _account(self, entry: Entry) -> None:
-        metrics, record = self._shared.metrics, entry.record
-        seconds = self._shared.journal.end(entry)
-        model = record.model if record.model in self._shared.catalog.by_model else None
-        metrics.requests.labels(model or "", record.path if record.path in _POSTED else "other", record.status).inc()
-        if model is None:
-            return
-        series = metrics.of(model)
-        if entry.first_token_seconds is not None:
-            series.first_token.observe(entry.first_token_seconds)
-        if record.status != 200 or record.path not in routes.GENERATION:
-            return
-        series.duration.observe(seconds)
-        series.prompt_tokens.inc(record.prompt_tokens or 0)
-        series.predicted_cached.inc(record.predicted_cached_tokens or 0)
-        if record.reported_cached_tokens is not None:
-            series.reported_prompt.inc(record.prompt_tokens or 0)
-            series.reported_cached.inc(record.reported_cached_tokens)
-        if record.miss_cause is not None:
-            series.misses[record.miss_cause].inc()
+        self._shared.reporter.add(self._shared.journal.end(entry))

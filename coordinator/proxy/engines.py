@@ -1,12 +1,13 @@
 """Calls to engines: the pools, each phase's timeout, and the tally that the supervisor judges health by."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
 from coordinator.config.schema import Timeouts
 from coordinator.control import EngineAccess, RankActivity
 from coordinator.fleet.view import Instance, RankId
-from coordinator.proxy.pool import Pool
+from coordinator.proxy.pool import Pool, Request
 from coordinator.proxy.reply import LegFailure, Reply
 
 _DOWN = "the instance stopped answering"
@@ -43,7 +44,7 @@ class Engines:
             raise LegFailure(rank, "refused", "the instance has left the fleet")
         return pool
 
-    async def call(self, rank: RankId, request: bytes, token_marker: bytes | None, one_token: bool = False) -> Reply:
+    async def call(self, rank: RankId, request: Request, token_marker: bytes | None, one_token: bool = False) -> Reply:
         """Returns once the reply is ready; the caller must then `close` it. Raises LegFailure."""
         pool = self.pool(rank)
         timeouts = self._timeouts
@@ -98,21 +99,24 @@ class Engines:
 
     def sweep(self, now: float) -> None:
         """Timeouts are checked here, a few times a second, so that a token need not reset a timer."""
-        gap_seconds = self._timeouts.between_tokens_seconds
+        next_token_due = now + self._timeouts.between_tokens_seconds
+        flowing = set()
         for reply in self._open:
             if reply.ready and (reply.moved or reply.paused):
-                self._tally(reply.rank).flowing |= reply.moved
-                reply.moved = False
-                reply.deadline = now + gap_seconds
+                if reply.moved:
+                    flowing.add(reply.rank)
+                reply.moved, reply.deadline = False, next_token_due
             elif reply.deadline < now and reply.transport is not None:
                 reply.fail("timeout", "the next token did not come in time" if reply.ready else "no reply came in time")
+        for rank in flowing:
+            self._tally(rank).flowing = True
         for pool in self._pools.values():
             if pool.idle:
                 pool.close_idle(now)
 
     def take_activity(self, open_ranks: Iterable[RankId]) -> list[RankActivity]:
-        for rank in open_ranks:
-            self._tally(rank).open += 1
+        for rank, count in Counter(open_ranks).items():
+            self._tally(rank).open = count
         activity, self._activity = self._activity, {}
         return list(activity.values())
 

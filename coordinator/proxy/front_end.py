@@ -57,6 +57,7 @@ class FrontEnd:
         await self._stop.wait()
         await self._drain()
         self._shared.placer.conductors.close()
+        self._shared.reporter.flush()
         self._app.close()
         self._supervisor.close()
 
@@ -66,6 +67,7 @@ class FrontEnd:
             case control.Configure():
                 self._configure(message)
             case control.GetMetrics():
+                shared.reporter.flush()
                 send(control.Metrics(message.id, shared.metrics.families()))
             case control.GetRequests():
                 send(

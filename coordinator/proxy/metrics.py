@@ -51,20 +51,20 @@ class Metrics:
         self.retries = counter("retries", "Further attempts, by what ended the one before.", ["cause"])
         self.continued = counter("continued_streams", "Broken streams, by what became of them.", ["result"])
         self.open_requests = Gauge("kv_coordinator_open_requests", "Requests in progress.", registry=registry)
-        self._by_model: dict[str, ModelMetrics] = {}
+        self.by_model: dict[str, ModelMetrics] = {}
         # A series that first appears with a count above zero hides that count from rate().
         for metric, values in ((self.fallbacks, Fallback), (self.retries, Cause), (self.continued, Continued)):
             for value in get_args(values):
                 metric.labels(value)
 
     def of(self, model: str) -> ModelMetrics:
-        return self._by_model.get(model) or self._by_model.setdefault(model, ModelMetrics(self, model))
+        return self.by_model.get(model) or self.by_model.setdefault(model, ModelMetrics(self, model))
 
     def keep_only(self, models: Collection[str]) -> None:
         for model in models:
             self.of(model)
-        for model in [each for each in self._by_model if each not in models]:
-            del self._by_model[model]
+        for model in [each for each in self.by_model if each not in models]:
+            del self.by_model[model]
             for metric in vars(self).values():
                 if isinstance(metric, Counter | Histogram) and metric not in (
                     self.fallbacks,

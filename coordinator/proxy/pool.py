@@ -16,6 +16,10 @@ from engine_adapters.tls import client_context
 IDLE_SECONDS = 4.0
 """The engines' servers drop a connection that has been idle for five."""
 MAX_HEAD_BYTES = 256 << 10
+COPIED_BODY_BYTES = 16 << 10
+"""Up to this size, joining a body to its head is cheaper than writing the two."""
+
+Request = tuple[bytes, ...]
 
 HOP_HEADERS = frozenset(
     b"connection keep-alive proxy-connection proxy-authorization te trailer transfer-encoding upgrade "
@@ -39,9 +43,10 @@ class Pool:
         """When each became idle, oldest first."""
         self.closed = False
 
-    def request(self, method: bytes, target: bytes, headers: bytes, body: bytes) -> bytes:
-        parts = (method, self._prefix, target, self._headers, headers, len(body), body)
-        return b"%b %b%b HTTP/1.1\r\n%b%bcontent-length: %d\r\n\r\n%b" % parts
+    def request(self, method: bytes, target: bytes, headers: bytes, body: bytes) -> Request:
+        parts = (method, self._prefix, target, self._headers, headers, len(body))
+        head = b"%b %b%b HTTP/1.1\r\n%b%bcontent-length: %d\r\n\r\n" % parts
+        return (head + body,) if len(body) <= COPIED_BODY_BYTES else (head, body)
 
     def take_idle(self) -> "EngineConnection | None":
         while self.idle:
@@ -88,7 +93,7 @@ class EngineConnection(asyncio.Protocol):
         self._complete = False
         self._keep_alive = False
 
-    def send(self, request: bytes, reply: Reply) -> None:
+    def send(self, request: Request, reply: Reply) -> None:
         self.answered = self._complete = False
         self._head_bytes = 0
         self._reply = reply
@@ -96,7 +101,7 @@ class EngineConnection(asyncio.Protocol):
         if self.transport.is_closing():
             reply.fail("broken", "the engine closed the connection")
         else:
-            self.transport.write(request)
+            self.transport.writelines(request)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)

@@ -16,6 +16,7 @@ from coordinator.proxy.journal import Journal
 from coordinator.proxy.metrics import Metrics
 from coordinator.proxy.placer import Placer
 from coordinator.proxy.prompts import Prompts
+from coordinator.proxy.reporting import Reporter
 from coordinator.proxy.retries import new_budget
 from engine_adapters.events import event_traits
 
@@ -33,6 +34,7 @@ class Shared:
         self.callbacks = Callbacks()
         self.metrics = Metrics()
         self.journal = Journal()
+        self.reporter = Reporter(self.metrics)
         self.retry_budget = new_budget()
         self.hides_hits = False
         """Set where events do not show salts, so that a predicted hit could betray another tenant's prompt."""
@@ -40,6 +42,7 @@ class Shared:
         self.metrics.open_requests.set_function(lambda: len(self.journal.open))
 
     def configure(self, message: Configure) -> None:
+        self.reporter.flush()
         self.config = config = message.config
         self.catalog = catalog = Catalog(message.models, message.instances)
         self.access.configure(config.api_keys)
@@ -52,7 +55,7 @@ class Shared:
         self.placer.conductors.configure(config.conductor)
         self.callbacks.configure(config.listen, message.index)
         self.metrics.keep_only(catalog.by_model)
-        self.journal.logs_requests = config.logging.requests
+        self.reporter.logs_requests = config.logging.requests
 
     def layouts(self, model: str) -> Iterable[tuple[str, int]]:
         """The conductor's, where there is one: it has seen the block sizes in the events."""
