@@ -32,11 +32,12 @@ class Feed:
         rank: RankId,
         source: EventSource,
         apply_events: ApplyEvents,
+        can_wait: Callable[[], bool],
         saved: SavedRank | None = None,
     ) -> None:
         self.rank = rank
         self.entry = index.ranks[rank]
-        self.subscription = Subscription(shared, rank_name(rank), source, self)
+        self.subscription = Subscription(shared, rank_name(rank), source, self, can_wait)
         self._index = index
         self._apply_events = apply_events
         self._totals = shared.totals

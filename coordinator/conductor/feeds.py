@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from coordinator.conductor.feed import ApplyEvents, Feed
@@ -22,12 +24,14 @@ UNCLAIMED_SECONDS = 600.0
 
 
 class Feeds:
-    def __init__(self, index: Index, snapshot_file: Path | None) -> None:
+    def __init__(self, index: Index, snapshot_file: Path | None, can_wait: Callable[[RankId], bool]) -> None:
+        """`can_wait` tells whether a rank's events may be applied a little late."""
         self.by_rank: dict[RankId, Feed] = {}
         self.version = 0
         """Rises when a feed opens or closes."""
         self.shared = Subscribers()
         self._index = index
+        self._can_wait = can_wait
         self._snapshot_file = snapshot_file
         self._unclaimed = read_snapshot(snapshot_file) if snapshot_file else {}
         self._unclaimed_until = time.monotonic() + UNCLAIMED_SECONDS
@@ -41,7 +45,8 @@ class Feeds:
         position = old.position() if old else None
         self.close(rank)
         saved = self._unclaimed.pop(rank, None)
-        feed = self.by_rank[rank] = Feed(self.shared, self._index, rank, source, apply_events, saved)
+        can_wait = partial(self._can_wait, rank)
+        feed = self.by_rank[rank] = Feed(self.shared, self._index, rank, source, apply_events, can_wait, saved)
         if position is not None:
             feed.subscription.stream.last = position
         if FILES_PER_RANK * len(self.by_rank) + SPARE_FILES > self._file_limit and not self._warned_of_limit:

@@ -10,6 +10,7 @@ log = logging.getLogger(__name__)
 
 SLICE_SECONDS = 0.0003
 MAX_SLICE_SECONDS = 0.005
+POSTPONE_SECONDS = 0.1
 
 Step = Callable[[], bool]
 """Does a little work, and returns whether there is more."""
@@ -23,6 +24,20 @@ class Pump:
         self._budget_seconds = SLICE_SECONDS
         self._stopped_at = 0.0
         self._busy = False
+        self._postponed: dict[Step, None] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def postpone(self, step: Step) -> None:
+        """Work that is done together costs a fraction, since the code is then in the CPU's cache."""
+        self._postponed[step] = None
+        if self._timer is None:
+            self._timer = self._loop.call_later(POSTPONE_SECONDS, self._wake_postponed)
+
+    def hasten(self, step: Step) -> None:
+        """If it was postponed, it runs in the loop's next turn."""
+        if step in self._postponed:
+            del self._postponed[step]
+            self._loop.call_soon(self.wake, step)
 
     def wake(self, step: Step) -> None:
         """With no backlog the step runs at once, which saves a turn of the loop."""
@@ -32,6 +47,11 @@ class Pump:
             if not self._busy:
                 # Time spent on other things earns budget back, so only a crowd of wake-ups in one turn uses it up.
                 self._run(min(SLICE_SECONDS, self._budget_seconds + (perf_counter() - self._stopped_at) / 2))
+
+    def _wake_postponed(self) -> None:
+        steps, self._postponed, self._timer = self._postponed, {}, None
+        for step in steps:
+            self.wake(step)
 
     def _run(self, seconds: float) -> None:
         self._busy = True

@@ -33,8 +33,8 @@ _STATUSES_PER_SLICE = 32
 class Service:
     def __init__(self, snapshot_file: Path | None = None) -> None:
         self.index = Index()
-        self.feeds = Feeds(self.index, snapshot_file)
         self.scheduler = Scheduler(Scheduling(), self.index)
+        self.feeds = Feeds(self.index, snapshot_file, self.scheduler.only_decodes)
         self.watch = FleetWatch(self.index, self.feeds, self._apply_events)
         self.before_fleet_change: Callable[[set[str]], None] = lambda instance_ids: None
         self._stopped = False
@@ -122,13 +122,21 @@ class Service:
     def _answer(self, link: Link, ticket: int, answer: Placement | Refusal) -> None:
         if isinstance(answer, Placement):
             link.send(m.Placed(ticket, answer))
+            self._hasten_events(answer.rank)
         else:
             link.tickets.discard(ticket)
             link.send(m.Refused(ticket, answer))
 
     def _release(self, link: Link, release: m.Release) -> None:
         link.tickets.discard(release.ticket)
-        self.scheduler.release((link, release.ticket), release.outcome, monotonic())
+        key = (link, release.ticket)
+        # The conversation's next turn will look for this reply's last blocks.
+        self._hasten_events(self.scheduler.rank_of(key))
+        self.scheduler.release(key, release.outcome, monotonic())
+
+    def _hasten_events(self, rank: RankId | None) -> None:
+        if rank is not None and (feed := self.feeds.by_rank.get(rank)) is not None:
+            feed.subscription.hasten()
 
     def _announce(self, link: Link, news: m.Announce) -> None:
         if len(link.tickets) < MAX_TICKETS_PER_LINK:

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import zmq
@@ -50,7 +50,15 @@ class Subscribers:
 
 
 class Subscription:
-    def __init__(self, shared: Subscribers, name: str, source: EventSource, consumer: Consumer) -> None:
+    def __init__(
+        self,
+        shared: Subscribers,
+        name: str,
+        source: EventSource,
+        consumer: Consumer,
+        can_wait: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """While `can_wait` holds, live messages are left to gather for a moment. Call `hasten` when it may end."""
         self.source = source
         self.stream = Stream(consumer)
         self.connected = False
@@ -62,6 +70,7 @@ class Subscription:
         self._shared = shared
         self._name = name
         self._consumer = consumer
+        self._can_wait = can_wait
         self._live: Reader | None = None
         self._answer: Reader | None = None
         self._answered = asyncio.Event()
@@ -91,6 +100,9 @@ class Subscription:
         """The engine has probably come up."""
         self._failing_since = time.monotonic()
         self._retry_now.set()
+
+    def hasten(self) -> None:
+        self._shared.pump.hasten(self._step)
 
     def doubt(self) -> None:
         self._consumer.set_trusted(False)
@@ -133,7 +145,7 @@ class Subscription:
         """Each connection gets a new socket, so that nothing from an engine's past life is left in its queue."""
         bind = self.source.bind
         endpoint = self.source.endpoint if bind else await find_listener(self.source.endpoint)
-        live = self._live = Reader(self._shared.context.socket(zmq.SUB), self._wake)
+        live = self._live = Reader(self._shared.context.socket(zmq.SUB), self._live_arrived)
         changed = asyncio.Event()
         watched = zmq.EVENT_ACCEPTED | zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         address = f"inproc://monitor-{id(self)}-{time.monotonic_ns()}"
@@ -175,6 +187,10 @@ class Subscription:
             self._live.socket.monitor(None, 0)
             self._live.close()
             self._live = None
+
+    def _live_arrived(self) -> None:
+        pump = self._shared.pump
+        (pump.postpone if self._can_wait() else pump.wake)(self._step)
 
     def _wake(self) -> None:
         self._shared.pump.wake(self._step)

@@ -92,6 +92,9 @@ class Bookings:
             self._drop_expected(ticket)
             self.prefilled(ticket, now, seen=True)
 
+    def awaits_blocks(self, account: Account) -> bool:
+        return bool(account.prefilling) or self._overlay.is_fading(account.rank)
+
     def settle(self, account: Account, now: float) -> None:
         """Ends, by the estimate, the prefills whose end nothing will show."""
         if account.prefilling and account.busy_until <= now:

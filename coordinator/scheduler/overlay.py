@@ -55,6 +55,9 @@ class Overlay:
         """The prefill is over. The entry goes with the rank's next events, or after the grace period."""
         self._fading.setdefault(entry[2], deque()).append((now + GRACE_SECONDS, entry))
 
+    def is_fading(self, rank: RankId) -> bool:
+        return rank in self._fading
+
     def forget_faded(self, rank: RankId) -> None:
         for _, entry in self._fading.pop(rank, ()):
             self.remove(entry)

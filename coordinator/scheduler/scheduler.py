@@ -139,6 +139,15 @@ class Scheduler:
         self._bookings.settle(account, now)
         return account.load(len(self._queue.of_rank(rank)), now)
 
+    def rank_of(self, key: Hashable) -> RankId | None:
+        ticket = self._ledger.tickets.get(key)
+        return ticket.account.rank if ticket else None
+
+    def only_decodes(self, rank: RankId) -> bool:
+        """Its events are then about output, and no decision waits for them."""
+        account = self._ledger.accounts.get(rank)
+        return account is not None and account.in_flight > 0 and not self._bookings.awaits_blocks(account)
+
     @property
     def queue_length(self) -> int:
         return len(self._queue.waiters)
