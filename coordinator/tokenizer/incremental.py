@@ -46,15 +46,15 @@ class IncrementalEncoder:
         if not rendered.segments:
             return Plan(rendered, new_chars=len(rendered.before))
         before = tuple(rendered.before)
-        piece = self._roots.get(before) or self._roots.setdefault(before, Piece(pack_ids(before)))
-        chain, at = [piece], 0
+        chain, at = [self._roots.get(before) or self._roots.setdefault(before, Piece(pack_ids(before)))], 0
         text = rendered.segments[0]
-        while at + self._piece_chars < len(text):
-            following = self._cached_after(piece, text, at)
-            if following is None:
+        while (at := self._follow_as_before(chain, text, at)) + self._piece_chars < len(text):
+            end = self._piece_end(text, at)
+            if end == len(text) or (found := self.cache.get((chain[-1].serial, text[at:end]))) is None:
                 break
-            chain.append(piece := following)
-            at += len(piece.key[1])
+            chain[-1].successor = ref(found)
+            chain.append(found)
+            at = end
         return Plan(rendered, chain, at, sum(map(len, rendered.segments)) - at)
 
     def finish(self, plan: Plan, remember: bool, pause: Callable[[], None]) -> Prompt:
@@ -84,18 +84,19 @@ class IncrementalEncoder:
         most = at + CHAT_PIECES * self._piece_chars
         return splitter.next_marker(text, least, most) or splitter.next_cut(text, most)
 
-    def _cached_after(self, piece: Piece, text: str, at: int) -> Piece | None:
-        # Comparing with the piece that came next last time is cheaper than finding a cut and hashing the text.
-        guess = piece.successor() if piece.successor else None
-        if guess is not None and guess.charged_bytes:
-            end = at + len(guess.key[1])
-            if text[at:end] == guess.key[1] and self._splitter.cuts_at(text, end):
-                return guess
-        end = self._piece_end(text, at)
-        found = self.cache.get((piece.serial, text[at:end])) if end < len(text) else None
-        if found is not None:
-            piece.successor = ref(found)
-        return found
+    def _follow_as_before(self, chain: list[Piece], text: str, at: int) -> int:
+        """Appends the pieces that came next last time, while the text has them. That is cheaper than finding cuts."""
+        start, piece = at, chain[-1]
+        while piece.successor and (guess := piece.successor()) and guess.charged_bytes:
+            known = guess.key[1]
+            if text[at : at + len(known)] != known:
+                break
+            chain.append(piece := guess)
+            at += len(known)
+        # Each piece but the last is followed by what followed it when it was cut.
+        if at > start and not self._splitter.cuts_at(text, at):
+            at -= len(chain.pop().key[1])
+        return at
 
     def _extend(self, chain: list[Piece], text: str, at: int, pause: Callable[[], None]) -> int:
         """Appends the pieces of the text from `at` on, and returns how many characters were left out."""

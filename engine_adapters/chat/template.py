@@ -8,7 +8,7 @@ from engine_adapters.chat.content_format import sglang_keeps_parts, vllm_keeps_p
 from engine_adapters.chat.conversation import Chat, Style, merge_system, read_chat
 from engine_adapters.chat.dialects import Dialect
 from engine_adapters.chat.errors import RenderError
-from engine_adapters.chat.sandbox import template_sandbox
+from engine_adapters.chat.sandbox import print_sums_in_parts, template_sandbox
 from engine_adapters.chat.tools import Json
 
 ContentFormat = Literal["auto", "string", "openai"]
@@ -21,7 +21,8 @@ class Template:
         sandbox = template_sandbox()
         try:
             tree = sandbox.parse(source)
-            self._compiled = sandbox.from_string(source)
+            print_sums_in_parts(quicker := sandbox.parse(source))
+            self._compiled = sandbox.from_string(quicker.set_environment(sandbox))  # type: ignore[arg-type]
         except TemplateSyntaxError as error:
             raise RenderError(f"the chat template, line {error.lineno}: {error.message}") from None
         self._special_tokens = special_tokens
