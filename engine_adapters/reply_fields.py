@@ -11,9 +11,8 @@ from typing import Any
 from engine_adapters.profile import Route
 
 ERROR_HINT = b'"error"'
-RECOMPUTED_HINT = b'"recomputed"'
-ABORTED_HINT = b'"abort"'
-"""Events with none of these hints need no closer look."""
+_RECOMPUTED_HINT = b'"recomputed"'
+_ABORTED_HINT = b'"abort"'
 
 _number = re.compile(rb"\s*:\s*(\d{1,12})").match
 _response_id = re.compile(rb'"id"\s*:\s*"([\w.:-]{1,200})"').search
@@ -61,9 +60,15 @@ def response_id(reply_start: bytes) -> str | None:
     return found[1].decode() if found else None
 
 
+def may_break(events: bytes) -> bool:
+    """False if no event among them is an error, an abort or a request given back."""
+    find = events.find  # `in` costs twice as much: it first tries its operand as an integer, and fails.
+    return find(ERROR_HINT) >= 0 or find(_RECOMPUTED_HINT) >= 0 or find(_ABORTED_HINT) >= 0
+
+
 def is_recomputed(reply: bytes) -> bool:
     """vllm-ascend's decode ran out of blocks and gave the request back."""
-    return RECOMPUTED_HINT in reply and _recomputed(reply) is not None
+    return _RECOMPUTED_HINT in reply and _recomputed(reply) is not None
 
 
 def is_aborted(reply: bytes) -> bool:
@@ -71,7 +76,7 @@ def is_aborted(reply: bytes) -> bool:
 
     SGLang's /generate also refuses a bad request as an abort, with a 4xx in it. No other rank would do better.
     """
-    return ABORTED_HINT in reply and _aborted(reply) is not None and _refused(reply) is None
+    return _ABORTED_HINT in reply and _aborted(reply) is not None and _refused(reply) is None
 
 
 def may_close_as_aborted(event: bytes) -> bool:

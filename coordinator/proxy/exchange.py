@@ -69,9 +69,11 @@ class Exchange:
         self._send(self._head(status, headers))
 
     def write(self, data: bytes) -> None:
-        """`data` must not be empty. This is the per-token path."""
-        if not self._transport.is_closing():
-            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+        self._send(self._framed(data))
+
+    def chunk_transport(self) -> asyncio.Transport | None:
+        """For one who has whole chunks to write; None if the client takes none."""
+        return self._transport if self._chunked else None
 
     def end(self, last: bytes = b"") -> None:
         self.ended = True

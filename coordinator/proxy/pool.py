@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import cast
 from urllib.parse import urlsplit
 
@@ -92,6 +93,8 @@ class EngineConnection(asyncio.Protocol):
         self._has_length = False
         self._complete = False
         self._keep_alive = False
+        self._shortcut: Callable[[bytes], bool] | None = None
+        """The reply's, while the parser stands between two chunks and no event is half read."""
 
     def send(self, request: Request, reply: Reply) -> None:
         self.answered = self._complete = False
@@ -107,6 +110,9 @@ class EngineConnection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
+        if (shortcut := self._shortcut) is not None and shortcut(data):
+            return
+        self._shortcut = None
         reply, parser, pieces = self._reply, self._parser, self._pieces
         if reply is None or parser is None:
             self.transport.abort()
@@ -117,6 +123,9 @@ class EngineConnection(asyncio.Protocol):
                 body = pieces[0] if len(pieces) == 1 else b"".join(pieces)
                 pieces.clear()
                 reply.feed(body)
+                # A line end that follows the body's last bytes, and is not among them, has closed a chunk.
+                if data.endswith(b"\n\n\r\n") and body.endswith(b"\n\n") and not self._complete:
+                    self._shortcut = reply.shortcut
             elif not reply.status:
                 self.answered = True
                 self._head_bytes += len(data)
@@ -140,7 +149,7 @@ class EngineConnection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._pool.idle.pop(self, None)
-        self._parser = None
+        self._parser = self._shortcut = None
         reply, self._reply = self._reply, None
         if reply is None:
             return

@@ -1,5 +1,6 @@
 """Carries a streamed reply to the client, and keeps what is needed to continue it if it breaks."""
 
+import asyncio
 import zlib
 from collections.abc import Callable
 
@@ -7,7 +8,7 @@ from coordinator.proxy import routes, sse
 from coordinator.proxy.exchange import Exchange
 from coordinator.proxy.reply import LegFailure, Reply
 from engine_adapters import reply_fields
-from engine_adapters.reply_fields import ABORTED_HINT, ERROR_HINT, RECOMPUTED_HINT
+from engine_adapters.reply_fields import may_break
 
 UNPACKED_PIECES = 200_000
 """Shared out among a front end's streams, within the next two bounds. Packing saves memory and costs CPU."""
@@ -60,6 +61,8 @@ class Relay:
         take = self._take_events if reply.is_event_stream else exchange.write
         if reply.failure is None:
             reply.sink = take
+            if reply.is_event_stream and self._translate is None and (client := exchange.chunk_transport()):
+                reply.shortcut = self._shortcut_to(client)
         exchange.source = reply
         try:
             if exchange.blocked:
@@ -77,11 +80,25 @@ class Relay:
         if must_finish and not (self.refusal_status or reply_fields.has_finished(self.tail())):
             raise LegFailure(reply.rank, "broken", "the engine's stream ended before its last event")
 
+    def _shortcut_to(self, client: asyncio.Transport) -> Callable[[bytes], bool]:
+        """The per-token path: one HTTP chunk of whole, ordinary events goes on as it came, with no parser."""
+        reply, pieces, most_pieces = self._reply, self._pieces, self._pieces_per_pack
+
+        def pass_chunk(data: bytes) -> bool:
+            size, _, rest = data.partition(b"\r\n")
+            if size != b"%x" % (len(rest) - 2) or not rest.endswith(b"\n\n\r\n"):
+                return False
+            if may_break(rest) or len(pieces) >= most_pieces or client.is_closing() or reply.transport is None:
+                return False
+            client.write(data)
+            pieces.append(rest[:-2])
+            reply.moved = True
+            return True
+
+        return pass_chunk
+
     def _take_events(self, events: bytes) -> None:
-        """The per-token path."""
-        find = events.find  # `in` costs twice as much: it first tries its operand as an integer, and fails.
-        suspect = find(ERROR_HINT) >= 0 or find(RECOMPUTED_HINT) >= 0 or find(ABORTED_HINT) >= 0
-        if suspect and not (events := self._until_break(events)):
+        if may_break(events) and not (events := self._until_break(events)):
             return
         self._write(events)
         pieces = self._pieces

@@ -45,6 +45,8 @@ class Reply:
         self.transport: asyncio.Transport | None = None
         """Set while the engine is still working on this reply."""
         self.sink: Callable[[bytes], None] = self._hold
+        self.shortcut: Callable[[bytes], bool] | None = None
+        """Is offered the connection's bytes, framing included, and says whether it has taken them."""
         self._token_marker = token_marker
         self._splitter = sse.EventSplitter()
         self._held: list[bytes] = []
@@ -115,7 +117,7 @@ class Reply:
 
     def close(self) -> None:
         """If the engine is still working, this drops the connection, which is how engines are told to stop."""
-        self.sink = _discard
+        self.sink, self.shortcut = _discard, None
         transport, self.transport = self.transport, None
         if transport is not None:
             transport.abort()

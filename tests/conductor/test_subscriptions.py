@@ -9,7 +9,7 @@ import zmq
 import zmq.asyncio
 
 from coordinator.conductor import messages as m
-from coordinator.conductor import subscriber
+from coordinator.conductor import pump, subscriber
 from coordinator.fleet.view import EventSource
 from coordinator.launch import free_ports
 from coordinator.scheduler.types import Outcome
@@ -265,3 +265,31 @@ async def test_a_departed_instance_gives_back_its_subscription(conductors, engin
     await client.set_fleet()
     await engine.heard(0)
     assert not client.service.index.tree.roots
+
+
+async def decoding(conductors, engine):
+    """A rank whose one request has had its first token, and the events of its prompt."""
+    client = await follow(conductors, engine)
+    await client.place(1, demand(ONE, streamed=True))
+    client.channel.send(m.PrefillDone(1))
+    await client.sync()
+    engine.publish(wire_stored(ONE), wire_stored(THREE))
+    await until(lambda: client.cached(THREE), {0: 2})
+    return client
+
+
+async def test_the_events_of_a_rank_that_only_decodes_arrive_by_themselves(conductors, engines):
+    client = await decoding(conductors, engine := engines())
+    engine.publish(wire_stored(TWO))
+    await until(lambda: client.cached(TWO), {0: 3})
+
+
+@pytest.mark.parametrize("news", [m.Release(1, Outcome(True)), m.Place(2, demand(prompt(4, 2)))], ids=["end", "start"])
+async def test_they_wait_no_longer_once_a_request_ends_or_starts_there(conductors, engines, monkeypatch, news):
+    monkeypatch.setattr(pump, "POSTPONE_SECONDS", 3600)
+    client = await decoding(conductors, engine := engines())
+    engine.publish(wire_stored(TWO))
+    await asyncio.sleep(0.2)
+    assert await client.cached(TWO) == {}
+    client.channel.send(news)
+    await until(lambda: client.cached(TWO), {0: 3})

@@ -18,6 +18,10 @@ TEMPLATES = [
     "{{ messages[0] | tojson }}{{ messages[0] | tojson(indent=1, sort_keys=True) }}{{ tools }}{{ documents }}"
     "{% for key, value in messages[-1].items() %}{{ key }}={{ value }};{% endfor %}"
     "{{ strftime_now('%%') }}{# content #}",
+    "{% for m in messages %}{{ '<' + m.role + '>' + (m.role + '! ') | trim + '\\n' }}{{ m.role + ':' + m.content }}"
+    "{{ loop.index0 + loop.length + 1 }}{{ [loop.last] + ['a'] }}{% endfor %}",
+    "{% for m in messages %}{{ '<' + m.role | safe + '>' }}{{ m.content }}{% endfor %}",
+    "{{ '<' + (messages | map(attribute='role') | map('e') | first) }}{{ messages[-1].content }}",
 ]
 
 
@@ -49,6 +53,12 @@ def test_the_same_text_as_transformers(template, continuing):
 def test_the_sandbox_refuses(expression):
     with pytest.raises(RenderError, match="SecurityError"):
         text(f"{{% for m in messages %}}{{{{ {expression} }}}}{{% endfor %}}", {"messages": MESSAGES})
+
+
+@pytest.mark.parametrize("term", ["absent", "none", "1", "messages"])
+def test_only_a_string_can_be_added_to_a_string(term):
+    with pytest.raises(RenderError, match="refused"):
+        text(f"{{{{ 'a' + {term} + 'b' }}}}", {"messages": MESSAGES})
 
 
 def test_a_requests_own_template_is_not_run():
