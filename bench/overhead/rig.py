@@ -1,6 +1,7 @@
 """Four engines that compute nothing, a router in front of them, and a meter on the router's processes."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -30,7 +31,7 @@ class Router:
         """User plus system time, by role."""
         seconds = dict.fromkeys(map(_role, self.processes()), 0.0)
         for process in self.processes():
-            seconds[_role(process)] += sum(process.cpu_times()[:2])
+            seconds[_role(process)] += _cpu_seconds(process.pid)
         return seconds
 
     def memory_bytes(self) -> dict[str, int]:
@@ -39,6 +40,11 @@ class Router:
         for process in self.processes():
             sizes[_role(process)] += process.memory_info().rss
         return sizes
+
+
+def _cpu_seconds(pid: int) -> float:
+    """From the clock that clock_getcpuclockid names on Linux. The times in /proc have steps of 10 ms."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def _role(process: psutil.Process) -> str:

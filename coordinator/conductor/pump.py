@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 SLICE_SECONDS = 0.0003
 MAX_SLICE_SECONDS = 0.005
-POSTPONE_SECONDS = 0.1
+POSTPONE_SECONDS = 0.25
 
 Step = Callable[[], bool]
 """Does a little work, and returns whether there is more."""

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import lru_cache, partial
 from urllib.parse import quote
 
 import msgspec
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _ROUTING = "x-kv-instance: %s\r\nx-kv-dp-rank: %d\r\n%s"
 _HIT = "x-kv-predicted-cached-tokens: %d\r\nx-kv-reason: %s\r\n"
+_in_header = lru_cache(4096)(partial(quote, safe=":[]/@+=,"))
 
 
 class Attempts:
@@ -165,9 +167,8 @@ class Attempts:
             record.reason, record.miss_cause, record.candidates = reason, placement.miss_cause, placement.candidates
             record.prompt_tokens, record.predicted_cached_tokens = self._job.prompt_tokens, placement.cached_tokens
             if shared.config.listen.routing_headers:
-                name = quote(instance, safe=":[]/@+=,")
                 hit = "" if shared.hides_hits else _HIT % (placement.cached_tokens, reason)
-                entry.routing_headers = (_ROUTING % (name, dp_rank, hit)).encode()
+                entry.routing_headers = (_ROUTING % (_in_header(instance), dp_rank, hit)).encode()
         return len(record.attempts)
 
     def _fall_back(self, reason: Fallback) -> None:

@@ -73,6 +73,10 @@ class Relay:
         except LegFailure:
             if not (self.refusal_status or reply_fields.ends_stream(self.tail())):
                 raise
+        except asyncio.CancelledError:
+            # A client may hang up on the last event, before the engine has ended the HTTP body.
+            if not reply_fields.ends_stream(self.tail()):
+                raise
         finally:
             exchange.source = None
         # An engine that is shutting down, or a proxy in front of it, can end the HTTP body neatly in mid-reply.

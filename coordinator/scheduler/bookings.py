@@ -8,7 +8,8 @@ from coordinator.scheduler.cache_view import CacheView
 from coordinator.scheduler.ledger import Ledger
 from coordinator.scheduler.overlay import Overlay
 from coordinator.scheduler.speed import attention_pairs
-from coordinator.scheduler.types import HASH_BYTES, Demand, Outcome, Placement, PromptKeys
+from coordinator.scheduler.types import Demand, Outcome, Placement, PromptKeys
+from coordinator.tokenizer.hashing import HASH_BYTES
 
 
 class Bookings:

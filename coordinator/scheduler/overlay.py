@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from coordinator.fleet.view import RankId
 from coordinator.scheduler.prefixes import shared_bytes
-from coordinator.scheduler.types import HASH_BYTES, Demand, PromptKeys
+from coordinator.scheduler.types import Demand, PromptKeys
+from coordinator.tokenizer.hashing import HASH_BYTES
 
 GRACE_SECONDS = 1.0
 """How long a prompt stays after its prefill if its rank publishes nothing more: events travel apart from replies."""

@@ -20,7 +20,8 @@ from coordinator.scheduler.pools import Floats, Pools, pairing
 from coordinator.scheduler.prospect import Prospect, look_up
 from coordinator.scheduler.shadow import Shadow
 from coordinator.scheduler.speed import attention_pairs
-from coordinator.scheduler.types import HASH_BYTES, Demand, Placement
+from coordinator.scheduler.types import Demand, Placement
+from coordinator.tokenizer.hashing import HASH_BYTES
 
 LISTED_CANDIDATES = 3
 CONTENTION_MEMORY_REQUESTS = 100

@@ -7,8 +7,6 @@ from msgspec import Struct
 from coordinator.fleet.view import RankId
 from engine_adapters.profile import Route
 
-HASH_BYTES = 8
-
 Reason = Literal["cache_hit", "cold", "load", "round_robin", "previous_response", "no_tokens", "no_conductor"]
 """`cold`: no rank has the prefix. `load`: the rank was chosen for its load, not for its cache."""
 

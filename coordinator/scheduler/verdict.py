@@ -7,7 +7,8 @@ from coordinator.scheduler.cache_view import CacheView
 from coordinator.scheduler.ledger import Ledger
 from coordinator.scheduler.pools import Floats
 from coordinator.scheduler.prospect import Prospect
-from coordinator.scheduler.types import HASH_BYTES, Candidate, MissCause, PromptKeys, Reason
+from coordinator.scheduler.types import Candidate, MissCause, PromptKeys, Reason
+from coordinator.tokenizer.hashing import HASH_BYTES
 
 
 def reason(prospect: Prospect, slot: int, policy: Policy) -> Reason:

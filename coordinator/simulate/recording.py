@@ -10,7 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from coordinator.scheduler.types import HASH_BYTES, PromptKeys
+from coordinator.scheduler.types import PromptKeys
+from coordinator.tokenizer.hashing import HASH_BYTES
 
 TRACE_VERSION = 1
 TRACE_BLOCK_TOKENS = 512

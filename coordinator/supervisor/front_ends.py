@@ -31,6 +31,7 @@ R = TypeVar("R", bound=Reply)
 
 CALL_SECONDS = 3.0
 CHECK_SECONDS = 5.0
+PULSE_CHECK_SECONDS = 0.05
 FROZEN_CHECKS = 6
 START_CHECKS = 36
 MAX_FAILED_STARTS = 3
@@ -46,6 +47,7 @@ class FrontEnd(Child):
         self.activity: list[RankActivity] = []
         self.families: list[MetricFamily] = []
         self.quiet_checks = 0
+        self.pulses = 0
         self._pool = pool
 
     async def start(self) -> None:
@@ -84,6 +86,7 @@ class FrontEnd(Child):
         self.quiet_checks = 0
         if isinstance(message, Pulse):
             self.activity, self.has_conductor = message.ranks, message.has_conductor
+            self.pulses += 1
             if message.ranks:
                 self._pool.was_busy = True
                 self._pool.on_activity(message.ranks)
@@ -129,6 +132,12 @@ class FrontEnds:
             for activity in front_end.activity:
                 counts[activity.rank[0]] += activity.open
         return counts
+
+    async def next_pulses(self) -> None:
+        """Until every listening front end has reported anew. `watch` ends one that never does."""
+        heard = {front_end: front_end.pulses for front_end in self.all}
+        while any(one.listening and one.pulses == pulses for one, pulses in heard.items()):
+            await asyncio.sleep(PULSE_CHECK_SECONDS)
 
     async def ask(self, call: Call, reply_type: type[R], timeout_seconds: float = CALL_SECONDS) -> list[R]:
         """The replies of those that answered in time."""

@@ -29,8 +29,6 @@ CONDUCTOR_START_SECONDS = 20.0
 TOKENIZER_LOAD_SECONDS = 60.0
 POD_LIST_SECONDS = 15.0
 STREAMS_SECONDS = 2.0
-DRAIN_CHECK_SECONDS = 0.3
-"""Just over the time between a front end's pulses."""
 EXIT_SECONDS = 5.0
 """What a front end gets, beyond the grace period, to end its last requests with an error."""
 SNAPSHOT_SECONDS = 20.0
@@ -218,7 +216,7 @@ class Runtime:
         await self.sync()
         idle_checks = 0
         while member.draining and idle_checks < 2 and time.monotonic() < deadline:
-            await asyncio.sleep(DRAIN_CHECK_SECONDS)
+            await self.front_ends.next_pulses()
             idle_checks = 0 if self.front_ends.open_requests()[member.id] else idle_checks + 1
         self._draining.discard(member)
         if member.draining:

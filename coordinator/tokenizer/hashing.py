@@ -3,6 +3,7 @@
 import struct
 from array import array
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from xxhash import xxh3_64_intdigest
@@ -18,6 +19,11 @@ HASH_BYTES = 8
 _PACKED_AT_ONCE = 1 << 16
 
 
+@lru_cache(256)
+def _layout(ids: int) -> struct.Struct:
+    return struct.Struct(f"<{ids}I")
+
+
 def pack_ids(token_ids: TokenIds) -> bytes:
     """Little-endian u32. Raises ValueError for anything that is not an integer in that range."""
     if not isinstance(token_ids, (list, tuple)) and hasattr(token_ids, "astype"):
@@ -30,13 +36,13 @@ def pack_ids(token_ids: TokenIds) -> bytes:
         starts = range(0, len(token_ids), _PACKED_AT_ONCE)
         return b"".join([pack_ids(token_ids[at : at + _PACKED_AT_ONCE]) for at in starts])
     try:
-        return struct.Struct(f"<{len(token_ids)}I").pack(*token_ids)
+        return _layout(len(token_ids)).pack(*token_ids)
     except struct.error:
         raise ValueError("token ids must be integers from 0 to 2**32 - 1") from None
 
 
 def unpack_ids(packed_ids: bytes) -> list[int]:
-    return list(struct.Struct(f"<{len(packed_ids) // ID_BYTES}I").unpack(packed_ids))
+    return list(_layout(len(packed_ids) // ID_BYTES).unpack(packed_ids))
 
 
 def packed_block_hashes(packed_ids: bytes | memoryview, block_size: int) -> bytes:
@@ -44,6 +50,8 @@ def packed_block_hashes(packed_ids: bytes | memoryview, block_size: int) -> byte
     if block_size < 1:
         raise ValueError("the block size must be at least 1")
     step = block_size * ID_BYTES
+    if len(packed_ids) == step:
+        return xxh3_64_intdigest(packed_ids, SEED).to_bytes(HASH_BYTES, "little")
     hashes = [xxh3_64_intdigest(packed_ids[at : at + step], SEED) for at in range(0, len(packed_ids) - step + 1, step)]
     return struct.pack(f"<{len(hashes)}Q", *hashes)
 

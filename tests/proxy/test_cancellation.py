@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from coordinator.tokenizer.model import ModelTokenizer
-from tests.proxy.wire import STREAM_HEAD, STREAMED, completion, token, whole
+from tests.proxy.wire import STREAM_HEAD, STREAMED, completion, stream, token, whole
 
 PAIR = {"role": "prefill"}, {"role": "decode"}
 HANDED_OVER = completion("a", "length") | {"kv_transfer_params": {"remote_block_ids": [1]}}
@@ -105,3 +105,14 @@ async def test_a_cancelled_request_leaves_the_ledger_and_the_pools_clean(rig, mo
     assert not shared.engines._open
     await rig.until(lambda: not any(shared.engines.pool((each.id, 0)).idle for each in rig.instances))
     assert not any(activity.failed for activity in shared.engines.take_activity([])) or phase is continuing
+
+
+async def test_a_client_that_hangs_up_on_the_last_event_has_had_its_reply(rig):
+    await rig.start()
+    rig.scripts = [stream("a")[:-1]]
+    async with rig.client.stream("POST", "/v1/completions", json=STREAMED) as reply:
+        async for line in reply.aiter_lines():
+            if line == "data: [DONE]":
+                break
+    await rig.until(lambda: not (rig.shared.journal.open or rig.in_ledger() or rig.engine_connections))
+    assert (rig.last_record().status, rig.last_record().error) == (200, None)
