@@ -1,14 +1,12 @@
 """CPU for a token, a request and a follow-up turn: ours beside the Rust routers', in one run."""
 
 import argparse
-import asyncio
 import statistics
 
 import uvloop
 
 from bench.overhead import rig
-from bench.overhead.traffic import session
-from bench.overhead.workloads import WORKLOADS, Workload
+from bench.overhead.workloads import WORKLOADS, measure
 
 KV_AWARE, SMG = "vllm-router:kv_aware", "smg:cache_aware"
 TARGETS = {
@@ -16,16 +14,6 @@ TARGETS = {
     "request": [(KV_AWARE, 0.8)],
     "turn": [(SMG, 1.5), (KV_AWARE, 0.2)],
 }
-
-
-async def measure(router: rig.Router, workload: Workload) -> dict[str, float]:
-    """Microseconds a unit, by role."""
-    before: dict[str, float] = {}
-    await asyncio.sleep(2)  # The peers report ready before they have checked every engine.
-    async with session(router.url) as client:
-        units = await workload.run(client, lambda: before.update(router.cpu_seconds()))
-    await asyncio.sleep(0.1)  # The last events are still on their way.
-    return {role: (seconds - before[role]) / units * 1e6 for role, seconds in router.cpu_seconds().items()}
 
 
 def main() -> None:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import aiohttp
 
-from bench.overhead.traffic import post, random_prompt, source_code
+from bench.overhead.rig import Router
+from bench.overhead.traffic import post, random_prompt, session, source_code
 
 STREAMS, STREAM_TOKENS, TOKENS_PER_SECOND = 200, 400, 40
 CLIENTS, REQUESTS_EACH, PROMPT_TOKENS = 16, 200, 256
@@ -64,6 +65,16 @@ async def turns(client: aiohttp.ClientSession, begin: Callable[[], None]) -> int
     begin()
     await asyncio.gather(*map(follow_up, range(CHATS)))
     return CHATS * TURNS
+
+
+async def measure(router: Router, workload: Workload, keep_alive: bool = True) -> dict[str, float]:
+    """Microseconds a unit, by role."""
+    before: dict[str, float] = {}
+    await asyncio.sleep(2)  # The peers report ready before they have checked every engine.
+    async with session(router.url, keep_alive) as client:
+        units = await workload.run(client, lambda: before.update(router.cpu_seconds()))
+    await asyncio.sleep(0.1)  # The last events are still on their way.
+    return {role: (seconds - before[role]) / units * 1e6 for role, seconds in router.cpu_seconds().items()}
 
 
 WORKLOADS = {
