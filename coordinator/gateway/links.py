@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
 
 from coordinator.config.urls import url_host
 from coordinator.fleet.member import Member, Wanted
@@ -10,17 +9,13 @@ from coordinator.fleet.membership import Conflict, Membership
 from coordinator.gateway.ports import Ports
 from engine_adapters.discovery.addresses import is_loopback
 from engine_adapters.npu_worker.link import frames
-from engine_adapters.npu_worker.link.frames import Drain, Frame, LinkError, Refused, Register, Registered
+from engine_adapters.npu_worker.link.frames import Drain, Frame, LinkError, Receive, Refused, Register, Registered, Send
 from engine_adapters.npu_worker.link.tunnel import Tunnel
 
 log = logging.getLogger(__name__)
 
 SOURCE = "link"
-REGISTER_SECONDS = 10.0
 _DRAIN_CHECK_SECONDS = 0.05
-
-Send = Callable[[bytes], Awaitable[None]]
-Receive = Callable[[], Awaitable[bytes | str]]
 
 
 class Gateway:
@@ -28,7 +23,7 @@ class Gateway:
         self._membership = membership
         self._links: dict[str, _Link] = {}
 
-    async def serve(self, send: Send, receive: Receive, origin: str) -> None:
+    async def serve(self, send: Send, receive: Receive, address: str) -> None:
         """Runs an authenticated link to its end. `send` and `receive` raise OSError once the socket has closed."""
         link = _Link(self._membership)
         worker = None
@@ -43,12 +38,12 @@ class Gateway:
             except (LinkError, Conflict, OSError) as error:
                 await send(frames.encode([Refused(str(error))]))
                 raise
-            log.info("%s linked from %s", member.id, origin)
+            log.info("%s linked from %s", member.id, address)
             await send(frames.encode([Registered(member.id)]))
             await link.run(send, receive)
             log.info("%s has left", member.id)
         except (LinkError, Conflict, OSError) as error:
-            log.warning("the link of %s ended: %s", link.member.id if link.member else origin, error)
+            log.warning("the link of %s ended: %s", link.member.id if link.member else address, error)
         finally:
             link.close()
             if worker is not None and self._links.get(worker.name) is link:
@@ -115,9 +110,9 @@ class _Link:
 
 async def _registration(receive: Receive) -> Register:
     try:
-        message = await asyncio.wait_for(receive(), REGISTER_SECONDS)
+        message = await asyncio.wait_for(receive(), frames.REGISTER_SECONDS)
     except TimeoutError:
-        raise LinkError(f"no registration came in {REGISTER_SECONDS:g} s") from None
+        raise LinkError(f"no registration came in {frames.REGISTER_SECONDS:g} s") from None
     match frames.decode(message):
         case [Register(version) as worker]:
             if version != frames.VERSION:

@@ -20,7 +20,7 @@ def router(runtime: Runtime) -> APIRouter:
 
     @routes.websocket(PATH)
     async def link(socket: WebSocket) -> None:
-        origin = socket.client.host if socket.client else "an unknown address"
+        address = socket.client.host if socket.client else "an unknown address"
         try:
             # Browsers let any page open a WebSocket to any address, but they always say which page it is.
             if "origin" in socket.headers:
@@ -28,7 +28,7 @@ def router(runtime: Runtime) -> APIRouter:
             check_site(runtime.config.admin, socket.headers, changes=True)
             check_key(runtime.config.admin, socket.headers)
         except HTTPException as refusal:
-            log.warning("refused a link from %s: %s", origin, refusal.detail)
+            log.warning("refused a link from %s: %s", address, refusal.detail)
             await socket.close()
             return
 
@@ -45,7 +45,7 @@ def router(runtime: Runtime) -> APIRouter:
             return message.get("bytes") or ""
 
         await socket.accept()
-        await gateway.serve(send, receive, origin)
+        await gateway.serve(send, receive, address)
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):
             await socket.close()
 

@@ -4,22 +4,28 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import signal
 import socket
 import tempfile
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 from engine_adapters.asgi_server import AsgiServer
 from engine_adapters.chat.renderer import ChatRenderer
 from engine_adapters.npu_worker.api.app import ApiSettings, WorkerApp
 from engine_adapters.npu_worker.api.server import worker_server
 from engine_adapters.npu_worker.assembly import build_dispatcher, load_renderer
-from engine_adapters.npu_worker.dispatcher import Dispatcher
 from engine_adapters.npu_worker.publisher import EventPublisher
 from engine_adapters.npu_worker.request import SetupError
 from engine_adapters.npu_worker.settings import Settings
 
+if TYPE_CHECKING:
+    from engine_adapters.npu_worker.link import Link
+
 DEFAULT_PORT = 8000
+_MAX_FOLDER_BYTES = 96
+"""The whole path of a Unix socket has at most 107."""
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +51,7 @@ async def serve(settings: Settings, flags: Namespace) -> None:
 
 class _Instance:
     def __init__(self, settings: Settings, flags: Namespace, renderer: ChatRenderer, index: int) -> None:
-        self.dispatcher: Dispatcher = build_dispatcher(settings, renderer)
+        self.dispatcher = build_dispatcher(settings, renderer)
         self._flags = flags
         self._index = index
         self._http: tuple[AsgiServer, asyncio.Task[None]] | None = None
@@ -54,23 +60,25 @@ class _Instance:
     async def start(self, stack: contextlib.AsyncExitStack) -> None:
         flags, dispatcher = self._flags, self.dispatcher
         listens = flags.port is not None or not flags.coordinator
-        # Ports are taken before the model is loaded, so that a clash shows at once.
+        # Ports and the link's flags are checked before the model is loaded, which may take minutes.
         listener = stack.enter_context(self._bind()) if listens else None
-        folder = None if listens else stack.enter_context(tempfile.TemporaryDirectory(prefix="npu-worker-"))
+        folder = _socket_folder(stack) if flags.coordinator else None
         publishers = []
         if not flags.no_kv_events and dispatcher.settings.backend != "mindie":
             for rank in range(dispatcher.settings.dp_size):
-                publishers.append(self._publisher(rank, folder))
+                publishers.append(self._publisher(rank, None if listens else folder))
                 stack.callback(publishers[-1].close)
             dispatcher.on_events = lambda rank, events: publishers[rank].publish(events)
         api = ApiSettings(flags.served_model_name or [flags.model], flags.api_key, flags.callback_network)
         app = WorkerApp(dispatcher, publishers, api)
+        link = None if folder is None else self._new_link(app, publishers, folder)
         stack.push_async_callback(dispatcher.close)
         await dispatcher.start()
         if listener is not None:
             self._listen(app, listener)
-        if flags.coordinator:
-            self._dial(app, publishers)
+        if link is not None:
+            self._link.callback(asyncio.create_task(link.run()).cancel)
+            self._link.push_async_callback(link.drain, flags.drain_seconds)
 
     async def drain(self) -> None:
         """Takes no new requests, and gives the open ones a while to finish."""
@@ -125,13 +133,23 @@ class _Instance:
             *(self._flags.model, host, port, self._flags.dp_size, info.num_blocks, info.block_size),
         )
 
-    def _dial(self, app: WorkerApp, publishers: list[EventPublisher]) -> None:
+    def _new_link(self, app: WorkerApp, publishers: list[EventPublisher], folder: str) -> "Link":
         from engine_adapters.npu_worker.link import Link, LinkError
 
+        sources = [(each.endpoint, each.replay_endpoint) for each in publishers]
         try:
-            sources = [(each.endpoint, each.replay_endpoint) for each in publishers]
-            link = Link(self._flags.coordinator, app, sources, api_key=self._flags.api_key)
+            return Link(self._flags.coordinator, app, sources, folder, api_key=self._flags.api_key)
         except LinkError as error:
             raise SetupError(str(error)) from error
-        self._link.callback(asyncio.create_task(link.run()).cancel)
-        self._link.push_async_callback(link.drain, self._flags.drain_seconds)
+
+
+def _socket_folder(stack: contextlib.AsyncExitStack) -> str:
+    """Where a linked worker keeps its Unix sockets. Only this user can enter it."""
+    advice = "set TMPDIR to a writable folder with a short path"
+    try:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="npu-worker-"))
+    except OSError as error:
+        raise SetupError(f"cannot make a folder for the link's sockets ({error}); {advice}") from error
+    if len(os.fsencode(folder)) > _MAX_FOLDER_BYTES:
+        raise SetupError(f"{folder} is too long a path for the link's sockets; {advice}")
+    return folder

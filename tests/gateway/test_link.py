@@ -59,7 +59,7 @@ class App:
 
 
 @pytest.fixture
-async def site(monkeypatch):
+async def site(monkeypatch, tmp_path_factory):
     monkeypatch.setenv(KEY_VARIABLE, KEY)
     config = Config(admin=Admin(api_key=KEY))
     membership, admin = Membership(config), FastAPI()
@@ -70,7 +70,7 @@ async def site(monkeypatch):
         serving = asyncio.create_task(server.serve([listener]))
 
         def dial(sources=()):
-            link = Link(url, app, sources, name="worker")
+            link = Link(url, app, sources, str(tmp_path_factory.mktemp("link")), name="worker")
             tasks.append(asyncio.create_task(link.run()))
             return link
 
@@ -245,6 +245,11 @@ def test_a_damaged_message_is_frames_or_a_link_error():
         except LinkError:
             refused += 1
     assert refused > 10_000
+
+
+def test_a_worker_with_more_ranks_than_a_link_takes_is_told_so():
+    with pytest.raises(LinkError, match="--dp-size is at most 256"):
+        Link("coordinator.invalid", App(), [("ipc://unused", None)] * 257, "unused")
 
 
 def test_the_coordinators_address_is_read_as_people_write_it():

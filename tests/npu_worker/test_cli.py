@@ -38,6 +38,14 @@ def test_a_bad_start_says_why_in_one_line(smol_tokenizer, flags, cause):
     assert cause in last_words("--model", smol_tokenizer, "--backend", "timed", *flags)
 
 
+def test_what_a_link_cannot_work_with_is_named(smol_tokenizer, tmp_path, monkeypatch):
+    flags = ("--model", smol_tokenizer, "--backend", "timed", "--coordinator", local_url(free_ports()))
+    assert "--api-key must be" in last_words(*flags, "--api-key", "clé")
+    (folder := tmp_path / ("x" * 100)).mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    assert "set TMPDIR" in last_words(*flags)
+
+
 def test_a_port_in_use_is_named(smol_tokenizer):
     port = free_ports()
     with socket.create_server(("127.0.0.1", port)):

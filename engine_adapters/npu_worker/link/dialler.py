@@ -23,7 +23,6 @@ from engine_adapters.npu_worker.link.tunnel import Tunnel
 log = logging.getLogger(__name__)
 
 KEY_VARIABLE = "KV_COORDINATOR_ADMIN_KEY"
-REGISTER_SECONDS = 10.0
 FIRST_RETRY_SECONDS = 0.25
 MAX_RETRY_SECONDS = 10.0
 
@@ -36,6 +35,7 @@ class Link:
         url: str,
         app: App,
         event_sources: Sequence[EventSource],
+        folder: str,
         name: str | None = None,
         api_key: str | None = None,
     ) -> None:
@@ -44,12 +44,15 @@ class Link:
         if not key.isascii() or not key.isprintable():
             raise LinkError(f"{KEY_VARIABLE} must be printable ASCII")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        if api_key and not re.match(frames.API_KEY_PATTERN, api_key):
+            raise LinkError("with --coordinator, --api-key must be at most 1024 characters of printable ASCII")
+        if len(event_sources) > frames.MAX_RANKS:
+            raise LinkError(f"with --coordinator, --dp-size is at most {frames.MAX_RANKS}")
         replay = all(replay for _, replay in event_sources)
         self._register = frames.encode(
             [Register(frames.VERSION, name or _default_name(), len(event_sources), replay, api_key or None)]
         )
-        frames.decode(self._register)
-        self._services = Services(app, event_sources)
+        self._services = Services(app, event_sources, folder)
         self._joining: set[asyncio.Task[None]] = set()
         self._tunnel: Tunnel | None = None
         self._draining = False
@@ -97,7 +100,7 @@ class Link:
             additional_headers=self._headers,
             compression=None,
             proxy=None,
-            open_timeout=REGISTER_SECONDS,
+            open_timeout=frames.REGISTER_SECONDS,
             close_timeout=1,
             ping_interval=None,
             max_size=frames.MAX_MESSAGE_BYTES,
@@ -115,7 +118,7 @@ class Link:
                 self._unlinked.set()
 
     async def _registered_as(self, websocket: ClientConnection) -> str:
-        async with asyncio.timeout(REGISTER_SECONDS):
+        async with asyncio.timeout(frames.REGISTER_SECONDS):
             await websocket.send(self._register)
             match frames.decode(await websocket.recv()):
                 case [Registered(instance)]:

@@ -4,7 +4,7 @@ The worker sends Register and gets Registered or Refused. From then on the gatew
 to one of its ports, and the worker joins that stream to its own HTTP server or to a rank's event or replay socket.
 """
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated, Literal
 
 import msgspec
@@ -14,7 +14,11 @@ VERSION = 1
 PATH = "/link"
 MAX_MESSAGE_BYTES = 4 << 20
 MAX_RANKS = 256
+REGISTER_SECONDS = 10.0
+API_KEY_PATTERN = r"\A[ -~]{1,1024}\Z"
 
+Send = Callable[[bytes], Awaitable[None]]
+Receive = Callable[[], Awaitable[bytes | str]]
 Service = Literal["http", "events", "replay"]
 Index = Annotated[int, Meta(ge=0)]
 
@@ -35,7 +39,7 @@ class Register(Frame):
     event_ranks: Annotated[int, Meta(ge=0, le=MAX_RANKS)]
     """0 if the worker publishes no events."""
     replay: bool
-    api_key: Annotated[str, Meta(pattern=r"\A[ -~]{1,1024}\Z")] | None = None
+    api_key: Annotated[str, Meta(pattern=API_KEY_PATTERN)] | None = None
     """What the worker's HTTP API asks of its callers."""
 
 

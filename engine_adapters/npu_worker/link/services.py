@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import socket
-import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
@@ -23,21 +22,21 @@ _BACKLOG = 4096
 
 
 class Services:
-    def __init__(self, app: App, event_sources: Sequence[EventSource]) -> None:
+    def __init__(self, app: App, event_sources: Sequence[EventSource], folder: str) -> None:
+        """`folder` is for the app's Unix socket, and must be closed to other users."""
         self.coordinator: tuple[str, int] | None = None
         """Shown to the app as each request's client."""
         self._app = app
-        self._addresses: dict[tuple[str, int], str | None] = {}
+        self._http_path = f"{folder}/http"
+        self._addresses: dict[tuple[str, int], str | None] = {("http", 0): f"ipc://{self._http_path}"}
         for rank, (events, replay) in enumerate(event_sources):
             self._addresses |= {("events", rank): events, ("replay", rank): replay}
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Serves the app on a Unix socket in a folder that only this user can enter."""
-        with tempfile.TemporaryDirectory(prefix="npu-link-") as folder, socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(f"{folder}/http")
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(self._http_path)
             listener.listen(_BACKLOG)
-            self._addresses["http", 0] = f"ipc://{folder}/http"
             server = worker_server(self._serve, graceful_seconds=1, backlog=_BACKLOG)
             serving = asyncio.create_task(server.serve([listener]))
             try:

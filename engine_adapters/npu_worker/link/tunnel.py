@@ -2,11 +2,11 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import cast
 
 from engine_adapters.npu_worker.link import frames
-from engine_adapters.npu_worker.link.frames import Close, Credit, Data, Frame, Heartbeat, LinkError
+from engine_adapters.npu_worker.link.frames import Close, Credit, Data, Frame, Heartbeat, LinkError, Receive, Send
 
 WINDOW_BYTES = 256 << 10
 MAX_STREAMS = 16_384
@@ -115,9 +115,7 @@ class Tunnel:
         self._unsent.append(frame)
         self._has_unsent.set()
 
-    async def run(
-        self, send: Callable[[bytes], Awaitable[None]], receive: Callable[[], Awaitable[bytes | str]]
-    ) -> None:
+    async def run(self, send: Send, receive: Receive) -> None:
         """Ends only by raising, and then breaks every stream."""
         tasks = [asyncio.create_task(job) for job in (self._write(send), self._read(receive), self._beat())]
         try:
@@ -133,7 +131,7 @@ class Tunnel:
         while self.streams:
             self.streams.popitem()[1].abort()
 
-    async def _write(self, send: Callable[[bytes], Awaitable[None]]) -> None:
+    async def _write(self, send: Send) -> None:
         while await self._has_unsent.wait():
             batch, size_bytes = [], 0
             while self._unsent and size_bytes < _BATCH_BYTES:
@@ -143,7 +141,7 @@ class Tunnel:
                 self._has_unsent.clear()
             await send(frames.encode(batch))
 
-    async def _read(self, receive: Callable[[], Awaitable[bytes | str]]) -> None:
+    async def _read(self, receive: Receive) -> None:
         while True:
             message = await receive()
             self._silent_heartbeats = 0
