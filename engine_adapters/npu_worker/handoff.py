@@ -6,6 +6,7 @@ The rule throughout is that a block is given back only when its transfer has end
 import asyncio
 import contextlib
 import logging
+import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -65,7 +66,7 @@ class Handoff:
         self._sink = sink
         self._blocks = rank.scheduler.blocks
         self._group = info.group(settings.model)
-        self._secret = secret_from_environment().encode()
+        self._secret = os.fsencode(secret_from_environment())
         self._loop = asyncio.get_running_loop()
         self._incoming: dict[Sequence, _Incoming] = {}
         self._outgoing: dict[Sequence, _Outgoing] = {}
@@ -103,8 +104,8 @@ class Handoff:
 
     def refuse(self, request: Request) -> None:
         """Lets the prefill worker free what it holds for a request that we will not serve."""
-        params = request.kv_transfer_params or {}
-        if params.get("do_remote_prefill"):
+        params = request.kv_transfer_params
+        if isinstance(params, dict) and params.get("do_remote_prefill"):
             with contextlib.suppress(InvalidRequest, OverflowError, TypeError):
                 self._decline(self._accept(params), Sequence(0, request.prompt_token_ids, salt=request.cache_salt))
 

@@ -13,8 +13,8 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec import Meta, Struct
 
+from engine_adapters.discovery.addresses import is_loopback
 from engine_adapters.npu_worker.core.sequence import Sequence
-from engine_adapters.npu_worker.kv.settings import is_loopback
 from engine_adapters.npu_worker.request import InvalidRequest
 
 _Name = Annotated[str, Meta(max_length=255)]

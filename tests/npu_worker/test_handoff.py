@@ -1,4 +1,5 @@
 import contextlib
+import os
 import random
 import time
 
@@ -56,6 +57,13 @@ def test_decode_takes_only_the_blocks_that_it_lacks(pair, script, hand_off):
     assert hand_off(prefill, decode, longer).cached_tokens == 20
     assert transfers(decode) == (22 + 12, 0)
     eventually(lambda: at_rest(prefill, decode))
+
+
+def test_a_transfer_key_need_not_be_utf_8(pair, monkeypatch):
+    monkeypatch.setitem(os.environb, b"NPU_WORKER_TRANSFER_KEY", b"\xff\xfe")
+    prefill, decode = pair()
+    by_pull(prefill, decode, REQUEST)
+    assert transfers(decode) == (22, 0)
 
 
 def test_an_unclaimed_prefill_expires_and_a_late_decode_recomputes(pair, script):

@@ -57,6 +57,7 @@ class Cache:
 
     def layer(self, index: int) -> tuple[Any, Any]:
         """K and V, not copied: `[blocks, block_size, kv_heads, head_dim]`, or `[slots, tokens, ...]` if contiguous."""
+        self.checked_layers(range(index, index + 1))
         key, value = self.tensors[2 * index : 2 * index + 2]
         shape = (self._slots or self.num_blocks, -1, self.layout.kv_heads, self.layout.head_dim)
         return key.reshape(shape), value.reshape(shape)

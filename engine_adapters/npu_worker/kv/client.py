@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
+from engine_adapters.discovery.addresses import is_loopback
 from engine_adapters.npu_worker.kv.connection import Connection
 from engine_adapters.npu_worker.kv.frames import Accepted, Confirmed, Received, Request
 from engine_adapters.npu_worker.kv.handshake import HANDSHAKE_SECONDS, Identity
-from engine_adapters.npu_worker.kv.settings import SECRET_VARIABLE, is_loopback
+from engine_adapters.npu_worker.kv.settings import SECRET_VARIABLE
 from engine_adapters.npu_worker.kv.transport import Region, Transport
 from engine_adapters.npu_worker.kv.types import Mismatch, Peer, TransferError
 

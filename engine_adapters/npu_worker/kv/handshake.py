@@ -1,6 +1,7 @@
 """Each side proves that it holds the shared secret, without sending it, and checks that the other's KV fits its own."""
 
 import hmac
+import os
 import secrets
 from dataclasses import dataclass, field
 
@@ -45,9 +46,7 @@ class Identity:
 
     def _proof(self, side: bytes, listener_nonce: bytes, dialler_nonce: bytes) -> bytes:
         # Naming the side stops one half's proof from being reflected as the other's.
-        return hmac.digest(
-            self.secret.encode(errors="surrogateescape"), side + listener_nonce + dialler_nonce, "sha256"
-        )
+        return hmac.digest(os.fsencode(self.secret), side + listener_nonce + dialler_nonce, "sha256")
 
     def _require_same(self, theirs: Hello | Welcome) -> None:
         if theirs.transport != self.transport:

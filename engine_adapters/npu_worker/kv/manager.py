@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self, TypeVar, get_args
 
+from engine_adapters.discovery.addresses import is_loopback
 from engine_adapters.npu_worker.kv.cache import Cache
 from engine_adapters.npu_worker.kv.client import Client, Push, Transfer
 from engine_adapters.npu_worker.kv.datadist import DatadistTransport
@@ -16,7 +17,7 @@ from engine_adapters.npu_worker.kv.settings import (
     SECRET_VARIABLE,
     SettingsError,
     TransferSettings,
-    is_loopback,
+    checked_settings,
     secret_from_environment,
 )
 from engine_adapters.npu_worker.kv.store import Store
@@ -39,7 +40,7 @@ class KvManager:
         rank: int = 0,
         secret: str | None = None,
     ) -> None:
-        settings = settings or TransferSettings()
+        settings = checked_settings(settings or TransferSettings())
         secret = secret_from_environment() if secret is None else secret
         if not secret and not is_loopback(settings.host):
             raise SettingsError(f"set {SECRET_VARIABLE} to listen for KV transfers on {settings.host}")

@@ -21,7 +21,7 @@ class MooncakeTransport(Transport):
             from mooncake.engine import TransferEngine
         except ImportError as error:
             raise SettingsError(
-                f"Mooncake did not load ({error}); install libibverbs1, and {install_advice('mooncake')}"
+                f"Mooncake did not load ({error}): it needs libibverbs1; {install_advice('mooncake')}"
             ) from None
         self._engine = TransferEngine()
         if status := self._engine.initialize(host, "P2PHANDSHAKE", settings.protocol, settings.devices):

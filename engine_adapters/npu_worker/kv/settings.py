@@ -1,11 +1,12 @@
 """The JSON object of `npu-worker --kv-transfer-config`."""
 
-import ipaddress
 import os
 from typing import Annotated, Literal, Self
 
 import msgspec
 from msgspec import Meta, Struct, field
+
+from engine_adapters.discovery.addresses import is_wildcard
 
 SECRET_VARIABLE = "NPU_WORKER_TRANSFER_KEY"
 
@@ -51,7 +52,7 @@ class TransferSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     llm_datadist: DatadistSettings = field(default_factory=DatadistSettings)
 
     def __post_init__(self) -> None:
-        if self.advertise_host is None and self.host in ("0.0.0.0", "::"):
+        if self.advertise_host is None and is_wildcard(self.host):
             raise SettingsError(f'peers cannot dial {self.host}: set "advertise_host" to this machine\'s address')
 
     @classmethod
@@ -70,8 +71,9 @@ def secret_from_environment() -> str:
     return os.environ.get(SECRET_VARIABLE, "").strip()
 
 
-def is_loopback(host: str) -> bool:
+def checked_settings(settings: TransferSettings) -> TransferSettings:
+    """Settings that were made in Python, and not parsed, have not yet been held to their annotations."""
     try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+        return msgspec.convert(msgspec.to_builtins(settings), TransferSettings)
+    except msgspec.ValidationError as error:
+        raise SettingsError(f"bad transfer setting: {error}") from None

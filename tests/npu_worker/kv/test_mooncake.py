@@ -19,5 +19,5 @@ def test_mooncake_moves_blocks_over_tcp():
 
 def test_a_missing_mooncake_says_what_to_install(manager, monkeypatch):
     monkeypatch.setitem(sys.modules, "mooncake.engine", None)
-    with pytest.raises(SettingsError, match=r"kv-coordinator\[mooncake\].*libibverbs1"):
+    with pytest.raises(SettingsError, match=r"libibverbs1.*the `mooncake` extra"):
         manager(settings=TransferSettings(transport="mooncake"))

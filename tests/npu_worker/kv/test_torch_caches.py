@@ -87,6 +87,7 @@ def test_bad_arguments_are_refused_at_the_call(manager):
         (lambda: ours.pull(ours.address, "key", cache, [0], layers=range(3)), "layers within"),
         (lambda: ours.pull(ours.address, "key", cache, [0], remote_layers=range(1)), "run of 2 layers"),
         (lambda: cache.slot(1), "1 slots"),
+        (lambda: cache.layer(2), "layers within"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

@@ -197,6 +197,11 @@ def test_bad_settings_name_their_cause(text, message):
         TransferSettings.parse(text)
 
 
+def test_settings_made_in_python_are_checked_too(manager):
+    with pytest.raises(SettingsError, match="nixl"):
+        manager(settings=TransferSettings(transport="nixl"))
+
+
 def test_a_port_in_use_is_one_line(manager):
     with pytest.raises(SettingsError, match="cannot listen"):
         manager(settings=TransferSettings(port=manager().address.port))
