@@ -1,9 +1,13 @@
+import asyncio
 import json
 import socket
 
 import openai
 import pytest
 
+from engine_adapters.npu_worker.api import exchange
+from engine_adapters.npu_worker.api.options import refuse_unsupported
+from engine_adapters.npu_worker.engine import InvalidRequest, WorkerError
 from tests.npu_worker.driving import Worker
 from tests.support.waiting import eventually
 
@@ -131,6 +135,22 @@ def test_malformed_bodies_get_400(worker, path):
         assert worker.http.post(path, content=content).status_code == 400, content[:20]
 
 
+async def test_a_body_that_never_ends_gets_408(monkeypatch):
+    monkeypatch.setattr(exchange, "UPLOAD_SECONDS", 0.01)
+    with pytest.raises(WorkerError, match="did not arrive") as refusal:
+        await exchange.Exchange({}, asyncio.Event().wait, None).read_json()
+    assert refusal.value.status == 408
+
+
+@pytest.mark.parametrize(
+    "option", [{"prompt_logprobs": 0}, {"bad_words": ["a"]}, {"allowed_token_ids": [1]}, {"lora_path": "a"}]
+)
+def test_an_option_that_would_change_the_answer_is_not_ignored(option):
+    refuse_unsupported(dict.fromkeys(option))
+    with pytest.raises(InvalidRequest, match=next(iter(option))):
+        refuse_unsupported(option)
+
+
 def test_a_rank_that_does_not_exist(worker, recorded):
     reply = worker.post(prompt="a", headers={"X-data-parallel-rank": "2"})
     assert reply.json() == json.loads(recorded["error_rank_out_of_range"]["body"])
@@ -163,5 +183,6 @@ def test_a_client_that_leaves_is_aborted_and_a_full_queue_gets_429(smol_tokenize
 def test_an_api_key_guards_inference_but_not_probes(smol_tokenizer):
     with Worker.timed(smol_tokenizer, "--api-key", "k") as worker:
         assert worker.post(prompt="a").status_code == worker.post("/reset_prefix_cache").status_code == 401
-        assert worker.post(prompt="a", headers={"authorization": "Bearer k"}).status_code == 200
+        for given, status in ("Bearer k", 200), ("bearer k", 200), ("Bearer K", 401), ("Basic k", 401), ("k", 401):
+            assert worker.post(prompt="a", headers={"authorization": given}).status_code == status
         assert worker.idle()

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import logging
+import os
 import secrets
 import time
 from collections.abc import Awaitable, Callable
@@ -90,8 +91,8 @@ class WorkerApp:
 
     def _authorize(self, exchange: Exchange) -> None:
         if key := self._settings.api_key:
-            given = (exchange.header(b"authorization") or "").encode("latin-1")
-            if not hmac.compare_digest(given, f"Bearer {key}".encode()):
+            scheme, _, given = (exchange.header(b"authorization") or "").encode("latin-1").partition(b" ")
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), os.fsencode(key)):
                 raise Unauthorized("a valid API key is required")
 
     async def _generate(self, route: Route, shape: type[Reply], exchange: Exchange) -> None:

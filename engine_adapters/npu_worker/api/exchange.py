@@ -1,5 +1,6 @@
 """One HTTP request and its reply."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
@@ -13,11 +14,16 @@ Send = Callable[[Message], Awaitable[None]]
 Json = dict[str, Any]
 
 MAX_BODY_BYTES = 128 << 20
+UPLOAD_SECONDS = 60.0
 _ERROR_TYPES = {404: "NotFoundError", 409: "ConflictError", 429: "RateLimitError", 503: "ServiceUnavailableError"}
 
 
 class ClientGone(Exception):
     pass
+
+
+class BodyTooSlow(WorkerError):
+    status = 408
 
 
 class BodyTooLarge(WorkerError):
@@ -41,19 +47,13 @@ class Exchange:
         return next((value.decode("latin-1") for key, value in self.scope["headers"] if key == name), None)
 
     async def read_json(self) -> Json:
-        parts = []
-        while True:
-            message = await self.receive()
-            if message["type"] == "http.disconnect":
-                raise ClientGone
-            parts.append(message.get("body", b""))
-            self.body_bytes += len(parts[-1])
-            if self.body_bytes > MAX_BODY_BYTES:
-                raise BodyTooLarge(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-            if not message.get("more_body"):
-                break
         try:
-            return msgspec.json.decode(b"".join(parts).removeprefix(b"\xef\xbb\xbf"), type=Json)
+            async with asyncio.timeout(UPLOAD_SECONDS):
+                body = await self._read_body()
+        except TimeoutError:
+            raise BodyTooSlow(f"the body did not arrive in {UPLOAD_SECONDS:g} s") from None
+        try:
+            return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=Json)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise InvalidRequest(f"the body is not a JSON object: {error}") from None
 
@@ -61,6 +61,8 @@ class Exchange:
         headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
         if status == 429:
             headers.append((b"retry-after", b"1"))
+        elif status == 408:
+            headers.append((b"connection", b"close"))
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
 
@@ -83,3 +85,14 @@ class Exchange:
         if last:
             body += b"data: [DONE]\n\n"
         return self._send({"type": "http.response.body", "body": body, "more_body": not last})
+
+    async def _read_body(self) -> bytes:
+        parts = []
+        while (message := await self.receive())["type"] != "http.disconnect":
+            parts.append(message.get("body", b""))
+            self.body_bytes += len(parts[-1])
+            if self.body_bytes > MAX_BODY_BYTES:
+                raise BodyTooLarge(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+            if not message.get("more_body"):
+                return b"".join(parts)
+        raise ClientGone

@@ -13,8 +13,11 @@ T = TypeVar("T")
 
 _DEFAULT_COMPLETION_TOKENS = 16
 _DEFAULT_GENERATE_TOKENS = 128
-_UNSUPPORTED = ("echo", "suffix", "use_beam_search", "prompt_logprobs", "structured_outputs", "prompt_embeds")
-_UNSUPPORTED_IN_GENERATE = ("json_schema", "regex", "ebnf")
+_UNSUPPORTED = (
+    *("echo", "suffix", "use_beam_search", "structured_outputs", "prompt_embeds", "bad_words", "allowed_token_ids"),
+    *("input_embeds", "lora_path", "extra_key"),
+)
+_UNSUPPORTED_IN_GENERATE = ("json_schema", "regex", "ebnf", "structural_tag")
 
 
 class StreamOptions(Struct, frozen=True):
@@ -57,6 +60,8 @@ def refuse_unsupported(body: Json) -> None:
     asked = [key for key in _UNSUPPORTED if body.get(key)]
     if isinstance(nested := body.get("sampling_params"), dict):
         asked += [key for key in _UNSUPPORTED_IN_GENERATE if nested.get(key)]
+    if body.get("prompt_logprobs") is not None:  # Even 0 asks for the prompt's own tokens.
+        asked.append("prompt_logprobs")
     if body.get("response_format") not in (None, {"type": "text"}):
         asked.append("response_format")
     if body.get("tool_choice") not in (None, "none", "auto"):

@@ -23,14 +23,14 @@ class Reply(ABC):
     id_prefix: ClassVar[str]
 
     def __init__(
-        self, request_id: str, model: str, options: Options, choices: list[Choice], engine: Dispatcher, batch: bool
+        self, request_id: str, model: str, options: Options, choices: list[Choice], dispatcher: Dispatcher, batch: bool
     ) -> None:
         self.id = self.id_prefix + request_id
         self._model = model
         self._options = options
         self._choices = choices
-        self._tokenizer = engine.renderer.tokenizer
-        self._knows_cache = engine.info.publishes_events
+        self._tokenizer = dispatcher.renderer.tokenizer
+        self._knows_cache = dispatcher.info.publishes_events
         self._batch = batch
         self._created = int(time.time())
 
@@ -195,7 +195,8 @@ class GenerateReply(Reply):
         if total.finish_reason == "length":
             finish = {"type": "length", "length": len(total.token_ids)}
         elif total.finish_reason is not None:
-            finish = {"type": total.finish_reason, "matched": total.stop_reason or total.token_ids[-1]}
+            last_token = total.token_ids[-1] if total.token_ids else None  # MindIE can stop without one.
+            finish = {"type": total.finish_reason, "matched": total.stop_reason or last_token}
         meta: Json = {
             "id": self.id,
             "finish_reason": finish,
