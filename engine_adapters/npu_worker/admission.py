@@ -15,10 +15,13 @@ def checked(request: Request, info: RankInfo, vocab_size: int, eos_token_ids: fr
     prompt = request.prompt_token_ids
     try:
         # A Python caller's types are unchecked until here, and a wrong one would fail the whole batch.
+        # The prompt is left to the quicker check below.
+        msgspec.convert(asdict(request) | {"prompt_token_ids": []}, Request)
         sampling = msgspec.convert(asdict(request.sampling), Sampling)
-        msgspec.convert(request.cache_salt, str | None)
     except msgspec.ValidationError as error:
         raise InvalidRequest(str(error)) from None
+    if not isinstance(prompt, list | tuple):
+        raise InvalidRequest("prompt_token_ids must be a list; Engine.encode makes one from text")
     cache_tokens = info.num_blocks * info.block_size
     room = info.max_model_len - len(prompt)
     if not prompt:

@@ -57,7 +57,10 @@ class _Sink:
 
     def events(self, events: list[Event]) -> None:
         if self.dispatcher.on_events is not None:
-            self.dispatcher.on_events(self.rank, events)
+            try:
+                self.dispatcher.on_events(self.rank, events)
+            except Exception:
+                log.exception("the callback for the KV events of rank %d failed", self.rank)
 
     def failed(self, reason: str) -> None:
         self.dispatcher._fail(self.rank, reason)
@@ -96,7 +99,7 @@ class Dispatcher:
         self.unavailable = "the engine has been closed"
         for request_id in list(self._ticket_of):
             self.stop(request_id)
-        self._release()
+        self._end_hold()
 
     async def close(self) -> None:
         self.stop_all()
@@ -145,7 +148,7 @@ class Dispatcher:
         if self._hold is not None:
             self._held.append(ticket)
             if len(self._held) >= self._hold[0]:
-                self._release()
+                self._end_hold()
 
     def stop(self, request_id: str) -> bool:
         ticket = self._ticket_of.get(request_id)
@@ -171,9 +174,9 @@ class Dispatcher:
     def hold(self, count: int, timeout_seconds: float) -> None:
         if self._hold is not None:
             self._hold[1].cancel()
-        self._hold = count, asyncio.get_running_loop().call_later(timeout_seconds, self._release)
+        self._hold = count, asyncio.get_running_loop().call_later(timeout_seconds, self._end_hold)
 
-    def _release(self) -> None:
+    def _end_hold(self) -> None:
         if self._hold is not None:
             self._hold[1].cancel()
         held, self._held, self._hold = self._held, [], None

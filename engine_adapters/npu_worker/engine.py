@@ -6,12 +6,16 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Self, TypeVar
 
+from engine_adapters.chat.errors import RenderError
 from engine_adapters.npu_worker.assembly import build_dispatcher, load_renderer
-from engine_adapters.npu_worker.dispatcher import Dispatcher, OnEvents, OnOutput
+from engine_adapters.npu_worker.core.cost import CostModel
+from engine_adapters.npu_worker.core.events import AllBlocksCleared, BlockRemoved, BlockStored
+from engine_adapters.npu_worker.dispatcher import OnEvents, OnOutput
 from engine_adapters.npu_worker.request import (
     DuplicateRequest,
     EngineUnavailable,
     InvalidRequest,
+    Logprob,
     Output,
     QueueFull,
     Quotas,
@@ -23,10 +27,15 @@ from engine_adapters.npu_worker.request import (
 from engine_adapters.npu_worker.settings import Settings
 
 __all__ = [
+    "AllBlocksCleared",
+    "BlockRemoved",
+    "BlockStored",
+    "CostModel",
     "DuplicateRequest",
     "Engine",
     "EngineUnavailable",
     "InvalidRequest",
+    "Logprob",
     "Output",
     "QueueFull",
     "Quotas",
@@ -51,8 +60,7 @@ class Engine:
     def __init__(
         self, settings: Settings, on_output: OnOutput | None = None, on_events: OnEvents | None = None
     ) -> None:
-        self._renderer = load_renderer(settings)
-        self._dispatcher: Dispatcher = build_dispatcher(settings, self._renderer)
+        self._dispatcher = build_dispatcher(settings, load_renderer(settings))
         self._dispatcher.on_events = on_events
         self._on_output = on_output
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -88,9 +96,13 @@ class Engine:
 
     def encode(self, prompt: str | list[dict[str, Any]]) -> list[int]:
         """The token ids of a text, or of a list of chat messages."""
-        if isinstance(prompt, str):
-            return self._renderer.encode_text(prompt)
-        return self._renderer.encode_chat({"messages": prompt})
+        renderer = self._dispatcher.renderer
+        try:
+            if isinstance(prompt, str):
+                return renderer.encode_text(prompt)
+            return renderer.encode_chat({"messages": prompt})
+        except RenderError as error:
+            raise InvalidRequest(str(error)) from None
 
     def submit(
         self, request: Request, on_output: OnOutput | None = None, timeout_seconds: float = CALL_SECONDS

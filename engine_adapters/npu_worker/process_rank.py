@@ -8,6 +8,7 @@ import logging
 import os
 import socket
 import sys
+from collections import deque
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -18,7 +19,7 @@ from msgspec.structs import replace
 from engine_adapters.child_imports import import_environment
 from engine_adapters.npu_worker.core.events import Event
 from engine_adapters.npu_worker.rank import RankInfo, RankSink, RankStats
-from engine_adapters.npu_worker.request import InvalidRequest, Output, Request, SetupError
+from engine_adapters.npu_worker.request import EngineUnavailable, InvalidRequest, Output, Request, SetupError
 from engine_adapters.npu_worker.settings import Settings
 
 _EXIT_SECONDS = 20.0
@@ -84,8 +85,8 @@ class ProcessRank:
         self._start = Start(settings, rank, logging.getLogger(__name__).getEffectiveLevel())
         self._stats = RankStats()
         self._tickets: set[int] = set()
-        self._cleared: asyncio.Queue[bool] = asyncio.Queue()
-        self._clearing = asyncio.Lock()
+        self._clearings: deque[asyncio.Future[bool]] = deque()
+        """One for each ClearCache not yet answered, so that a late answer is not taken for the next one's."""
         self._process: asyncio.subprocess.Process | None = None
         self._listener: asyncio.Task[None] | None = None
 
@@ -126,9 +127,13 @@ class ProcessRank:
             write_message(self._writer, Refuse(request))
 
     async def clear_cache(self) -> bool:
-        async with self._clearing, asyncio.timeout(_ANSWER_SECONDS):
-            write_message(self._writer, ClearCache())
-            return await self._cleared.get()
+        answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._clearings.append(answer)
+        write_message(self._writer, ClearCache())
+        await asyncio.wait([answer], timeout=_ANSWER_SECONDS)
+        if not answer.done():
+            raise EngineUnavailable(f"rank {self._start.rank} did not answer in {_ANSWER_SECONDS:g} s")
+        return answer.result()
 
     def stats(self) -> RankStats:
         # The child's figures are a moment old, but the bound on the queue must hold during a burst.
@@ -156,7 +161,7 @@ class ProcessRank:
                 self._tickets.difference_update(ticket for ticket, output in report.outputs if output.finish_reason)
                 sink.outputs(report.outputs)
                 if report.cleared is not None:
-                    self._cleared.put_nowait(report.cleared)
+                    self._clearings.popleft().set_result(report.cleared)
                 if report.failure is not None:
                     failure = report.failure
                     break

@@ -129,6 +129,12 @@ def test_a_callback_can_call_the_engine_and_its_failure_stops_only_its_request(s
     assert engine.in_progress == 0
 
 
+def test_a_failing_event_callback_does_not_stop_the_rank(start_engine, caplog):
+    engine = start_engine(on_events=lambda rank, events: 1 / 0)
+    assert engine.generate(request()).finish_reason == "length"
+    assert "ZeroDivisionError" in caplog.text
+
+
 def test_closing_ends_requests_and_threads(smol_tokenizer):
     threads, outputs = set(threading.enumerate()), Outputs()
     engine = Engine(Settings(model=str(smol_tokenizer), backend="timed", cost=STUCK, role="decode"), outputs)
@@ -167,6 +173,19 @@ def test_stop_tokens_respect_min_tokens(start_engine, script, tokenizer):
 def test_a_wrong_type_is_refused_before_it_reaches_a_batch(start_engine, sampling):
     with pytest.raises(InvalidRequest, match=next(iter(sampling))):
         start_engine().generate(request(**sampling))
+
+
+@pytest.mark.parametrize(
+    "field", [{"id": None}, {"prompt_token_ids": "text"}, {"sampling": None}, {"rank": "0"}, {"kv_transfer_params": 1}]
+)
+def test_a_request_with_a_wrong_type_is_refused_by_name(start_engine, field):
+    with pytest.raises(InvalidRequest, match=next(iter(field))):
+        start_engine(role="decode").generate(replace(request(), **field))
+
+
+def test_messages_that_cannot_be_rendered_are_refused(start_engine):
+    with pytest.raises(InvalidRequest):
+        start_engine().encode([5])
 
 
 def test_late_timers_do_not_add_up(start_engine, monkeypatch):

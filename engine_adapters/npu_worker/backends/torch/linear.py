@@ -14,7 +14,8 @@ _LEAST_WEIGHTS = 1 << 19
 
 def speed_up_linear_layers(model: torch.nn.Module) -> None:
     """Does nothing in a torch without the operator, which is not a public one."""
-    if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):  # type: ignore[no-untyped-call]
+    has_onednn = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    if not (has_onednn and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
         return
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear) and layer.bias is None and layer.weight.numel() >= _LEAST_WEIGHTS:
