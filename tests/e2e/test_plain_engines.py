@@ -17,7 +17,8 @@ def test_they_are_served_continued_and_examined(serve, vllm, model):
     faults = [Fault(cut_at=3)]
     for engine in engines:
         engine._describe, engine.faults = only_health, faults
-    instances = [{"url": engine.url} for engine in engines]
+    # With only a url, the conventional event ports would be tried, and they are not ours.
+    instances = [{"url": engine.url, "kv_events": {"enabled": False}} for engine in engines]
     coordinator = serve(*engines, models=[model_of(*engines, instances=instances)])
 
     body = request_body(CHAT, model, prose(300), 8) | {"stream": True}
