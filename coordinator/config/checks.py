@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from coordinator.config.errors import KeyPath, Problem, quoted
 from coordinator.config.schema import Config, InstanceConfig, Kubernetes, ModelConfig, Tls
 from coordinator.config.urls import base_url, instance_id, url_fault, url_host
-from engine_adapters.discovery.addresses import MAX_RANKS, Endpoint, is_host, is_loopback, is_wildcard, machine_of
+from engine_adapters.discovery.addresses import Endpoint, is_host, is_loopback, is_wildcard, machine_of
 from engine_adapters.extras import install_advice
 from engine_adapters.tls import server_context
 
@@ -52,9 +52,6 @@ def instance_problems(instance: InstanceConfig, path: KeyPath = ()) -> Iterator[
         return
     if instance.id is not None and not re.fullmatch(r"[\w\[][\w.:@\[\]+=-]{0,252}", instance.id, re.ASCII):
         yield Problem((*path, "id"), "an id goes into headers and URLs: use up to 253 letters, digits and . : _ -")
-    if (instance.dp_size or 1) > MAX_RANKS:
-        yield Problem((*path, "dp_size"), f"must be at most {MAX_RANKS}")
-        return
     yield from _key(instance.api_key, (*path, "api_key"))
     yield from _authority(instance.ca_file, (*path, "ca_file"))
     yield from _host(instance.bootstrap_host, (*path, "bootstrap_host"))
@@ -80,8 +77,6 @@ def _listeners(config: Config) -> Iterator[Problem]:
     yield from _key(conductor.api_key, ("conductor", "api_key"))
     yield from _certificate(listen.tls, ("listen", "tls"))
     yield from _certificate(admin.tls, ("admin", "tls"))
-    if listen.processes > 256:
-        yield Problem(("listen", "processes"), "must be at most 256")
     if listen.callback_port + listen.processes > 65536:
         yield Problem(("listen", "callback_port"), "one port for each process would pass 65535")
     taken: list[tuple[str, str, range]] = []
@@ -116,8 +111,8 @@ def _model(model: ModelConfig, path: KeyPath) -> Iterator[Problem]:
         yield from _kubernetes(model.kubernetes, (*path, "kubernetes"))
         if model.name is None:
             yield Problem(path, 'missing key "name", which a model with a kubernetes section needs')
-    if model.tokenizer and Path(model.tokenizer).is_absolute() and not Path(model.tokenizer).is_dir():
-        message = f"{quoted(model.tokenizer)} is not a folder on this machine; the engines' /tokenize will be used"
+    if model.tokenizer and Path(model.tokenizer).is_absolute() and not _is_folder(Path(model.tokenizer)):
+        message = f"{quoted(model.tokenizer)} is not a folder that we can read; the engines' /tokenize will be used"
         yield Problem((*path, "tokenizer"), message, fatal=False)
 
 
@@ -143,14 +138,12 @@ def _event_settings(instance: InstanceConfig, path: KeyPath) -> Iterator[Problem
     for index, span in enumerate(events.ranks):
         where = (*path, "ranks", index)
         yield from _host(span.host, (*where, "host"))
-        if not span.first <= span.last < MAX_RANKS:
-            yield Problem((*where, "last"), f"must be from first ({span.first}) to {MAX_RANKS - 1}")
-            return
-        if (span.first_pin or 0) >= MAX_RANKS:
-            yield Problem((*where, "first_pin"), f"must be below {MAX_RANKS}")
+        if span.last < span.first:
+            yield Problem((*where, "last"), f"must be at least first ({span.first})")
         ranks = range(span.first, span.last + 1)
         if twice := seen.intersection(ranks):
             yield Problem(where, f"rank {min(twice)} is already in an earlier range")
+            return
         seen.update(ranks)
     if instance.dp_size and len(seen) > instance.dp_size:
         yield Problem((*path, "ranks"), f"names {len(seen)} ranks, but dp_size is {instance.dp_size}")
@@ -159,7 +152,7 @@ def _event_settings(instance: InstanceConfig, path: KeyPath) -> Iterator[Problem
 def _event_ports(instance: InstanceConfig) -> Iterator[tuple[str, int, tuple[str, int]]]:
     """The key, rank and (machine, port) of each socket that the settings alone determine."""
     events = instance.kv_events
-    spans = {rank: span for span in events.ranks for rank in range(span.first, span.last + 1)}
+    spans = events.spans_by_rank()
     size = instance.dp_size or len(spans) or 1
     for rank in (spans if len(spans) == size else range(size)) if events.enabled else ():
         span = spans.get(rank)
@@ -230,10 +223,20 @@ def _readable(file: str | None, path: KeyPath) -> Iterator[Problem]:
 
 
 def _writable(file: str | None, path: KeyPath) -> Iterator[Problem]:
-    if file is not None and not Path(file).parent.is_dir():
-        yield Problem(path, f"the folder {quoted(str(Path(file).parent))} does not exist")
-    elif file is not None and Path(file).is_dir():
+    if file is None:
+        return
+    if not _is_folder(folder := Path(file).parent):
+        yield Problem(path, f"the folder {quoted(str(folder))} does not exist, or is closed to this user")
+    elif _is_folder(Path(file)):
         yield Problem(path, f"{quoted(file)} is a folder; name a file in it")
+
+
+def _is_folder(path: Path) -> bool:
+    """`is_dir` raises for a name that is too long, and under a folder that this user may not enter."""
+    try:
+        return path.is_dir()
+    except OSError:
+        return False
 
 
 def _authority(file: str | None, path: KeyPath) -> Iterator[Problem]:

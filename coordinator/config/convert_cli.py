@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        document = json.loads(decode_text(read_file(args.file), args.file))
+        document = json.loads(decode_text(read_file(args.file), args.file), parse_int=_integer)
         if not isinstance(document, dict) or not any(key.startswith(("motor_", "kv_conductor")) for key in document):
             raise ConfigError(f"{args.file}:1: this is not Motor's user_config.json: it has no motor_* section")
         conversion = convert(document)
@@ -26,13 +26,18 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"{args.file}:{error.lineno}: not valid JSON: {error.msg}") from None
     except RecursionError:
         raise ConfigError(f"{args.file}:1: values are nested too deeply") from None
-    print(render(conversion), end="")
+    print(_render(conversion), end="")
     if not sys.stdout.isatty():
         print(*_remarks(conversion), sep="\n", file=sys.stderr)
     return 0
 
 
-def render(conversion: Conversion) -> str:
+def _integer(digits: str) -> float:
+    """Python refuses an int of thousands of digits. As a float, it is reported like any other value out of range."""
+    return int(digits) if len(digits) < 100 else float(digits)
+
+
+def _render(conversion: Conversion) -> str:
     comments = "".join(f"# {line}\n" for line in _remarks(conversion))
     return f"{yaml.safe_dump(conversion.settings, sort_keys=False)}\n{comments}"
 

@@ -1,6 +1,5 @@
 """Turns MindIE-Motor's user_config.json into our settings, and accounts for every key that it cannot carry over."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -206,4 +205,4 @@ class _Converter:
 
 def _from_mb(value: Any) -> Any:
     """Motor's 0 means no limit, for which ours stands in."""
-    return (int(value * (1 << 20)) or None) if isinstance(value, int | float) and math.isfinite(value) else value
+    return (int(value * (1 << 20)) or None) if isinstance(value, int | float) and abs(value) < 1 << 63 else value

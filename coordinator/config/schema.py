@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from engine_adapters.discovery.addresses import MAX_RANKS
 from engine_adapters.profile import Engine, HandoffKind, Role
 
 Policy = Literal["predicted_latency", "kv_cache_affinity", "load_balance", "round_robin"]
@@ -11,6 +12,7 @@ Policy = Literal["predicted_latency", "kv_cache_affinity", "load_balance", "roun
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Count = Annotated[int, Meta(ge=1)]
 Index = Annotated[int, Meta(ge=0)]
+RankNumber = Annotated[int, Meta(ge=0, le=MAX_RANKS - 1)]
 Seconds = Annotated[float, Meta(gt=0)]
 Weight = Annotated[float, Meta(ge=0)]
 Text = Annotated[str, Meta(min_length=1)]
@@ -30,7 +32,7 @@ class Tls(Section, frozen=True, kw_only=True):
 class Listen(Section, frozen=True, kw_only=True):
     host: Text = LOOPBACK
     port: Port = 8080
-    processes: Count = 1
+    processes: Annotated[int, Meta(ge=1, le=256)] = 1
     tls: Tls | None = None
     routing_headers: bool = True
     max_body_bytes: Count = 64 << 20
@@ -38,7 +40,7 @@ class Listen(Section, frozen=True, kw_only=True):
     max_json_depth: Annotated[int, Meta(ge=1, le=500)] = 128
     upload_timeout_seconds: Seconds = 30.0
     idle_timeout_seconds: Seconds = 120.0
-    shutdown_grace_seconds: Weight = 30.0
+    shutdown_grace_seconds: Annotated[float, Meta(ge=0)] = 30.0
     callback_host: Text | None = None
     """This machine as decode engines reach it, for the layerwise hand-off. Default: the address they see us on."""
     callback_port: Port = 0
@@ -132,12 +134,12 @@ class Telemetry(Section, frozen=True, kw_only=True):
 class RankRange(Section, frozen=True, kw_only=True):
     """Ranks `first` to `last`, which publish on `host`. Ports are bases to which the rank is added."""
 
-    first: Index
-    last: Index
+    first: RankNumber
+    last: RankNumber
     host: Text | None = None
     port: Port | None = None
     replay_port: Port | None = None
-    first_pin: Index | None = None
+    first_pin: RankNumber | None = None
     """The value that pins rank `first`, where it is not the rank itself."""
 
 
@@ -149,12 +151,15 @@ class KvEvents(Section, frozen=True, kw_only=True):
     """Listen on the endpoint, for an engine that connects out."""
     ranks: tuple[RankRange, ...] = ()
 
+    def spans_by_rank(self) -> dict[int, RankRange]:
+        return {rank: span for span in self.ranks for rank in range(span.first, span.last + 1)}
+
 
 class InstanceSettings(Section, frozen=True, kw_only=True):
     engine: Engine | None = None
     version: Text | None = None
     role: Role | None = None
-    dp_size: Count | None = None
+    dp_size: Annotated[int, Meta(ge=1, le=MAX_RANKS)] | None = None
     block_size: Count | None = None
     kv_events: KvEvents = KvEvents()
     handoff: HandoffKind | None = None

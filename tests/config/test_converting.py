@@ -57,6 +57,13 @@ def test_motors_defaults_hold_but_a_keyless_admin_port_stays_on_loopback(convert
     assert config.scheduler.policy == "load_balance"
 
 
+@pytest.mark.parametrize("number", ["1e308", "NaN", "9" * 400, "9" * 5000], ids=len)
+def test_a_number_out_of_range_is_listed(convert, number):
+    document = {"motor_coordinator_config": {"rate_limit_config": {"max_request_body_size": "N"}}}
+    _, output = convert(json.dumps(document).replace('"N"', number).encode())
+    assert "max_request_body_size: listen.max_body_bytes: expected a whole number" in output
+
+
 @pytest.mark.parametrize(("text", "message"), [('{\n"a": 1,\n}', "in.json:3: not valid JSON"), ("[]", "not Motor's")])
 def test_another_kind_of_file_is_refused(tmp_path, capsys, text, message):
     (tmp_path / "in.json").write_text(text)

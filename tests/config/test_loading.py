@@ -112,8 +112,9 @@ def test_relative_paths_start_at_the_file_and_hub_names_stay(load, tmp_path):
     assert config.models[0].chat_template == str(tmp_path / "chat.jinja")
 
 
-def test_a_missing_tokenizer_folder_is_only_a_warning(load, caplog):
-    load("models: [{tokenizer: ./absent}]")
+@pytest.mark.parametrize("name", ["absent", "x" * 300], ids=["absent", "too long"])
+def test_a_missing_tokenizer_folder_is_only_a_warning(load, caplog, name):
+    load(f"models: [{{tokenizer: ./{name}}}]")
     assert "fleet.yaml:1: models[0].tokenizer" in caplog.text
 
 
@@ -142,6 +143,13 @@ FAULTS = [
     ("listen: {host: 'localhost:80'}", ':1: listen.host: "localhost:80" is not a host'),
     ("listen: {tls: {cert_file: a.pem, key_file: b.pem}}", ':1: listen.tls.cert_file: cannot read "a.pem"'),
     ("conductor: {snapshot_file: no/file}", ":1: conductor.snapshot_file: the folder"),
+    (f"telemetry: {{trace_file: {'x' * 300}/file}}", ":1: telemetry.trace_file: the folder"),
+    ("listen: {processes: 257}", ":1: listen.processes: must be at most 256"),
+    (CLEAN.replace("16", "4097"), ":9: models[0].instances[0].dp_size: must be at most 4096"),
+    (
+        instances("url: 'http://a', kv_events: {ranks: [{first: 3, last: 2}]}"),
+        ":3: models[0].instances[0].kv_events.ranks[0].last: must be at least first",
+    ),
     ("api_keys: [{name: a, key: k}, {name: b, key: k}]", ':1: api_keys[1].key: this is also the key of "a"'),
     ("models:\n- name: a\n- name: a\n", ':3: models[1].name: duplicate model name "a"'),
     ("models: {name: a}", ":1: models: expected a list"),

@@ -77,7 +77,13 @@ def test_the_examples_load_and_fit_the_schema(tmp_path, number):
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"listen": {"prot": 1}}, {"listen": {"port": "x"}}, {"models": [{"instances": [{}]}]}]
+    "wrong",
+    [
+        {"listen": {"prot": 1}},
+        {"listen": {"port": "x"}},
+        {"listen": {"processes": 257}},
+        {"models": [{"instances": [{}]}]},
+    ],
 )
 def test_the_schema_refuses_what_check_refuses(wrong):
     assert not jsonschema_rs.is_valid(config_schema(), wrong)
