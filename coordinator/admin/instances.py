@@ -77,8 +77,7 @@ def router(runtime: Runtime) -> APIRouter:
     @routes.post("/instances/{id:path}/ranks/{rank}/resync", **described(Ok, 400, 404, 409, 503))
     async def resync(id: str, rank: int) -> Response:
         """Drops the rank's blocks from the index and rebuilds them from the engine's replay buffer."""
-        instance = find(id).published()
-        if instance is None or all(one.dp_rank != rank for one in instance.ranks):
+        if rank not in find(id).dp_ranks:
             raise HTTPException(404, f"{id} has no rank {rank}")
         answers = await runtime.conductors.resync((id, rank))
         if not answers:

@@ -9,6 +9,7 @@ from engine_adapters.discovery.client import Failure
 
 REFUSED_RETRY_SECONDS = 0.25
 FIRST_DOWN_RETRY_SECONDS = 0.5
+FIRST_DOWN_RETRIES = 60
 MIN_PROGRESS_WINDOW_SECONDS = 1.0
 
 
@@ -37,6 +38,6 @@ class Liveness:
         """A refusal is cheap to confirm, and an engine that has only just gone is likely to be back soon."""
         if self.state != "down" and self.last_failure == "refused":
             return min(settings.interval_seconds, REFUSED_RETRY_SECONDS)
-        if self.state == "down" and self.failures <= 60:
+        if self.state == "down" and self.failures <= FIRST_DOWN_RETRIES:
             return min(settings.interval_seconds, FIRST_DOWN_RETRY_SECONDS)
         return settings.interval_seconds

@@ -49,6 +49,10 @@ class Member:
         return self.resolution.instance.model if self.resolution else self.wanted.model
 
     @property
+    def dp_ranks(self) -> list[int]:
+        return [rank.dp_rank for rank in self.resolution.instance.ranks] if self.resolution else []
+
+    @property
     def state(self) -> InstanceState:
         if self.liveness.state == "down" or self.resolution is None:
             return "down"

@@ -102,8 +102,7 @@ class Membership:
             if one.failed:
                 failing.add(member)
         for member in failing:
-            ranks = [rank.dp_rank for rank in member.resolution.instance.ranks] if member.resolution else []
-            if ranks and member.breaker.judge(ranks, now, self.config.health):
+            if member.resolution and member.breaker.judge(member.dp_ranks, now, self.config.health):
                 self.changed()
 
     def _put(self, source: str, wanted: Wanted, may_update: bool) -> Member:
@@ -142,15 +141,13 @@ class Membership:
     def _resolve(self, member: Member) -> None:
         if member.facts is None:
             return
-        before = member.resolution
+        ranks_before = member.dp_ranks
         model = member.wanted.model or self._model_for(member, member.facts.served_names or ())
         if model is None:
             member.error = "it does not tell which model it serves; give the model a name (--model)"
             return
         member.resolution = resolve(member.wanted.instance, member.facts, model)
-        if before and [r.dp_rank for r in before.instance.ranks] != [
-            r.dp_rank for r in member.resolution.instance.ranks
-        ]:
+        if member.dp_ranks != ranks_before:
             member.breaker = Breaker()
 
     def _model_for(self, member: Member, served: tuple[str, ...]) -> str | None:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from coordinator.config.schema import InstanceConfig, KvEvents, RankRange
 from coordinator.config.urls import base_url, instance_id, url_host
-from coordinator.fleet.view import EventSource, Instance, Rank
+from coordinator.fleet.view import BOOTSTRAP_PORT, EventSource, Instance, Rank
 from engine_adapters.chat.dialects import dialect_name
 from engine_adapters.discovery.addresses import EVENTS_PORT, REPLAY_PORT, Endpoint, is_loopback, is_wildcard
 from engine_adapters.discovery.facts import EngineFacts, Publisher, default_block_size
@@ -48,7 +48,7 @@ def resolve(config: InstanceConfig, facts: EngineFacts, model: str) -> Resolutio
     numbers = _rank_numbers(config, facts, origins, warnings)
     first_pinned = facts.ranks[0] if facts.ranks else 0
     origins["kv_events"] = _events_origin(config.kv_events, facts)
-    spans = {rank: span for span in config.kv_events.ranks for rank in range(span.first, span.last + 1)}
+    spans = config.kv_events.spans_by_rank()
     ranks = tuple(
         Rank(
             rank,
@@ -76,7 +76,7 @@ def resolve(config: InstanceConfig, facts: EngineFacts, model: str) -> Resolutio
         handoff=choose("handoff", config.handoff, facts.handoff, profile_of(engine, version).default_handoff),
         group=choose("group", config.group or None, facts.group, ""),
         bootstrap_host=config.bootstrap_host or host,
-        bootstrap_port=choose("bootstrap_port", config.bootstrap_port, facts.bootstrap_port, 8998),
+        bootstrap_port=choose("bootstrap_port", config.bootstrap_port, facts.bootstrap_port, BOOTSTRAP_PORT),
         started=facts.started,
     )
     if instance.role != "decode":
@@ -89,7 +89,7 @@ def resolve(config: InstanceConfig, facts: EngineFacts, model: str) -> Resolutio
 def _rank_numbers(
     config: InstanceConfig, facts: EngineFacts, origins: dict[str, str], warnings: list[str]
 ) -> list[int]:
-    named = {rank for span in config.kv_events.ranks for rank in range(span.first, span.last + 1)}
+    named = set(config.kv_events.spans_by_rank())
     told = facts.ranks or ()
     origins["dp_size"] = CONFIGURED if config.dp_size or (named and not told) else facts.origins.get("ranks", ASSUMED)
     if config.dp_size is None:

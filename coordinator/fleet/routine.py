@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable
 log = logging.getLogger(__name__)
 
 MIN_REPEAT_SECONDS = 0.2
+MAX_REPEAT_SECONDS = 3600.0
+AFTER_ERROR_SECONDS = 5.0
 
 
 class Routine:
@@ -27,9 +29,9 @@ class Routine:
                 interval_seconds = await self._step()
             except Exception:
                 log.exception("a check on an instance failed; it will be tried again")
-                interval_seconds = 5.0
+                interval_seconds = AFTER_ERROR_SECONDS
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(began + interval_seconds - time.monotonic(), 3600)):
+                async with asyncio.timeout(min(began + interval_seconds - time.monotonic(), MAX_REPEAT_SECONDS)):
                     await self._woken.wait()
             if (early_seconds := began + min(interval_seconds, MIN_REPEAT_SECONDS) - time.monotonic()) > 0:
                 await asyncio.sleep(early_seconds)

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from engine_adapters.profile import Engine, EngineProfile, HandoffKind, Role, Route, profile_of
 
+BOOTSTRAP_PORT = 8998
+
 RankId = tuple[str, int]
 """An instance's id and a DP rank."""
 
@@ -59,7 +61,7 @@ class Instance(Struct, frozen=True, kw_only=True):
     group: str = ""
     """Prefill and decode are paired only if their `handoff` and `group` are equal."""
     bootstrap_host: str | None = None
-    bootstrap_port: int = 8998
+    bootstrap_port: int = BOOTSTRAP_PORT
     started: float | None = None
     """Changes when the engine is known to have restarted."""
 

@@ -181,9 +181,8 @@ class Watcher:
                 self._restarted()
                 self._suspect = True
                 self._discovery.wake()
-        if member.resolution is not None:
-            ranks = [rank.dp_rank for rank in member.resolution.instance.ranks if rank.dp_rank in reading.ranks]
-            self._outlet.report_load([EngineLoad(member.id, rank, *reading.ranks[rank]) for rank in ranks])
+        ranks = [rank for rank in member.dp_ranks if rank in reading.ranks]
+        self._outlet.report_load([EngineLoad(member.id, rank, *reading.ranks[rank]) for rank in ranks])
 
     def _comparison_key(self) -> object:
         """What the token verdict depends on; None while there is nothing to compare."""

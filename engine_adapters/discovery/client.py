@@ -1,4 +1,4 @@
-"""The supervisor's and the doctor's HTTP calls to one engine."""
+"""The supervisor's HTTP calls to one engine."""
 
 import asyncio
 import contextlib
@@ -68,9 +68,7 @@ class EngineClient:
             replies |= await self._collect(
                 facts, [old for new, old in sglang.OLDER_ROUTES.items() if new not in replies]
             )
-            if engine or any(
-                sglang.is_server_info(replies.get(route)) for route in ("/server_info", "/get_server_info")
-            ):
+            if engine or sglang.recognises(replies):
                 sglang.read(facts, replies)
                 facts.learn("/server_info", engine=None if engine else "sglang")
                 engine = "sglang"

@@ -11,17 +11,20 @@ from engine_adapters.discovery.vllm import publishers_from
 
 ROUTES = ("/server_info", "/model_info", "/v1/loads", "/metrics")
 OLDER_ROUTES = {"/server_info": "/get_server_info", "/model_info": "/get_model_info"}
+_SERVER_INFO = ("/server_info", "/get_server_info")
+_OWN_KEYS = {"model_path", "page_size", "kv_events", "disaggregation_mode"}
 
 
-def is_server_info(body: bytes | None) -> bool:
-    return not section(body).keys().isdisjoint(("model_path", "page_size", "kv_events", "disaggregation_mode"))
+def recognises(replies: Mapping[str, bytes]) -> bool:
+    """vLLM has a /server_info too, with other keys."""
+    return any(_OWN_KEYS & section(replies.get(route)).keys() for route in _SERVER_INFO)
 
 
 def read(facts: EngineFacts, replies: Mapping[str, bytes]) -> None:
-    for route in ("/server_info", "/get_server_info"):
+    for route in _SERVER_INFO:
         if info := section(replies.get(route)):
             _server_info(facts, route, info)
-    for route in ("/server_info", "/get_server_info", "/model_info", "/get_model_info"):
+    for route in (*_SERVER_INFO, "/model_info", "/get_model_info"):
         info = section(replies.get(route))
         name = text(info.get("served_model_name")) or text(info.get("model_path"))
         tokenizer = text(info.get("tokenizer_path")) or text(info.get("model_path"))
