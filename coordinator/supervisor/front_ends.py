@@ -23,7 +23,7 @@ from coordinator.control import (
     from_front_end,
 )
 from coordinator.supervisor.child import Child
-from coordinator.supervisor.totals import add_families, cumulative
+from coordinator.supervisor.totals import add_families, cumulative, of_models
 
 log = logging.getLogger(__name__)
 
@@ -156,6 +156,9 @@ class FrontEnds:
     async def metrics(self) -> list[MetricFamily]:
         """A front end that does not answer counts as it last did, so that no total ever falls."""
         await asyncio.gather(*(front_end.fetch_metrics() for front_end in self.all))
+        if self.state is not None:
+            # Living front ends drop a model's series when it goes, and alerts count on that.
+            self.retired = of_models(self.retired, [model.name for model in self.state.models])
         return add_families([*self.retired, *(family for one in self.all for family in one.families)])
 
     async def watch(self) -> None:

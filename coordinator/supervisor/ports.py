@@ -30,7 +30,7 @@ def claim_ports(config: Config) -> Claim:
         admin = held.enter_context(_bind(config.admin.host, config.admin.port, "admin.port (--admin-port)"))
         if not conductor.urls:
             port = held.enter_context(_bind(conductor.host, conductor.port, "conductor.port")).getsockname()[1]
-            conductor = replace(conductor, port=port, urls=(local_url(conductor.host, port),))
+            conductor = replace(conductor, port=port, urls=(listener_url(conductor.host, port),))
         config = replace(
             config,
             listen=replace(listen, port=inference.getsockname()[1]),
@@ -40,7 +40,7 @@ def claim_ports(config: Config) -> Claim:
         return Claim(config, admin.dup())
 
 
-def local_url(host: str, port: int, tls: bool = False) -> str:
+def listener_url(host: str, port: int, tls: bool = False) -> str:
     """How this machine reaches a listener of its own."""
     if is_wildcard(host):
         host = "::1" if ":" in host else LOOPBACK

@@ -11,7 +11,7 @@ from coordinator.config.reload import plan_reload
 from coordinator.config.schema import Config
 from coordinator.logs import configure_logging
 from coordinator.supervisor.conductors import ConductorProcess
-from coordinator.supervisor.ports import Claim, local_url
+from coordinator.supervisor.ports import Claim, listener_url
 from coordinator.supervisor.runtime import EXIT_SECONDS, Runtime
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Service:
     def _announce(self) -> None:
         config = self._runtime.config
         for name, section in (("inference", config.listen), ("admin", config.admin)):
-            url = local_url(section.host, section.port, section.tls is not None)
+            url = listener_url(section.host, section.port, section.tls is not None)
             log.info("%s on %s%s", name, url, "" if section.host in url else f" (bound to {section.host})")
         log.info("conductor at %s", ", ".join(config.conductor.urls))
         if not self._runtime.membership.members:

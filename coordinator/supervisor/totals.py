@@ -1,6 +1,8 @@
 """Adds up the front ends' metrics."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+
+from msgspec.structs import replace
 
 from coordinator.control import MetricFamily
 
@@ -29,3 +31,12 @@ def add_families(families: Iterable[MetricFamily]) -> list[MetricFamily]:
 def cumulative(families: Iterable[MetricFamily]) -> list[MetricFamily]:
     """What outlives a front end: its counts stay in the totals, while its gauges describe nothing any more."""
     return [family for family in families if family.kind != "gauge"]
+
+
+def of_models(families: Iterable[MetricFamily], models: Collection[str | None]) -> list[MetricFamily]:
+    """Without the series of other models. Those that name no model stay."""
+    kept = {"", *models}
+    return [
+        replace(family, samples=[sample for sample in family.samples if sample[1].get("model", "") in kept])
+        for family in families
+    ]

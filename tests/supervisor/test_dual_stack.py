@@ -1,11 +1,14 @@
 """A host of `::` means both families, on every port. The check runs confined, as this module's main."""
 
+import errno
 import socket
 
 import httpx
 import pytest
 
+from coordinator.config.schema import Config, Listen
 from coordinator.launch import free_ports
+from coordinator.supervisor.ports import PortError, claim_ports
 from tests.support.namespace import enter_confinement, run_confined
 from tests.support.serving import Coordinator
 from tests.support.waiting import eventually
@@ -18,6 +21,15 @@ def test_the_ipv6_wildcard_takes_ipv4_clients_too():
         pytest.skip("this machine has no IPv6")
     result = run_confined("tests.supervisor.test_dual_stack")
     assert result.returncode == 0, result.stderr[-4000:]
+
+
+def test_a_machine_without_ipv6_says_that_the_wildcard_is_not_its_address(monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.EAFNOSUPPORT, "Address family not supported by protocol")
+
+    monkeypatch.setattr(socket, "socket", unsupported)
+    with pytest.raises(PortError, match="not an address of this machine"):
+        claim_ports(Config(listen=Listen(host="::", port=0)))
 
 
 def check():

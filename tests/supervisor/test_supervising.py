@@ -12,8 +12,10 @@ import psutil
 import pytest
 import yaml
 
-from coordinator.control import MetricFamily
+from coordinator.config.schema import Config, ModelConfig
+from coordinator.control import Configure, MetricFamily
 from coordinator.launch import free_ports, start_worker
+from coordinator.supervisor.front_ends import FrontEnds
 from coordinator.supervisor.totals import add_families
 from tests.support.serving import Coordinator
 from tests.support.waiting import eventually
@@ -175,3 +177,12 @@ def test_front_ends_samples_add_up_by_name_and_labels():
     assert add_families([first, second]) == [
         family(("t_bucket", {"le": "1", "model": "a"}, 3.0), ("t_bucket", {"le": "1", "model": "b"}, 5.0))
     ]
+
+
+async def test_a_dead_front_ends_counts_go_with_their_model():
+    front_ends = FrontEnds(1, on_activity=print, on_fatal=pytest.fail)
+    samples = [("t_total", labels, 1.0) for labels in ({"model": "gone"}, {"model": "kept"}, {"model": ""}, {})]
+    front_ends.all[0].families = [MetricFamily("t", "counter", "", samples)]
+    front_ends.all[0].exited()
+    front_ends.configure(Configure(0, Config(), [ModelConfig(name="kept")], [], {}))
+    assert await front_ends.metrics() == [MetricFamily("t", "counter", "", samples[1:])]
