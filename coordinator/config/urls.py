@@ -8,9 +8,9 @@ from coordinator.config.schema import InstanceConfig
 from engine_adapters.discovery.addresses import host_port, is_host
 
 
-def url_fault(url: str) -> str | None:
+def url_fault(url: str, key_setting: str = "api_key") -> str | None:
     if "@" in url:
-        return "a URL must not hold a user name or password; use api_key"
+        return f"a URL must not hold a user name or password; use {key_setting}"
     if "?" in url or "#" in url:
         return "a URL must not have a query or a fragment"
     if "://" not in url:

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import ssl
 import sys
 
 import httpx
@@ -11,8 +10,10 @@ import uvloop
 
 from coordinator.config.errors import ConfigError
 from coordinator.config.flags import add_config_arguments, config_from_args
+from coordinator.config.urls import url_fault
 from coordinator.doctor.findings import Report, as_text
 from coordinator.doctor.private import examine_privately
+from engine_adapters.tls import client_context
 
 KEY_VARIABLE = "KV_COORDINATOR_ADMIN_KEY"
 REMOTE_SECONDS = 1800.0
@@ -50,12 +51,18 @@ def _ask(url: str, ca_file: str | None) -> Report:
     if not key.isascii() or not key.isprintable():
         raise OSError(f"{KEY_VARIABLE} must be printable ASCII")
     url = (url if "://" in url else f"http://{url}").rstrip("/")
+    if fault := url_fault(url, key_setting=KEY_VARIABLE):
+        raise OSError(f"--coordinator: {fault}")
+    try:
+        authorities = client_context(ca_file)
+    except OSError:
+        raise OSError(f"--ca-file: cannot read a PEM certificate from {ca_file}") from None
     try:
         reply = httpx.post(
             f"{url}/doctor",
             headers={"authorization": f"Bearer {key}"} if key else {},
             timeout=httpx.Timeout(REMOTE_SECONDS, connect=10),
-            verify=ssl.create_default_context(cafile=ca_file),
+            verify=authorities,
             trust_env=False,
         )
         if reply.status_code == 200:

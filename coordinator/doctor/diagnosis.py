@@ -7,13 +7,16 @@ from coordinator.doctor.findings import Finding, Status, rank_names
 from coordinator.doctor.stream_diagnosis import check_block_size, check_events, check_replay, ranks_of
 from engine_adapters.remedies import REMEDIES
 
+TRIPPED_FIX = "see the engine's log; it returns to service by itself once it is well"
+
 
 def diagnose(evidence: Evidence) -> list[Finding]:
-    findings = [*_check_probes(evidence)]
+    findings = [*_check_probes(evidence), *_check_availability(evidence)]
     if evidence.instance.role == "decode":
         return findings
     findings.append(_check_tokenizer(evidence))
-    answered = [trial for trial in evidence.trials if not trial.error]
+    # A rank that is out of service is no candidate, so its blocks cannot be looked up.
+    answered = [trial for trial in evidence.trials if not trial.error and trial.rank.available]
     if not answered:
         return findings
     if caching_off := _check_caching(evidence, answered):
@@ -52,6 +55,12 @@ def _check_probes(evidence: Evidence) -> Iterator[Finding]:
     else:
         partners = ", ".join(sorted({trial.partner[0] for trial in trials if trial.partner}))
         yield Finding("handoff", "ok", f"{instance.handoff} works with {partners}")
+
+
+def _check_availability(evidence: Evidence) -> Iterator[Finding]:
+    if ranks := ranks_of(trial for trial in evidence.trials if not trial.error and not trial.rank.available):
+        message = f"out of service, because requests there have been failing: {rank_names(ranks)}"
+        yield Finding("engine", "failure", message, "unreachable", TRIPPED_FIX, ranks)
 
 
 def _check_tokenizer(evidence: Evidence) -> Finding:

@@ -8,7 +8,7 @@ import time
 
 from coordinator.conductor.messages import StreamStatus
 from coordinator.control import ExplainReply, ExplainRequest, Probe, Probed
-from coordinator.doctor.diagnosis import diagnose
+from coordinator.doctor.diagnosis import TRIPPED_FIX, diagnose
 from coordinator.doctor.evidence import Evidence, Trial
 from coordinator.doctor.findings import Finding, InstanceFindings, Report, report_of
 from coordinator.fleet.member import Member
@@ -52,7 +52,7 @@ def _fleet_failure(message: str, cause: str, fix: str) -> Report:
 async def _examine_member(runtime: Runtime, member: Member) -> InstanceFindings:
     instance = member.published()
     if instance is None or member.facts is None or instance.state in ("down", "tripped"):
-        fix = "start the engine, or correct its url, api_key or ca_file"
+        fix = TRIPPED_FIX if member.state == "tripped" else "start the engine, or correct its url, api_key or ca_file"
         message = f"it is {member.state}: {member.error or 'its requests have been failing'}"
         return InstanceFindings(member.id, "not examined", [Finding("engine", "failure", message, "unreachable", fix)])
     evidence = Evidence(instance, member.wanted.instance, member.facts, member.tokens, _plan(runtime, instance))
@@ -71,6 +71,7 @@ def _plan(runtime: Runtime, instance: Instance) -> list[Trial]:
             and other.role not in ("mixed", instance.role)
             and other.state == "serving"
             for rank in other.ranks
+            if rank.available
         ]
     tokens = min(max(2 * instance.block_size + 8, LEAST_PROMPT_TOKENS), (instance.max_model_len or 1 << 30) * 7 // 8)
 
@@ -118,9 +119,8 @@ class _Trials:
         own = (self._instance.id, trial.rank.dp_rank)
         ranks = (trial.partner, own) if self._instance.role == "decode" and trial.partner else (own, trial.partner)
         call = Probe(0, trial.body, *ranks, PROBE_SECONDS)
-        return await self._runtime.front_ends.ask_one(call, Probed, PROBE_SECONDS + 5) or Probed(
-            0, "no front end answered"
-        )
+        reply = await self._runtime.front_ends.ask_one(call, Probed, PROBE_SECONDS + 5)
+        return reply or Probed(0, "no front end answered")
 
     async def _look_up(self, trial: Trial) -> int:
         """Notes which ranks hold the prompt, and returns the longest match."""
@@ -136,9 +136,8 @@ class _Trials:
 
     async def _streams(self) -> dict[int, StreamStatus]:
         status = await self._runtime.conductors.status()
-        return (
-            {rank.dp_rank: rank.stream for rank in status.ranks if rank.instance == self._instance.id} if status else {}
-        )
+        ranks = status.ranks if status else []
+        return {rank.dp_rank: rank.stream for rank in ranks if rank.instance == self._instance.id}
 
 
 def _blocks_heard(stream: StreamStatus | None) -> int:

@@ -59,6 +59,6 @@ def as_text(report: Report) -> str:
             lines.append(f"  {labels[finding.status]}  {finding.check:<10}  {finding.message}")
             lines += [f"{'':20}fix: {finding.fix}"] if finding.fix else []
     verdict = "Affinity works" if report.ok else "Affinity would not work everywhere"
-    lines.append(f"\n{verdict}. Failures: {report.count('failure')}, warnings: {report.count('warning')}.")
+    lines += ["", f"{verdict}. Failures: {report.count('failure')}, warnings: {report.count('warning')}."]
     # Engines' own words are quoted in messages, and must not drive the terminal.
-    return "\n".join("".join(c if c.isprintable() or c == "\n" else "?" for c in line) for line in lines)
+    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)

@@ -30,3 +30,16 @@ def test_a_key_is_read_as_people_save_it_and_is_never_shown(admin_url, monkeypat
     errors = capsys.readouterr().err
     assert "secret" not in errors
     assert (KEY_VARIABLE in errors) == bool(status)
+
+
+def test_a_password_in_the_url_is_refused_and_not_shown(admin_url, capsys):
+    assert main(["doctor", "--coordinator", admin_url.replace("://", "://me:secret@")]) == 2
+    errors = capsys.readouterr().err
+    assert KEY_VARIABLE in errors and "secret" not in errors
+
+
+@pytest.mark.parametrize("name", ["absent.pem", "empty.pem"])
+def test_a_bad_ca_file_is_named(admin_url, tmp_path, capsys, name):
+    (tmp_path / "empty.pem").touch()
+    assert main(["doctor", "--coordinator", admin_url, "--ca-file", str(tmp_path / name)]) == 2
+    assert capsys.readouterr().err == f"doctor: --ca-file: cannot read a PEM certificate from {tmp_path / name}\n"

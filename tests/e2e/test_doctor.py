@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 
@@ -6,7 +7,9 @@ import pytest
 import yaml
 
 from coordinator.launch import free_ports
+from tests.support.exchange import Fault
 from tests.support.serving import model_of
+from tests.support.waiting import eventually
 
 
 def doctor(*flags):
@@ -80,6 +83,22 @@ def test_a_half_with_no_partner_fails(serve, vllm):
     coordinator = serve(mixed, models=[model_of(mixed, prefill)])
     found = faults(coordinator.admin.post("/doctor").json())
     assert (list(found[mixed.id]), list(found[prefill.id])) == ([], ["no_partner"])
+
+
+def test_a_rank_that_is_out_of_service_is_not_taken_for_a_wrong_port(serve, vllm, model):
+    engine = vllm(dp_size=2)
+    health = {"breaker_failures": 1, "breaker_seconds": 600}
+    coordinator = serve(engine, scheduler={"policy": "round_robin"}, health=health)
+    engine.script(Fault(times=math.inf, rank=1, status=500))
+
+    def is_out():
+        coordinator.post("/v1/completions", {"model": model, "prompt": "Hello", "max_tokens": 1})
+        return not coordinator.report(engine)["ranks"][1]["available"]
+
+    eventually(is_out)
+    engine.faults.clear()
+    found = faults(coordinator.admin.post("/doctor").json())[engine.id]
+    assert {cause: finding["ranks"] for cause, finding in found.items()} == {"unreachable": [1]}
 
 
 @pytest.mark.parametrize("flags", [(), ("--coordinator", "http://127.0.0.1:{port}")])
