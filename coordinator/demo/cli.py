@@ -29,9 +29,18 @@ TIMED_LOG_LINES = 300
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--timed", action="store_true", help="model the compute; needs neither torch nor weights")
     parser.add_argument("--model", default=MODEL, metavar="NAME_OR_DIR", help="default: %(default)s")
-    parser.add_argument("--port", type=int, help="default: 8080, or a free port if that is taken")
-    parser.add_argument("--admin-port", type=int, help="default: 8081, or a free port if that is taken")
+    parser.add_argument("--port", type=_unused_port, help="default: 8080, or a free port if that is taken")
+    parser.add_argument("--admin-port", type=_unused_port, help="default: 8081, or a free port if that is taken")
     parser.add_argument("--exit", action="store_true", help="stop after the comparison")
+
+
+def _unused_port(text: str) -> int:
+    """Checked before the ranks start, which can take minutes."""
+    if not (text.isdecimal() and 1 <= int(text) <= 65535):
+        raise argparse.ArgumentTypeError(f"expected a port from 1 to 65535, not {text!r}")
+    if not is_free(int(text)):
+        raise argparse.ArgumentTypeError(f"port {text} is in use, or closed to this user")
+    return int(text)
 
 
 def run(args: argparse.Namespace) -> int:

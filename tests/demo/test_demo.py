@@ -1,8 +1,11 @@
 import re
+import socket
 
 import httpx
 import psutil
+import pytest
 
+from coordinator.cli import main
 from coordinator.launch import Server, free_ports, local_url
 from tests.support.waiting import eventually
 
@@ -20,3 +23,12 @@ def test_the_timed_demo_beats_round_robin_keeps_serving_and_leaves_nothing_behin
         demo.process.terminate()
         assert demo.process.wait(60) == 0
         assert not psutil.wait_procs(children, timeout=30)[1]
+
+
+@pytest.mark.parametrize("flag", ["--port", "--admin-port"])
+def test_an_unusable_port_is_refused_before_anything_starts(flag, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        for port, complaint in ((holder.getsockname()[1], "is in use"), (65536, "from 1 to 65535")):
+            with pytest.raises(SystemExit, match="2"):
+                main(["demo", "--timed", flag, str(port)])
+            assert complaint in capsys.readouterr().err
