@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from coordinator.conductor.messages import RankStatus, Status, StreamState
 from coordinator.control import MetricFamily
 from coordinator.fleet.view import InstanceState
-from coordinator.kubernetes.metrics import pod_families
+from coordinator.kubernetes.plan import PodState
 from coordinator.supervisor.runtime import Runtime
 
 PREFIX = "kv_coordinator_"
@@ -50,7 +50,7 @@ def router(runtime: Runtime) -> APIRouter:
         """Prometheus text."""
         totals, status = await asyncio.gather(runtime.front_ends.metrics(), runtime.conductors.status())
         families = [*map(_from_front_ends, totals), *process_families(runtime), *fleet_families(runtime)]
-        families += pod_families(runtime.pods)
+        families += pod_families(runtime) if runtime.pods.sources else []
         families += conductor_families(runtime, status) if status else []
         # With a thousand ranks this is long enough to delay the linked workers' tokens, which share the loop.
         return Response(await asyncio.to_thread(generate_latest, _Scrape(families)), media_type=CONTENT_TYPE)
@@ -105,6 +105,14 @@ def fleet_families(runtime: Runtime) -> Iterator[Metric]:
     yield _family("rank_available", "1 while the rank takes new requests.", labels, available)
     capacities = ((key, one.capacity_tokens) for key, one, _ in ranks)
     yield _family("rank_capacity_tokens", "Size of the rank's device cache.", labels, capacities)
+
+
+def pod_families(runtime: Runtime) -> Iterator[Metric]:
+    sources = runtime.pods.sources.items()
+    watches = (((model,), source.follower.is_current) for model, source in sources)
+    yield _family("kubernetes_watch_up", "1 while pods are followed.", ("model",), watches)
+    pods = (((model, state), source.plan.pods[state]) for model, source in sources for state in get_args(PodState))
+    yield _family("kubernetes_pods", "Pods that match.", ("model", "state"), pods)
 
 
 def conductor_families(runtime: Runtime, status: Status) -> Iterator[Metric]:

@@ -15,12 +15,15 @@ class RequestList(Struct):
     requests: list[RequestRecord]
 
 
+def newest_first(replies: list[Requests]) -> list[RequestRecord]:
+    return sorted((record for reply in replies for record in reply.records), key=lambda record: -record.started_at)
+
+
 async def gather_records(runtime: Runtime, call: Call) -> list[RequestRecord]:
-    """From all front ends, the newest first."""
     replies = await runtime.front_ends.ask(call, Requests)
     if not replies:
         raise HTTPException(503, "no front end answered")
-    return sorted((record for reply in replies for record in reply.records), key=lambda record: -record.started_at)
+    return newest_first(replies)
 
 
 def router(runtime: Runtime) -> APIRouter:

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from coordinator.admin.documents import described, json_reply
 from coordinator.admin.reports import InstanceReport, report_instances
+from coordinator.admin.requests import newest_first
 from coordinator.control import GetRequests, RequestRecord, Requests
 from coordinator.status_page.history import STEP_SECONDS, History, Point
 from coordinator.supervisor.runtime import Runtime
@@ -65,7 +66,6 @@ def router(runtime: Runtime) -> APIRouter:
             report_instances(runtime, runtime.membership.members.values()),
             runtime.front_ends.ask(GetRequests(0, limit=RECENT_REQUESTS), Requests),
         )
-        records = sorted((record for reply in recent for record in reply.records), key=lambda each: -each.started_at)
         document = StatusDocument(
             runtime.unready_reason(),
             runtime.config.scheduler.policy,
@@ -74,7 +74,7 @@ def router(runtime: Runtime) -> APIRouter:
             list(history.points),
             dict(history.misses),
             dict(history.fallbacks),
-            records[:RECENT_REQUESTS],
+            newest_first(recent)[:RECENT_REQUESTS],
         )
         return json_reply(document)
 

@@ -19,10 +19,11 @@ const percent = known((value) => `${Math.round(value * 100)}%`);
 const duration = known((seconds) => (seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${seconds.toFixed(1)} s`));
 const words = known((name) => name.replaceAll("_", " "));
 const clock = (time) => new Date(time * 1000).toLocaleTimeString("en-GB");
+const note = (text) => html("p", { class: "dim" }, text);
 const bar = (share, label) => html("span", {}, html("progress", { value: share }), label);
 
 function table(headings, rows, whenEmpty) {
-  if (!rows.length) return html("p", { class: "dim" }, whenEmpty);
+  if (!rows.length) return note(whenEmpty);
   const line = (tag, cells) => html("tr", {}, ...cells.map((cell) => html(tag, {}, cell)));
   const body = html("tbody", {}, ...rows.map((cells) => line("td", cells)));
   return html("table", {}, html("thead", {}, line("th", headings)), body);
@@ -30,7 +31,7 @@ function table(headings, rows, whenEmpty) {
 
 function chart(target, points, series, format, ceiling) {
   const values = points.flatMap((point) => series.map(([key]) => point[key])).filter((value) => value !== null);
-  if (!values.length) return target.replaceChildren(html("p", { class: "dim" }, "Nothing observed in the last half hour."));
+  if (!values.length) return target.replaceChildren(note("Nothing observed in the last half hour."));
   const [width, height, left, top, bottom] = [target.clientWidth, 130, 52, 8, 110];
   const most = ceiling ?? Math.max(...values, 0.001) * 1.1;
   const end = points.at(-1).time;
@@ -56,22 +57,33 @@ function chart(target, points, series, format, ceiling) {
   const legend = series.map(([key, label, kind]) =>
     styled(kind, `${label} ${format(points.findLast((point) => point[key] !== null)?.[key])}`),
   );
-  target.replaceChildren(html("p", { class: "legend" }, ...legend), svg("svg", { height }, ...grid, ...times, ...lines));
+  const plot = svg("svg", { height }, ...grid, ...times, ...lines);
+  target.replaceChildren(html("p", { class: "legend" }, ...legend), plot);
 }
 
 function problems(status) {
-  const found = Object.entries(status.conductors).filter(([, up]) => !up).map(([url]) => `The conductor at ${url} does not answer.`);
+  const down = Object.keys(status.conductors).filter((url) => !status.conductors[url]);
+  const found = down.map((url) => `The conductor at ${url} does not answer.`);
   for (const instance of status.instances) {
     found.push(...[instance.error, ...instance.warnings].filter(Boolean).map((text) => `${instance.id}: ${text}`));
     const silent = instance.ranks.filter((rank) => rank.stream?.state === "silent").map((rank) => rank.dp_rank);
-    if (silent.length) found.push(`${instance.id}: no events from rank ${silent.join(", ")}; run kv-coordinator doctor.`);
+    if (silent.length) {
+      found.push(`${instance.id}: no events from rank ${silent.join(", ")}; run kv-coordinator doctor.`);
+    }
   }
   return found;
 }
 
+const RANK_HEADINGS = [
+  "Instance", "Rank", "Model", "Role", "State", "In flight", "Queued", "Backlog", "Cache fill", "Events",
+  "Gaps / restarts / drift",
+];
+
 function rankRows(instance) {
   const stateOf = (state) => styled({ serving: "good", cordoned: "dim", draining: "dim" }[state] ?? "bad", state);
-  if (!instance.ranks.length) return [[instance.id, "–", instance.model ?? "–", "–", stateOf(instance.state), ...Array(6).fill("–")]];
+  if (!instance.ranks.length) {
+    return [[instance.id, "–", instance.model ?? "–", "–", stateOf(instance.state), ...Array(6).fill("–")]];
+  }
   return instance.ranks.map(({ dp_rank, available, stream, load }) => {
     const tokens = (stream?.blocks.npu ?? 0) * (stream?.block_size ?? 0);
     const share = instance.capacity_tokens ? tokens / instance.capacity_tokens : null;
@@ -91,6 +103,10 @@ function rankRows(instance) {
     ];
   });
 }
+
+const REQUEST_HEADINGS = [
+  "Time", "Request", "Status", "Placed on", "Reason", "Prompt", "Predicted hit", "Reported hit", "Miss cause",
+];
 
 function requestRow(request) {
   const attempt = request.attempts.at(-1);
@@ -132,13 +148,10 @@ function show(status) {
   const most = Math.max(...causes.map(([, times]) => times), 1);
   const causeRows = causes.map(([cause, times]) => [words(cause), bar(times / most, count(times))]);
   $("misses").replaceChildren(table(["Cause", "Requests since the start"], causeRows, "No requests yet."));
-  const rankHeadings = ["Instance", "Rank", "Model", "Role", "State", "In flight", "Queued", "Backlog", "Cache fill", "Events", "Gaps / restarts / drift"];
-  $("ranks").replaceChildren(table(rankHeadings, ranks, "No instances."));
-  const headings = ["Time", "Request", "Status", "Placed on", "Reason", "Prompt", "Predicted hit", "Reported hit", "Miss cause"];
-  $("requests").replaceChildren(table(headings, status.requests.map(requestRow), "No requests yet."));
-  if (!$("question").placeholder && status.instances[0]?.model) {
-    $("question").placeholder = JSON.stringify({ model: status.instances[0].model, messages: [{ role: "user", content: "Hello" }] });
-  }
+  $("ranks").replaceChildren(table(RANK_HEADINGS, ranks, "No instances."));
+  $("requests").replaceChildren(table(REQUEST_HEADINGS, status.requests.map(requestRow), "No requests yet."));
+  const model = status.instances[0]?.model;
+  if (model) $("question").placeholder ||= JSON.stringify({ model, messages: [{ role: "user", content: "Hello" }] });
 }
 
 async function call(path, options = {}) {
@@ -147,23 +160,26 @@ async function call(path, options = {}) {
   const reply = await fetch(path, { ...options, headers, signal: AbortSignal.timeout(60000) });
   $("login").hidden = reply.status !== 401;
   if (reply.status === 401) throw new Error(key ? "that key is wrong" : "the admin key is needed");
-  const document = await reply.json();
-  if (!reply.ok) throw new Error(document.error.message);
-  return document;
+  const answer = await reply.json();
+  if (!reply.ok) throw new Error(answer.error.message);
+  return answer;
 }
 
 function explanation(answer) {
   const chosen = answer.chosen ?? answer.attempts.at(-1);
-  const lines = [chosen && `${chosen.instance} rank ${chosen.dp_rank}: ${words(answer.reason)}; ${count(answer.prompt_tokens)} prompt tokens.`];
+  const size = `${count(answer.prompt_tokens)} prompt tokens`;
+  const lines = [chosen && `${chosen.instance} rank ${chosen.dp_rank}: ${words(answer.reason)}; ${size}.`];
   if (answer.miss_cause) lines.push(`Miss cause: ${words(answer.miss_cause)}.`);
   if (answer.fallback) lines.push(`Not tokenized: ${answer.fallback.detail}.`);
   if (answer.divergence) {
     const { position, message_index, role, lost_tokens } = answer.divergence;
     const where = message_index === null ? role : `message ${message_index} (${role})`;
-    lines.push(`It departs from a recent prompt at token ${count(position)}, in ${where}, which loses ${count(lost_tokens)} tokens.`);
+    const loss = `which loses ${count(lost_tokens)} tokens`;
+    lines.push(`It departs from a recent prompt at token ${count(position)}, in ${where}, ${loss}.`);
   }
-  if (answer.seconds) lines.push(Object.entries(answer.seconds).map(([phase, seconds]) => `${phase} ${duration(seconds)}`).join(", "));
-  lines.push(...(answer.attempts ?? []).map((attempt) => attempt.error), answer.error && `Error: ${words(answer.error)}.`);
+  const phases = Object.entries(answer.seconds ?? {}).map(([phase, seconds]) => `${phase} ${duration(seconds)}`);
+  lines.push(phases.join(", "), ...(answer.attempts ?? []).map((attempt) => attempt.error));
+  if (answer.error) lines.push(`Error: ${words(answer.error)}.`);
   const rows = answer.candidates.map((each) => [
     each.instance,
     each.dp_rank,
@@ -189,7 +205,9 @@ $("explain").onsubmit = async (event) => {
   event.preventDefault();
   const question = $("question").value.trim();
   try {
-    const asked = question.startsWith("{") ? call("explain", { method: "POST", body: question }) : call(`requests/${encodeURIComponent(question)}`);
+    const asked = question.startsWith("{")
+      ? call("explain", { method: "POST", body: question })
+      : call(`requests/${encodeURIComponent(question)}`);
     $("explanation").replaceChildren(...explanation(await asked));
   } catch (error) {
     $("explanation").replaceChildren(styled("bad", error.message));
@@ -198,7 +216,7 @@ $("explain").onsubmit = async (event) => {
 
 $("login").onsubmit = (event) => {
   event.preventDefault();
-  sessionStorage.setItem("key", $("key").value);
+  sessionStorage.setItem("key", $("key").value.trim());
   refresh();
 };
 

@@ -34,7 +34,10 @@ def test_an_operator_signs_in_watches_the_fleet_and_explains_requests(smol_token
         page.on("pageerror", lambda error: errors.append(error))
         page.goto(coordinator.admin_url)
         expect(page.locator("#summary")).to_contain_text("admin key is needed")
-        page.fill("#key", "sesame")
+        page.fill("#key", "“sesame”")
+        page.click("#login button")
+        assert page.evaluate("sessionStorage.length") == 0, "a key that no header can carry would lock this tab out"
+        page.fill("#key", " sesame ")
         page.click("#login button")
         expect(page.locator("#summary")).to_contain_text("Ready")
         expect(page.locator("#ranks tbody tr")).to_have_count(2)
