@@ -131,7 +131,7 @@ class Service:
         link.tickets.discard(release.ticket)
         key = (link, release.ticket)
         # The conversation's next turn will look for this reply's last blocks.
-        self._hasten_events(self.scheduler.rank_of(key))
+        self._hasten_events(self.scheduler.generating_rank(key))
         self.scheduler.release(key, release.outcome, monotonic())
 
     def _hasten_events(self, rank: RankId | None) -> None:
@@ -142,6 +142,7 @@ class Service:
         if len(link.tickets) < MAX_TICKETS_PER_LINK:
             link.tickets.add(news.ticket)
             self.scheduler.announce((link, news.ticket), news.demand, news.placement, news.prefilled, monotonic())
+            self._hasten_events(news.placement.rank)
 
     def _explain(self, link: Link, explain: m.Explain) -> None:
         link.send(m.Explained(explain.id, self.scheduler.explain(explain.demand, monotonic())))

@@ -96,12 +96,13 @@ class Subscription:
         self._chores.append(chore)
         self._wake()
 
-    def hurry(self) -> None:
+    def retry_connection(self) -> None:
         """The engine has probably come up."""
         self._failing_since = time.monotonic()
         self._retry_now.set()
 
     def hasten(self) -> None:
+        """A socket signals only its first unread message, so a later, urgent one cannot end the wait by itself."""
         self._shared.pump.hasten(self._step)
 
     def doubt(self) -> None:

@@ -75,7 +75,7 @@ class FleetWatch:
                 self._index.set_trusted(rank, False)
                 self._feeds.open(rank, each.events, self._apply_events)
             else:
-                feed.subscription.hurry()
+                feed.subscription.retry_connection()
                 if restarted and not self._already_dropped(feed, now):
                     feed.subscription.doubt()
         if restarted:

@@ -139,9 +139,9 @@ class Scheduler:
         self._bookings.settle(account, now)
         return account.load(len(self._queue.of_rank(rank)), now)
 
-    def rank_of(self, key: Hashable) -> RankId | None:
+    def generating_rank(self, key: Hashable) -> RankId | None:
         ticket = self._ledger.tickets.get(key)
-        return ticket.account.rank if ticket else None
+        return (ticket.decoder or ticket.account).rank if ticket else None
 
     def only_decodes(self, rank: RankId) -> bool:
         """Its events are then about output, and no decision waits for them."""

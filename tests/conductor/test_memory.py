@@ -51,15 +51,12 @@ async def test_instances_that_join_and_leave_give_back_their_files_tasks_and_mem
         await client.set_fleet()
         await engine.heard(0)
 
-    def resources():
-        return psutil.Process().num_fds(), len(asyncio.all_tasks())
-
     await client.place(1, demand(prompt(1, 1)))
     await churn(0)
     await asyncio.sleep(0.3)
-    files, tasks = resources()
+    files, tasks = psutil.Process().num_fds(), len(asyncio.all_tasks())
     before = allocations()
     for first in range(50, 350, 50):
         await churn(first)
-    await until(lambda: resources() <= (files, tasks))
+    await until(lambda: psutil.Process().num_fds() <= files and len(asyncio.all_tasks()) <= tasks)
     assert allocations() - before < 1500

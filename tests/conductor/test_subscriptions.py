@@ -12,7 +12,7 @@ from coordinator.conductor import messages as m
 from coordinator.conductor import pump, subscriber
 from coordinator.fleet.view import EventSource
 from coordinator.launch import free_ports
-from coordinator.scheduler.types import Outcome
+from coordinator.scheduler.types import Outcome, Placement
 from tests.conductor.rig import demand, engine_ids, instance, prompt, until, wire_removed, wire_stored
 
 ONE, TWO, THREE = prompt(1, 5), prompt(2, 3), prompt(3, 2)
@@ -278,18 +278,43 @@ async def decoding(conductors, engine):
     return client
 
 
+async def postpone_for_good(client, engine, monkeypatch):
+    """Publishes TWO, and returns once the conductor has put it off."""
+    monkeypatch.setattr(pump, "POSTPONE_SECONDS", 3600)
+    engine.publish(wire_stored(TWO))
+    await until(lambda: bool(client.service.feeds.shared.pump._postponed))
+
+
 async def test_the_events_of_a_rank_that_only_decodes_arrive_by_themselves(conductors, engines):
     client = await decoding(conductors, engine := engines())
     engine.publish(wire_stored(TWO))
     await until(lambda: client.cached(TWO), {0: 3})
 
 
-@pytest.mark.parametrize("news", [m.Release(1, Outcome(True)), m.Place(2, demand(prompt(4, 2)))], ids=["end", "start"])
+@pytest.mark.parametrize(
+    "news",
+    [
+        m.Release(1, Outcome(True)),
+        m.Place(2, demand(prompt(4, 2))),
+        m.Announce(2, demand(prompt(4, 2)), Placement(("e", 0), "no_conductor"), False),
+    ],
+    ids=["end", "start", "placed by a front end"],
+)
 async def test_they_wait_no_longer_once_a_request_ends_or_starts_there(conductors, engines, monkeypatch, news):
-    monkeypatch.setattr(pump, "POSTPONE_SECONDS", 3600)
     client = await decoding(conductors, engine := engines())
-    engine.publish(wire_stored(TWO))
-    await asyncio.sleep(0.2)
+    await postpone_for_good(client, engine, monkeypatch)
     assert await client.cached(TWO) == {}
     client.channel.send(news)
     await until(lambda: client.cached(TWO), {0: 3})
+
+
+async def test_the_end_of_a_split_request_brings_its_decode_ranks_events(conductors, engines, monkeypatch):
+    client, engine = await conductors(), engines()
+    prefill, decode = instance("p", sources=[None], role="prefill"), instance(sources=[engine.source], role="decode")
+    await client.set_fleet(prefill, decode)
+    await until(client.states, ["off", "live"])
+    await engine.heard()
+    await client.place(1, demand(ONE))
+    await postpone_for_good(client, engine, monkeypatch)
+    client.channel.send(m.Release(1, Outcome(True)))
+    await until(lambda: len(client.service.index.ranks["e", 0].cache.device), 3)

@@ -66,6 +66,20 @@ def test_without_a_first_token_prefill_ends_by_events_or_by_the_estimate():
     assert (rig.load(("a", 0)).prefill_tokens, rig.load(("a", 0)).in_flight) == (0, 2)
 
 
+def test_a_rank_only_decodes_from_its_prompts_last_events_to_its_last_reply():
+    rig, prompt, rank = Rig(instance("a")), fresh(3), ("a", 0)
+    seen = [rig.scheduler.only_decodes(rank)]
+    for step in (
+        lambda: rig.place(demand(prompt), "key"),
+        lambda: rig.first_token("key"),
+        lambda: rig.store(rank, prompt),
+        lambda: rig.release("key"),
+    ):
+        step()
+        seen.append(rig.scheduler.only_decodes(rank))
+    assert seen == [False, False, False, True, False]
+
+
 def test_shared_blocks_agrees_with_counting():
     draw = random.Random(0)
     for _ in range(500):

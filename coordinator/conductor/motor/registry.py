@@ -100,7 +100,7 @@ class Registry:
             if source.replay_endpoint is None and feed.saved is None:
                 feed.subscription.stream.last = None  # Motor expects the blocks to stay, and nothing can check them.
         else:
-            feed.subscription.hurry()
+            feed.subscription.retry_connection()
 
     def _own_pools(self, rank: RankId, endpoints: dict[str, int]) -> None:
         for endpoint, tier in endpoints.items():
