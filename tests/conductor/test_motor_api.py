@@ -193,6 +193,14 @@ async def test_aliases_nesting_and_signed_parents(motor):
     assert await motor.ends([1, 2, 3, 4, 5, 6]) == {"w1/0": (1, 0, 0)}
 
 
+async def test_hashes_sent_as_bytes_stay_bytes_beside_nested_fields(motor):
+    await motor.events(wire_stored(ONE), model_name="qwen")
+    event = {"event_id": 1, "block_hashes": [IDS[2].to_bytes(8)], "data": "removed"}
+    body = msgspec.msgpack.encode({"instance_id": "w1", "events": [event]})
+    await motor.http.post("/events", content=body, headers={"content-type": "application/msgpack"})
+    assert await motor.ends() == {"w1/0": (2, 0, 0)}
+
+
 @pytest.mark.parametrize(
     ("event", "complaint"),
     [
@@ -201,6 +209,7 @@ async def test_aliases_nesting_and_signed_parents(motor):
         ({"type": "heartbeat"}, "not of type"),
         (wire_stored(ONE, medium="tape"), "unknown medium"),
         (wire_stored(ONE, token_ids=[1]), "are not 5 blocks"),
+        (wire_stored(ONE, size=8, medium="cpu"), "do not fit"),
     ],
 )
 async def test_a_bad_event_is_reported_and_loses_nothing(motor, event, complaint):

@@ -28,7 +28,7 @@ def _flattened(event: Event) -> Event:
         data = {"type": data}
     elif len(data) == 1 and isinstance(inner := next(iter(data.values())), dict | None):
         data = {"type": next(iter(data)), **(inner or {})}
-    return msgspec.convert(msgspec.to_builtins(event) | data, Event)
+    return msgspec.convert(msgspec.structs.asdict(event) | data, Event)
 
 
 def _apply(registry: Registry, post: EventPost, event: Event, now: float) -> None:
@@ -77,6 +77,9 @@ def _stored(registry: Registry, cache: RankCache, event: Event, ids: list[int], 
         raise ValueError("token_ids need a block_size")
     if len(hashes) != 8 * len(ids):
         raise ValueError(f"{len(event.token_ids or ())} token_ids are not {len(ids)} blocks of {size}")
+    if size > layout.block_size > 0 and layout.confirmed and tier != DEVICE:
+        # Adopting the size would cost every block of the instance, and only the device's events are worth that.
+        raise ValueError(f"blocks of {size} tokens in a slower tier do not fit the instance's of {layout.block_size}")
     if size != layout.block_size and parent is None and (size > layout.block_size or not layout.confirmed):
         layout.configured_block_size = layout.configured_block_size or size
         layout.adopt(size)
