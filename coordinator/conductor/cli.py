@@ -2,10 +2,12 @@
 
 import argparse
 import asyncio
+import contextlib
 import ipaddress
 import math
 import os
 import socket
+import stat
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,12 +37,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--log-level", type=str.lower, choices=("debug", "info", "warning", "error"), default="info")
     add("--log-format", type=str.lower, choices=("text", "json"), default="text")
     add("--parent-fd", type=int, metavar="N", help="exit when this inherited pipe closes")
-    add, defaults = (
-        parser.add_argument_group("MindIE-Motor's flags, for the workers that it registers").add_argument,
-        Options(),
-    )
+    add = parser.add_argument_group("MindIE-Motor's flags, for the workers that it registers").add_argument
+    defaults = Options()
     add(
         "--identity-mode",
+        type=str.lower,
         choices=("legacy", "v1"),
         default=defaults.identity_mode,
         help="v1 tells adapters and salts apart",
@@ -51,14 +52,15 @@ def _parser() -> argparse.ArgumentParser:
         ("--content-ttl-secs", defaults.content_ttl_seconds, "a block may take this long to change tier"),
         ("--maintenance-interval-secs", defaults.maintenance_interval_seconds, "how often those waits are ended"),
     ):
-        add(flag, type=seconds_above_zero, default=seconds, metavar="S", help=f"{purpose} (default: {seconds:g})")
+        add(flag, type=_seconds, default=seconds, metavar="S", help=f"{purpose} (default: {seconds:g})")
     return parser
 
 
-def seconds_above_zero(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise ValueError(text)
-    return float(text)
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -108,9 +110,11 @@ def _checked_tls(cert_file: str | None, key_file: str | None) -> Tls | None:
 
 def _check_descriptor(descriptor: int) -> None:
     try:
-        os.fstat(descriptor)
+        mode = os.fstat(descriptor).st_mode
     except (OSError, OverflowError):
         raise ValueError(f"--parent-fd {descriptor} is not an open file descriptor") from None
+    if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
+        raise ValueError(f"--parent-fd {descriptor} is not a pipe")
 
 
 def _listen(host: str, port: int, may_be_public: bool) -> socket.socket:

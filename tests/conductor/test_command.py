@@ -86,7 +86,7 @@ def test_it_bounds_headers_and_exits_with_its_parent():
         (["--tls-cert-file", "absent.pem", "--tls-key-file", "absent.key"], "cannot load the certificate absent.pem"),
         (["--snapshot-file", "."], "is a folder"),
         (["--parent-fd", "987"], "not an open file descriptor"),
-        (["--pending-ttl-secs", "nan"], "--pending-ttl-secs"),
+        (["--pending-ttl-secs", "nan"], "--pending-ttl-secs: 'nan' is not a number of seconds"),
     ],
 )
 def test_bad_flags_are_explained(flags, complaint, capsys, monkeypatch):
@@ -95,6 +95,12 @@ def test_bad_flags_are_explained(flags, complaint, capsys, monkeypatch):
         main(["--port", str(free_ports()), *flags])
     assert stopped.value.code == 2
     assert complaint in capsys.readouterr().err
+
+
+def test_a_parent_descriptor_that_is_no_pipe_is_explained(tmp_path, capsys):
+    with (tmp_path / "file").open("w") as file, pytest.raises(SystemExit):
+        main(["--port", str(free_ports()), "--parent-fd", str(file.fileno())])
+    assert "is not a pipe" in capsys.readouterr().err
 
 
 def test_a_taken_port_is_explained():
