@@ -62,7 +62,6 @@ Event = Stored | Removed | Cleared
 
 class Batch(Struct, gc=False):
     events: list[Event]
-    dp_rank: int | None = None
     garbled: int = 0
     """How many events, or whole payloads, could not be read."""
 
@@ -169,9 +168,10 @@ E = TypeVar("E")
 
 
 class _Batch(Struct, Generic[E], array_like=True):
+    """The rank that may follow is not read: events belong to the rank whose port they came from."""
+
     ts: Any
     events: list[E]
-    dp_rank: int | None = None
 
 
 _Map = _StoredMap | _RemovedMap | _ClearedMap
@@ -187,8 +187,7 @@ def decode_batch(payload: bytes) -> Batch:
     """Never raises. Events of unknown types, media or owners are left out; neighbouring removals are merged."""
     for decode in _batch_decoders:
         try:
-            wire = decode(payload)
-            return Batch(_translate(wire.events), wire.dp_rank)
+            return Batch(_translate(decode(payload).events))
         except _UNREADABLE:
             continue
     try:
@@ -199,12 +198,11 @@ def decode_batch(payload: bytes) -> Batch:
 
 def _decode_one_by_one(payload: bytes) -> Batch:
     _, *rest = msgspec.msgpack.decode(payload, type=list[Raw])
-    items, rank, *_ = [*map(msgspec.msgpack.decode, rest), None]
-    if isinstance(rank, list):
-        items, rank = rank, items
-    if not isinstance(items, list):
+    # Some senders put the rank before the events.
+    items = next((part for part in map(msgspec.msgpack.decode, rest[:2]) if isinstance(part, list)), None)
+    if items is None:
         raise ValueError("no list of events")
-    batch = Batch([], rank if isinstance(rank, int) else None)
+    batch = Batch([])
     for item in items:
         try:
             is_map = isinstance(item, dict)

@@ -180,7 +180,7 @@ class Index:
         if self._approximate_slots:
             device = longest([*device, *reach(self._guessed.walk(root, keys.hashes), DEVICE, self._approximate_slots)])
         if self._hybrid_slots and (shortfall := self._shortfalls.get(demand.model)) and shortfall.blocks:
-            device = shortfall.discount(device, self._hybrid_slots, _ceiling_blocks(keys))
+            device = shortfall.discount(device, self._hybrid_slots, keys.max_hit_blocks)
         return match if device is match.device else match._replace(device=device)
 
     def evicted_last_use(self) -> NDArray[np.float64]:
@@ -218,7 +218,7 @@ class Index:
         cache = entry.cache
         root = cache.root(demand.adapter, demand.salt or None)
         sent = cache.prompts.served(root, keys.hashes, now)
-        ceiling = _ceiling_blocks(keys)
+        ceiling = keys.max_hit_blocks
         held = min(sent.held_blocks if sent else promised_tokens // keys.block_size, ceiling)
         hit = None if cached_tokens is None else max(0, cached_tokens) // keys.block_size
         if sent and cache.last_event_at < sent.at and max(held, hit or 0) < ceiling:
@@ -311,8 +311,3 @@ def match_tiers(tree: Tree, path: Path, ranks: int) -> Match:
 
 def _root(demand: Demand, keys: PromptKeys) -> Root:
     return Root(demand.model, DEFAULT_TENANT, keys.block_size, demand.adapter, demand.salt or None)
-
-
-def _ceiling_blocks(keys: PromptKeys) -> int:
-    """An engine always computes the last token."""
-    return min(len(keys.hashes) >> 3, (keys.tokens - 1) // keys.block_size)

@@ -79,9 +79,9 @@ class Overlay:
         if not prompts:
             return 0
         middle = bisect_left(prompts, (keys.hashes,))
-        longest = 0
+        longest, max_blocks = 0, keys.max_hit_blocks
         for side in (prompts[middle : middle + NEIGHBOURS], prompts[max(middle - NEIGHBOURS, 0) : middle][::-1]):
-            blocks = min((keys.tokens - 1) // keys.block_size, len(keys.hashes) // HASH_BYTES)
+            blocks = max_blocks
             for hashes, _, rank, _ in side:
                 slot = slots.get(rank)
                 if slot is None or cached[slot] >= blocks * keys.block_size:

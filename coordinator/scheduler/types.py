@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from coordinator.fleet.view import RankId
+from coordinator.tokenizer.hashing import HASH_BYTES
 from engine_adapters.profile import Route
 
 Reason = Literal["cache_hit", "cold", "load", "round_robin", "previous_response", "no_tokens", "no_conductor"]
@@ -21,6 +22,11 @@ class PromptKeys(Struct, frozen=True, array_like=True):
     tokens: int
     hashes: bytes
     """One little-endian 64-bit hash for each whole block, up to the first image."""
+
+    @property
+    def max_hit_blocks(self) -> int:
+        """An engine always computes the last token."""
+        return min(len(self.hashes) // HASH_BYTES, (self.tokens - 1) // self.block_size)
 
 
 class Demand(Struct, frozen=True, omit_defaults=True):

@@ -8,7 +8,6 @@ from coordinator.scheduler.ledger import Ledger
 from coordinator.scheduler.pools import Floats
 from coordinator.scheduler.prospect import Prospect
 from coordinator.scheduler.types import Candidate, MissCause, PromptKeys, Reason
-from coordinator.tokenizer.hashing import HASH_BYTES
 
 
 def reason(prospect: Prospect, slot: int, policy: Policy) -> Reason:
@@ -37,7 +36,7 @@ def miss_cause(
         return "tokenizer_disagreement" if distrusted else None
     cached = int(prospect.cached[slot])
     block = cached // keys.block_size
-    if block >= min(len(keys.hashes) // HASH_BYTES, (keys.tokens - 1) // keys.block_size):
+    if block >= keys.max_hit_blocks:
         return None
     if prospect.longest > cached:
         return "traded_for_load"

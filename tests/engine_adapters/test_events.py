@@ -69,7 +69,7 @@ def test_every_recorded_shape(line):
         assert seq == END_OF_REPLAY
         return
     batch = decode_batch(payload)
-    assert (seq, batch.dp_rank, batch.garbled) == (expected["seq"], expected["dp_rank"], 0)
+    assert (seq, batch.garbled) == (expected["seq"], 0)
     wanted = [part for event in expected["events"] for part in expected_block_by_block(event)]
     assert [part for event in batch.events for part in block_by_block(event)] == wanted
     # An event of an unknown type sends the batch down the slower path, which must agree.
@@ -106,9 +106,8 @@ def test_a_salt_that_equals_the_adapters_name_is_still_a_salt():
 
 def test_the_rank_may_come_first_or_be_missing_and_hashes_may_be_text():
     removal = ["BlockRemoved", ["18446744073709551615", "0xff", -2]]
-    for batch, rank in (([0, 3, [removal]], 3), ([0, [removal]], None)):
-        decoded = decode_batch(msgspec.msgpack.encode(batch))
-        assert (decoded.events, decoded.dp_rank) == ([Removed([(1 << 64) - 1, 255, (1 << 64) - 2])], rank)
+    for batch in ([0, 3, [removal]], [0, [removal]]):
+        assert decode_batch(msgspec.msgpack.encode(batch)).events == [Removed([(1 << 64) - 1, 255, (1 << 64) - 2])]
 
 
 @pytest.mark.parametrize("payload", [b"", b"\xc0", b"\x90", b"\x91\x00", b"\x92\x00\x00", b"\x91" * 100_000])
