@@ -1,7 +1,6 @@
 """The arguments of `kv-coordinator simulate`."""
 
 import argparse
-import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -80,11 +79,11 @@ def _policy(text: str) -> str:
 
 def _positive(text: str) -> float:
     try:
-        if 0 < float(text) < math.inf:
+        if 1e-9 <= float(text) <= 1e9:
             return float(text)
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0, such as 1.5")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1e-9 to 1e9, such as 1.5")
 
 
 def _tokens(text: str) -> int:

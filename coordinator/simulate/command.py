@@ -21,6 +21,8 @@ from engine_adapters.npu_worker.core.cost import CostModel
 
 DEFAULT_RANKS = 8
 DEFAULT_CACHE_TOKENS = 1_000_000
+MAX_FLEET_BLOCKS = 200_000_000
+"""Each block takes about 50 bytes of real memory from the start."""
 STEP_SHARE_A_SEQUENCE = 0.01
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -84,6 +86,8 @@ def _setups(args: argparse.Namespace, sweep: Sweep) -> list[Setup]:
     if min(request.prompt_tokens for request in sweep.requests) >= min(caches) - min(caches) % sweep.block_tokens:
         raise UsageError(f"no prompt of the trace fits in a cache of {min(caches):,} tokens; raise --cache-tokens")
     sizes = args.ranks or [len(sweep.costs) if args.speeds else DEFAULT_RANKS]
+    if max(sizes) * (max(caches) // sweep.block_tokens) > MAX_FLEET_BLOCKS:
+        raise UsageError(f"a fleet can have {MAX_FLEET_BLOCKS:,} blocks at most; lower --ranks or --cache-tokens")
     setups = [
         Setup(policy, ranks, decode_ranks(ranks, ratio), cache, load, "{}:{}".format(*ratio) if ratio else None)
         for load, cache, ranks, ratio, policy in product(

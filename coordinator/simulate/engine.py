@@ -56,7 +56,8 @@ class Engine:
     def submit(self, number: int, request: Request, output_tokens: int, remote_prefill: bool = False) -> None:
         # The trace's block numbers stand in for hashes, so the tokens themselves are never looked at.
         hashes = request.blocks[: request.prompt_tokens // self._block_tokens]
-        hashes += [next(self._output_blocks) for _ in range(output_tokens // self._block_tokens + 1)]
+        output_blocks = min(output_tokens // self._block_tokens, self.batches.blocks.device.num_blocks)
+        hashes += [next(self._output_blocks) for _ in range(output_blocks + 1)]
         tokens = [0] * request.prompt_tokens
         self.batches.add(Sequence(number, tokens, output_tokens, remote_prefill=remote_prefill, hashes=hashes))
         self._start()

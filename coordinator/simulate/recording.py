@@ -38,7 +38,8 @@ class TraceRecorder:
 
     def record(self, wall_time_seconds: float, keys: PromptKeys, output_tokens: int | None, scope: str = "") -> None:
         """`scope` tells apart caches that equal tokens do not share: the model, the adapter and the salt."""
-        if self._file is None:
+        # An engine may accept an empty prompt, but a trace that holds one cannot be replayed.
+        if self._file is None or not keys.tokens:
             return
         row = {
             "version": TRACE_VERSION,

@@ -27,12 +27,15 @@ class Request(NamedTuple):
     """One number for each block, of which the last may be partial. Equal numbers mean equal prefixes."""
 
 
+class _Version(msgspec.Struct):
+    version: int = 1
+
+
 class _Row(msgspec.Struct):
     timestamp: float
     input_length: int
     hash_ids: list[int | str]
     output_length: int | None = None
-    version: int = TRACE_VERSION
 
 
 def read_trace(path: Path, block_tokens: int = TRACE_BLOCK_TOKENS) -> list[Request]:
@@ -103,9 +106,11 @@ def _decode(text: str, where: str, kind: type[list[object]] | type[dict[str, obj
 def _row(value: object, block_tokens: int) -> _Row:
     if not isinstance(value, dict):
         raise ValueError("expected an object with timestamp, input_length, output_length and hash_ids")
-    row = msgspec.convert({key.strip().lower(): item for key, item in value.items()}, _Row, strict=False)
-    if row.version > TRACE_VERSION:
-        raise ValueError(f"trace version {row.version} is newer than this release reads ({TRACE_VERSION})")
+    fields = {key.strip().lower(): item for key, item in value.items()}
+    # A newer version may have other fields, so it is looked at before them.
+    if (version := msgspec.convert(fields, _Version, strict=False).version) > TRACE_VERSION:
+        raise ValueError(f"trace version {version} is newer than this release reads ({TRACE_VERSION})")
+    row = msgspec.convert(fields, _Row, strict=False)
     if not math.isfinite(row.timestamp):
         raise ValueError("timestamp must be a number of milliseconds")
     if row.input_length < 1 or (row.output_length or 0) < 0:

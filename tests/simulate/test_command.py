@@ -1,8 +1,10 @@
 import json
+from pathlib import Path
 
 import pytest
 
 from coordinator.cli import main
+from coordinator.simulate.speeds import Speed, read_speeds
 
 
 @pytest.fixture
@@ -62,6 +64,17 @@ def test_exported_speeds_set_the_prefill_time_and_the_fleet(trace, tmp_path, cap
     assert (result["setup"]["ranks"], result["summary"]["mean_seconds"]) == (3, pytest.approx(0.13, abs=0.005))
 
 
+def test_format_1_of_exported_speeds_is_still_read():
+    speeds = read_speeds(Path(__file__).with_name("format-1.speeds.json"))
+    assert speeds == [Speed(0.02, 1e-4, 7.8e-10), Speed(0.04, 2e-4, 0.0)]
+
+
+def test_a_reply_longer_than_the_cache_is_cut_short(tmp_path):
+    row = {"timestamp": 0, "input_length": 10, "output_length": 10**15, "hash_ids": [1]}
+    (path := tmp_path / "trace.jsonl").write_text(json.dumps(row))
+    assert simulate(path, "--cache-tokens", 1024, "--policy", "round_robin") == 0
+
+
 def test_prompts_larger_than_the_cache_are_counted_not_hidden(trace, capsys):
     assert simulate(trace, "--cache-tokens", "10k", "--policy", "load_balance", "--json") == 0
     assert json.loads(capsys.readouterr().out)["results"][0]["summary"]["unserved"] == 12
@@ -72,10 +85,12 @@ def test_prompts_larger_than_the_cache_are_counted_not_hidden(trace, capsys):
     [
         (["--ranks", "0"], "number of ranks"),
         (["--load", "1,5"], "such as 1.5"),
+        (["--prefill-tokens-per-second", "1e-200"], "from 1e-9 to 1e9"),
         (["--policy", "best"], "predicted_latency"),
         (["--pd-ratio", "3"], "such as 3:1"),
         (["--pd-ratio", "1:1", "--ranks", "1"], "at least 2 ranks"),
         (["--cache-tokens", "100"], "raise --cache-tokens"),
+        (["--cache-tokens", "9000M", "--ranks", "64"], "lower --ranks or --cache-tokens"),
         (["--speeds", "TRACE"], "GET /speeds"),
         (["--json", "TRACE"], "overwrite an input"),
         (["--plot", "absent/plot.png"], "folder that exists"),

@@ -1,12 +1,13 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from coordinator.scheduler.types import PromptKeys
 from coordinator.simulate.recording import TraceRecorder
-from coordinator.simulate.trace import read_trace
+from coordinator.simulate.trace import Request, read_trace
 from coordinator.tokenizer.hashing import block_hashes
 
 
@@ -33,6 +34,20 @@ def test_shared_prefixes_and_only_those_survive_recording(tmp_path, block_size):
     assert (second.arrival_seconds, second.prompt_tokens, second.output_tokens) == (1, 4000, 5)
     assert [a == b for a, b in zip(first.blocks, second.blocks, strict=True)] == [True] * 4 + [False] * 4
     assert set(first.blocks).isdisjoint(salted.blocks)
+
+
+def test_format_1_is_still_read():
+    """The file is as the recorder wrote it: in order of completion, and once with an unknown output length."""
+    assert read_trace(Path(__file__).with_name("format-1.trace.jsonl")) == [
+        Request(0.0, 1100, 80, [1, 2, 3]),
+        Request(1.5, 1536, 7, [1, 2, 4]),
+        Request(2.25, 20, 1, [5]),
+    ]
+
+
+def test_an_empty_prompt_does_not_spoil_the_trace(tmp_path):
+    record(tmp_path / "t", (keys([]), ""), (keys([1, 2, 3]), ""))
+    assert [request.prompt_tokens for request in read_trace(tmp_path / "t")] == [3]
 
 
 def test_ids_depend_on_a_secret_that_is_not_in_the_trace(tmp_path):
