@@ -28,7 +28,6 @@ class Dialect:
     drops_billing_header: bool = False
     tags_late_system: bool = False
     """A system message that the template cannot take in place joins the turn before it, and not the first one."""
-    reads_transfer_ids: bool = False
     tokenizes_chat: bool = True
     """Whether /tokenize takes messages."""
     v4_thinks_by_default: bool = False
@@ -48,9 +47,8 @@ class Dialect:
 _V10 = Dialect("vllm", (0, 10, 0), "name_first", arguments_first=True)
 _V23 = replace(_V10, release=(0, 23, 0), folds_developer=True)
 _V28 = replace(_V23, release=(0, 28, 0), forgives_arguments=True, v4_thinks_by_default=True)
-_V30 = replace(_V28, release=(0, 30, 0), reads_transfer_ids=True)
 _V31 = replace(
-    _V30,
+    _V28,
     release=(0, 31, 0),
     drops_billing_header=True,
     v4_tools_on_first_system=True,
@@ -70,7 +68,7 @@ _S23 = replace(
     v4_native=True,
 )
 
-DIALECTS = {dialect.name: dialect for dialect in (_V10, _V23, _V28, _V30, _V31, _S0, _S12, _S23)}
+DIALECTS = {dialect.name: dialect for dialect in (_V10, _V23, _V28, _V31, _S0, _S12, _S23)}
 WORKER_DIALECT = _V31.name
 
 

@@ -26,12 +26,9 @@ def id_prompts(route: Route, body: Json, dialect: Dialect | None) -> list[list[A
         given = body.get("prompt")
     elif route == "generate":
         given = body.get("input_ids")
-    elif route == "chat":
-        if dialect is None or dialect.family == "sglang":
-            given = body.get("input_ids")
-        transfer = body.get("kv_transfer_params")
-        if given is None and isinstance(transfer, dict) and (dialect is None or dialect.reads_transfer_ids):
-            given = transfer.get("prompt_token_ids")
+    elif route == "chat" and (dialect is None or dialect.family == "sglang"):
+        # vLLM takes a chat's ids only in `kv_transfer_params`, which never reaches it from a client.
+        given = body.get("input_ids")
     if not isinstance(given, list) or not given or isinstance(given[0], str):
         return None
     return given if isinstance(given[0], list) and all(isinstance(ids, list) for ids in given) else [given]

@@ -50,7 +50,6 @@ def test_special_tokens_follow_the_route_and_the_engine(framed):
         ("completions", {"prompt": [1, 2, 3], "truncate_prompt_tokens": -1}, VLLM, [[1, 2, 3]]),
         ("generate", {"input_ids": [[4], [5]]}, SGLANG, [[4], [5]]),
         ("chat", {"messages": [QUESTION], "input_ids": [6]}, SGLANG, [[6]]),
-        ("chat", {"messages": [QUESTION], "kv_transfer_params": {"prompt_token_ids": [7]}}, VLLM, [[7]]),
     ],
 )
 def test_ids_are_used_as_given(framed, route, body, dialect, expected):
@@ -58,10 +57,10 @@ def test_ids_are_used_as_given(framed, route, body, dialect, expected):
     assert [prompt.token_ids() for prompt in given_ids(route, body)] == expected
 
 
-def test_another_engines_field_for_ids_is_ignored(framed):
-    assert ids(framed, "chat", {"messages": [QUESTION], "input_ids": [6]}) == ids(
-        framed, "chat", {"messages": [QUESTION]}
-    )
+@pytest.mark.parametrize("field", [{"input_ids": [6]}, {"kv_transfer_params": {"prompt_token_ids": [7]}}])
+def test_ids_that_the_engine_will_not_use_are_ignored(framed, field):
+    chat = {"messages": [QUESTION]}
+    assert ids(framed, "chat", chat | field) == ids(framed, "chat", chat)
 
 
 @pytest.mark.parametrize("prompt", ["text", ["text"], [], [-1], [1, "a"], [[1], 2], None, {"a": 1}])
