@@ -58,8 +58,8 @@ class ModelTokenizer:
         self._recent = RecentPrompts(recent_bytes)
         self._inline_new_chars = _INLINE_NEW_CHARS[self.backend]
         # Huge prompts take seconds, so they queue apart from those that take milliseconds.
-        self._long_lane = Lane(threads=1, most_jobs=1024)
-        self._huge_lane = Lane(threads=1, most_jobs=16)
+        self._long_lane = Lane(most_jobs=1024)
+        self._huge_lane = Lane(most_jobs=16)
 
     @classmethod
     def load(cls, settings: ModelConfig) -> Self:

@@ -13,10 +13,10 @@ Result = TypeVar("Result")
 
 
 class Lane:
-    """Threads with a bounded queue. They start with the first job."""
+    """A thread with a bounded queue. It starts with the first job."""
 
-    def __init__(self, threads: int, most_jobs: int) -> None:
-        self._executor = ThreadPoolExecutor(threads, thread_name_prefix="tokenizer")
+    def __init__(self, most_jobs: int) -> None:
+        self._executor = ThreadPoolExecutor(1, thread_name_prefix="tokenizer")
         self._slots = threading.Semaphore(most_jobs)
 
     async def run(self, job: Callable[[Callable[[], None]], Result]) -> Result:
@@ -38,7 +38,7 @@ class Lane:
                 self._slots.release()
 
         try:
-            # A cancelled job holds its body until a thread takes it from the queue, so it holds its slot too.
+            # A cancelled job holds its body until the thread takes it from the queue, so it holds its slot too.
             return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._executor, work))
         finally:
             cancelled = True

@@ -21,17 +21,15 @@ class Template:
         sandbox = template_sandbox()
         try:
             tree = sandbox.parse(source)
-            print_sums_in_parts(quicker := sandbox.parse(source))
-            self._compiled = sandbox.from_string(quicker.set_environment(sandbox))  # type: ignore[arg-type]
+            vllm_parts = vllm_keeps_parts(tree) if content_format == "auto" else content_format == "openai"
+            sglang_parts = sglang_keeps_parts(source, tree)
+            print_sums_in_parts(tree)
+            self._compiled = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
         except TemplateSyntaxError as error:
             raise RenderError(f"the chat template, line {error.lineno}: {error.message}") from None
         self._special_tokens = special_tokens
         self._knows_developer = '"developer"' in source or "'developer'" in source
-        vllm_parts = vllm_keeps_parts(tree) if content_format == "auto" else content_format == "openai"
-        self._styles = {
-            "vllm": Style("\n", "\n", keeps_parts=vllm_parts),
-            "sglang": Style(" ", " ", keeps_parts=sglang_keeps_parts(source, tree)),
-        }
+        self._styles = {"vllm": Style("\n", "\n", vllm_parts), "sglang": Style(" ", " ", sglang_parts)}
 
     def render(self, body: Json, dialect: Dialect, defaults: Json) -> tuple[Chat, list[str]]:
         sglang = dialect.family == "sglang"

@@ -81,7 +81,7 @@ async def test_cancelling_stops_the_work(smol, monkeypatch):
 
 
 async def test_the_queue_is_bounded_and_recovers():
-    lane, gate = Lane(threads=1, most_jobs=2), threading.Event()
+    lane, gate = Lane(most_jobs=2), threading.Event()
     held = [asyncio.ensure_future(lane.run(lambda _: gate.wait(60))) for _ in range(2)]
     await asyncio.sleep(0)
     with pytest.raises(TokenizeError, match="too many"):
