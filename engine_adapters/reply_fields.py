@@ -1,7 +1,7 @@
 """Reads what routing needs from an engine's reply, by searching its bytes where parsing them would cost too much.
 
 A quoted key followed by a colon cannot occur inside a JSON string, where quotes are escaped, so generated text
-cannot pose as a field.
+cannot pose as a field. An object can, such as a response's echoed `metadata` or the `input` of a message's tool call.
 """
 
 import re
@@ -13,6 +13,7 @@ from engine_adapters.profile import Route
 ERROR_HINT = b'"error"'
 _RECOMPUTED_HINT = b'"recomputed"'
 _ABORTED_HINT = b'"abort"'
+_WITH_FINISH_REASONS: frozenset[Route] = frozenset({"completions", "chat", "generate"})
 
 _number = re.compile(rb"\s*:\s*(\d{1,12})").match
 _response_id = re.compile(rb'"id"\s*:\s*"([\w.:-]{1,200})"').search
@@ -66,17 +67,17 @@ def may_break(events: bytes) -> bool:
     return find(ERROR_HINT) >= 0 or find(_RECOMPUTED_HINT) >= 0 or find(_ABORTED_HINT) >= 0
 
 
-def is_recomputed(reply: bytes) -> bool:
+def is_recomputed(route: Route, reply: bytes) -> bool:
     """vllm-ascend's decode ran out of blocks and gave the request back."""
-    return _RECOMPUTED_HINT in reply and _recomputed(reply) is not None
+    return route in _WITH_FINISH_REASONS and _RECOMPUTED_HINT in reply and _recomputed(reply) is not None
 
 
-def is_aborted(reply: bytes) -> bool:
+def is_aborted(route: Route, reply: bytes) -> bool:
     """On SIGTERM, vLLM by default ends its open completions and chats like this, as if they had succeeded.
 
     SGLang's /generate also refuses a bad request as an abort, with a 4xx in it. No other rank would do better.
     """
-    return _ABORTED_HINT in reply and _aborted(reply) is not None and _refused(reply) is None
+    return route in _WITH_FINISH_REASONS and _ABORTED_HINT in reply and bool(_aborted(reply)) and not _refused(reply)
 
 
 def may_close_as_aborted(event: bytes) -> bool:

@@ -53,7 +53,7 @@ class Delivery:
             await reply.wait_complete()
             if continuation.absorb(sse.json_object(tail := reply.held())) is None:
                 raise LegFailure(reply.rank, "busy", "the engine's reply to the continuation has no text")
-            if reply_fields.is_recomputed(tail):
+            if reply_fields.is_recomputed("completions", tail):
                 raise _given_back(reply)
         self._finish(continuation)
         return tail
@@ -119,7 +119,7 @@ class Delivery:
 
     def _send_whole(self, reply: Reply, instance: Instance) -> bytes:
         body = reply.held()
-        if reply_fields.is_recomputed(body):
+        if reply_fields.is_recomputed(self._job.route, body):
             # If it cannot be continued it simply starts again, since the client has seen nothing yet.
             with contextlib.suppress(NotContinuable):
                 self._begin(WholeContinuation, body, instance)

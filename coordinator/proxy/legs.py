@@ -142,7 +142,7 @@ class Legs:
         elif job.route != "other":
             if reply.complete and reply.was_cut_short():
                 raise LegFailure(rank, "broken", "the engine's reply ended early")
-            if reply_fields.is_aborted(reply.held()):
+            if reply_fields.is_aborted(job.route, reply.held()):
                 raise LegFailure(rank, "aborted", "the engine aborted the request", reply)
         return reply
 

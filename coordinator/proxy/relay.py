@@ -14,9 +14,14 @@ UNPACKED_PIECES = 200_000
 """Shared out among a front end's streams, within the next two bounds. Packing saves memory and costs CPU."""
 LEAST_PIECES_PER_PACK = 128
 MOST_PIECES_PER_PACK = 1024
+MOST_PARSED_BYTES_PER_PACK = 1 << 20
+"""Pieces can be large: each event of SGLang's /generate repeats all the output so far."""
 TAIL_PIECES = 4
 """Usage is in one of a stream's last few events."""
 MAX_KEPT_BYTES = 128 << 20
+
+_SMALL_CHUNKS = {b"%x" % size: size + 2 for size in range(1, 2048)}
+"""From a chunk's size line to the bytes that follow it. Larger chunks go through the parser, where they are counted."""
 
 
 class Relay:
@@ -39,7 +44,7 @@ class Relay:
         self._write = exchange.write if translate is None else self._write_translated
         self._pieces: list[bytes] = []
         self._packs: list[bytes] | None = [] if keep else None
-        self._kept_bytes = 0
+        self._kept_bytes = self._parsed_bytes = 0
         share = UNPACKED_PIECES // max(streams, 1) if keep else 0
         self._pieces_per_pack = min(max(share, LEAST_PIECES_PER_PACK), MOST_PIECES_PER_PACK)
 
@@ -86,11 +91,11 @@ class Relay:
 
     def _shortcut_to(self, client: asyncio.Transport) -> Callable[[bytes], bool]:
         """The per-token path: one HTTP chunk of whole, ordinary events goes on as it came, with no parser."""
-        reply, pieces, most_pieces = self._reply, self._pieces, self._pieces_per_pack
+        reply, pieces, most_pieces, bytes_after = self._reply, self._pieces, self._pieces_per_pack, _SMALL_CHUNKS.get
 
         def pass_chunk(data: bytes) -> bool:
             size, _, rest = data.partition(b"\r\n")
-            if size != b"%x" % (len(rest) - 2) or not rest.endswith(b"\n\n\r\n"):
+            if bytes_after(size) != len(rest) or not rest.endswith(b"\n\n\r\n"):
                 return False
             if may_break(rest) or len(pieces) >= most_pieces or client.is_closing() or reply.transport is None:
                 return False
@@ -107,7 +112,8 @@ class Relay:
         self._write(events)
         pieces = self._pieces
         pieces.append(events)
-        if len(pieces) >= self._pieces_per_pack:
+        self._parsed_bytes += len(events)
+        if len(pieces) >= self._pieces_per_pack or self._parsed_bytes > MOST_PARSED_BYTES_PER_PACK:
             self._pack()
 
     def _write_translated(self, events: bytes) -> None:
@@ -117,10 +123,11 @@ class Relay:
 
     def _until_break(self, events: bytes) -> bytes:
         """A dying engine sends an error event before it closes, and the client must not see that if we can go on."""
+        route = routes.GENERATION.get(self._exchange.path, "other") if self._translate is None else "completions"
         kept: list[bytes] = []
         for event in sse.each_event(events):
             fields = sse.payload(event)
-            if (recomputed := reply_fields.is_recomputed(event)) or reply_fields.is_aborted(event):
+            if (recomputed := reply_fields.is_recomputed(route, event)) or reply_fields.is_aborted(route, event):
                 self._reply.fail("recomputed" if recomputed else "aborted", "the engine gave the request up")
                 # On /generate the event is dropped: its text need not follow on from that of the others.
                 if "choices" in fields:
@@ -145,6 +152,7 @@ class Relay:
             if self._kept_bytes > MAX_KEPT_BYTES:
                 self._packs = None
         del pieces[:-TAIL_PIECES]
+        self._parsed_bytes = 0
 
 
 def _unfinished(chunk: dict[str, object]) -> dict[str, object]:

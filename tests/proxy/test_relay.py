@@ -2,6 +2,7 @@ import asyncio
 import math
 import random
 import re
+import tracemalloc
 from types import SimpleNamespace
 
 import h11
@@ -86,3 +87,27 @@ async def test_a_long_stream_is_kept_whole_however_often_it_was_packed(streams):
         await running
     assert written == events
     assert relay.transcript() == b"".join(events)
+
+
+@pytest.mark.parametrize("keep", [True, False])
+async def test_large_events_do_not_pile_up_in_memory(keep):
+    client, connection = Wire(), EngineConnection(Pool("http://engine", EngineAccess()))
+    client.write = len
+    connection.connection_made(Wire())
+    connection.send((), reply := Reply(("engine", 0), b"data:", math.inf))
+    connection.data_received(STREAM_HEAD)
+    relay = Relay(Exchange(client), reply, 1, keep)
+    running = asyncio.create_task(relay.run(b""))
+    await asyncio.sleep(0)
+    event = sse.data_event({"text": "tide " * 10_000})
+    tracemalloc.start()
+    try:
+        for _ in range(500):
+            connection.data_received(chunk(event))
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    connection.data_received(END)
+    await running
+    assert peak_bytes < 5 << 20
+    assert relay.transcript() == (event * 500 if keep else None)

@@ -88,6 +88,22 @@ async def test_a_stream_that_closes_as_aborted_ends_with_an_error(rig, path, fin
     assert (last["type"] == "error") == ("aborted" in str(last)) == (finish_reason == "abort")
 
 
+@pytest.mark.parametrize("lookalike", [{"finish_reason": "abort"}, {"stop_reason": "recomputed"}], ids=str)
+async def test_a_clients_metadata_or_a_tools_input_is_not_taken_for_the_engines_word(rig, lookalike):
+    await rig.start()
+    response = {"id": "resp_1", "object": "response", "status": "completed", "metadata": lookalike}
+    message = {"type": "message", "content": [{"type": "tool_use", "input": lookalike}], "stop_reason": "tool_use"}
+    events = [{"type": kind, "response": response} for kind in ("response.created", "response.completed")]
+    events.insert(1, {"type": "response.output_text.delta", "delta": "a"})
+    rig.scripts = [whole(message), whole(response), whole(response), [STREAM_HEAD, sent(*events), END]]
+    post = rig.client.post
+    assert (await post("/v1/messages", json=ASKED["/v1/messages"])).json() == message
+    assert (await post("/v1/responses", json={"input": "Hello"})).json() == response
+    assert (await rig.client.get("/v1/responses/resp_1")).json() == response
+    assert events_of(await post("/v1/responses", json={"input": "Hello", "stream": True})) == events
+    assert len(rig.requests) == 4
+
+
 async def test_a_background_response_may_be_cancelled(rig):
     await rig.start()
     rig.scripts = [whole(scripted("/v1/responses", [], "abort")[2])] * 2
