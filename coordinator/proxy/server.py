@@ -96,22 +96,27 @@ class ClientConnection(asyncio.Protocol):
         self._advance()
 
     def data_received(self, data: bytes) -> None:
-        if self._parser is None:
-            return
+        while data and self._parser is not None:
+            data = self._parse(self._parser, data)
+        self._advance()
+
+    def _parse(self, parser: httptools.HttpRequestParser, data: bytes) -> bytes:
+        """Returns what is still to be parsed."""
         try:
-            self._parser.feed_data(data)
-            if self._reading and self._incoming is None:
+            parser.feed_data(data)
+            if self._reading and self._incoming is None and not self._waiting:
                 # The parser gathers one endless header by itself, without calling us.
+                # A read that also ended the request before is not counted: it may be mostly that one's body.
                 self._fed_head_bytes += len(data)
                 self._check_head(self._fed_head_bytes)
         except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
+            return self._decline_upgrade(parser.get_method()) + data[upgrade.args[0] :]
         except httptools.HttpParserError as error:
             cause = error.__context__
             self._refuse(cause if isinstance(cause, ApiError) else ApiError(400, "bad_http", f"bad HTTP: {error}"))
         except ApiError as error:
             self._refuse(error)
-        self._advance()
+        return b""
 
     def on_message_begin(self) -> None:
         self._reading = True
@@ -197,16 +202,17 @@ class ClientConnection(asyncio.Protocol):
         if size > (limit := self._server.limits.max_body_bytes):
             raise ApiError(413, "body_too_large", f"the body is over the limit of {limit} bytes")
 
-    def _decline_upgrade(self, rest: bytes) -> None:
-        """Java's client offers HTTP/2 on every request, and the parser stops before the body of such a one."""
-        assert self._parser is not None
-        method = self._parser.get_method()
+    def _decline_upgrade(self, method: bytes) -> bytes:
+        """Java's client offers HTTP/2 on every request, and the parser stops before the body of such a one.
+
+        Returns the head without the offer, for a new parser.
+        """
         if method == b"CONNECT":
             self._refuse(ApiError(405, "method_not_allowed", "CONNECT is not supported"))
-            return
+            return b""
         lines = b"".join(b"%b: %b\r\n" % header for header in self._headers if header[0] != b"upgrade")
         self._parser = httptools.HttpRequestParser(self)
-        self.data_received(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, self._target, lines, rest))
+        return b"%b %b HTTP/1.1\r\n%b\r\n" % (method, self._target, lines)
 
     def _refuse(self, error: ApiError) -> None:
         self._parser = None

@@ -53,9 +53,21 @@ async def test_pipelined_requests_are_answered_in_order_wherever_they_are_cut(se
         assert re.findall(rb"<(.)>", await talk(server, sent[:cut], sent[cut:])) == [b"a", b"b", b"c"]
 
 
-async def test_an_offer_of_http2_is_declined_and_the_body_kept(server):
-    reply = await talk(server, post(b"kept", b"upgrade: h2c", b"connection: upgrade"))
-    assert reply.endswith(b"<kept>")
+async def test_a_body_does_not_count_towards_the_headers_that_follow_it(server):
+    reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+    second = post(b"b")
+    writer.write(post(b"a" * 900, close=False) + second[:10])
+    await reader.readuntil(b"a>")
+    writer.write(second[10:])
+    assert (await reader.read()).endswith(b"<b>")
+    writer.close()
+
+
+@pytest.mark.parametrize("pipelined", [1, 1000])
+async def test_an_offer_of_http2_is_declined_and_the_body_kept(server, pipelined):
+    offer = b"kept", b"upgrade: h2c", b"connection: upgrade"
+    reply = await talk(server, post(*offer, close=False) * (pipelined - 1) + post(*offer))
+    assert reply.count(b"<kept>") == pipelined
 
 
 async def test_a_client_that_asks_is_told_to_continue(server):
@@ -78,8 +90,9 @@ async def test_streams_are_chunked_except_for_old_clients(server):
         (b"GET /" + b"x" * 600, b"431"),
         (b"\x16\x03\x01 not http", b"400"),
         (post(b"a", b"transfer-encoding: chunked"), b"400"),
+        (b"CONNECT 127.0.0.1:1 HTTP/1.1\r\n\r\nmore", b"405"),
     ],
-    ids=["length", "chunks", "header", "endless header", "endless target", "garbage", "two lengths"],
+    ids=["length", "chunks", "header", "endless header", "endless target", "garbage", "two lengths", "tunnel"],
 )
 async def test_bad_requests_are_refused_with_a_reason(server, sent, status):
     reply = await talk(server, sent)
