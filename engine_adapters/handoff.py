@@ -62,8 +62,10 @@ def prefill_edits(kind: HandoffKind, route: Route, body: Mapping[str, Any], call
     if route == "responses":
         edits |= {"max_output_tokens": 1, "store": False, "background": REMOVE}
     elif route == "generate":
-        sampling = body.get("sampling_params")
-        edits["sampling_params"] = (sampling if isinstance(sampling, dict) else {}) | {"max_new_tokens": 1}
+        given = body.get("sampling_params")
+        edits["sampling_params"] = sampling = (given if isinstance(given, dict) else {}) | {"max_new_tokens": 1}
+        if sampling.get("min_new_tokens"):
+            sampling["min_new_tokens"] = 1
     else:
         edits["max_tokens"] = 1
         if "max_completion_tokens" in body:

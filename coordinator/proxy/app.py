@@ -50,7 +50,7 @@ class App:
 
     def screen(self, exchange: Exchange) -> None:
         """A stranger is turned away before its body is read."""
-        if exchange.path != "/health":
+        if exchange.path != "/health" or exchange.announces_body():
             exchange.key = self._shared.access.identify(
                 exchange.header(b"authorization"), exchange.header(b"x-api-key")
             )

@@ -99,8 +99,9 @@ class Continuation:
             fields["rid"] = body["rid"]
         if body.get("stop_sequences"):
             fields["stop"] = body["stop_sequences"]
-        if (least := (request_fields.int_field(body, "min_tokens") or 0) - done_tokens) > 0:
-            fields["min_tokens"] = least
+        least = request_fields.int_field(body, "min_new_tokens" if self._route == "generate" else "min_tokens") or 0
+        if least > done_tokens:
+            fields["min_tokens"] = least - done_tokens
         return fields | ({"stream": True, "stream_options": {"include_usage": True}} if streamed else {})
 
     def absorb(self, completion: Fields) -> str | None:

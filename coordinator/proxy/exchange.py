@@ -54,6 +54,9 @@ class Exchange:
         self._transport = transport
         self._chunked = chunked
 
+    def announces_body(self) -> bool:
+        return self.header(b"content-length", b"0") != b"0" or self.header(b"transfer-encoding") is not None
+
     def respond(self, status: int, headers: bytes, body: bytes) -> None:
         head = self._head(status, b"%bcontent-length: %d\r\n" % (headers, len(body)))
         self.ended = True

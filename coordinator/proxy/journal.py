@@ -18,7 +18,8 @@ class Entry:
 
     def __init__(self, exchange: Exchange) -> None:
         self.exchange = exchange
-        self.record = RequestRecord(request_id=exchange.request_id, started_at=time.time(), path=exchange.path[:256])
+        started_at = time.time() - (time.monotonic() - exchange.received_at)
+        self.record = RequestRecord(request_id=exchange.request_id, started_at=started_at, path=exchange.path[:256])
         self.first_token_seconds: float | None = None
         self.routing_headers = b""
         self.fallback: str | None = None

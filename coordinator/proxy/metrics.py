@@ -63,14 +63,11 @@ class Metrics:
     def keep_only(self, models: Collection[str]) -> None:
         for model in models:
             self.of(model)
+        without_model = (self.fallbacks, self.retries, self.continued)
         for model in [each for each in self.by_model if each not in models]:
             del self.by_model[model]
             for metric in vars(self).values():
-                if isinstance(metric, Counter | Histogram) and metric not in (
-                    self.fallbacks,
-                    self.retries,
-                    self.continued,
-                ):
+                if isinstance(metric, Counter | Histogram) and metric not in without_model:
                     metric.remove_by_labels({"model": model})
 
     def families(self) -> list[MetricFamily]:

@@ -150,9 +150,9 @@ def test_harmless_values_of_the_same_fields_are_no_obstacle():
 @pytest.mark.parametrize(("begun", "rest_texts"), [(["a", "ab"], ["abc", "abcd"]), (["a", "b"], ["c", "d"])])
 def test_generate_goes_on_cumulatively_or_not_as_it_began(begun, rest_texts):
     events = [{"text": text, "meta_info": {"id": "g", "completion_tokens": n + 1}} for n, text in enumerate(begun)]
-    body = {"sampling_params": {"max_new_tokens": 4, "temperature": 0}}
+    body = {"sampling_params": {"max_new_tokens": 4, "min_new_tokens": 3, "temperature": 0}}
     rest = StreamContinuation("generate", body, [1], encode, stream(*events))
-    assert rest.next_body(False, None) == {"temperature": 0, "prompt": [1, 97, 98], "max_tokens": 2}
+    assert rest.next_body(False, None) == {"temperature": 0, "prompt": [1, 97, 98], "max_tokens": 2, "min_tokens": 1}
     sent = parsed(rest.translate(stream(completion("c"), completion("d", "length"), usage(2))) + rest.last_events())
     assert [event["text"] for event in sent] == rest_texts
     assert sent[-1]["meta_info"] == {

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import random
 import time
 
@@ -78,6 +79,36 @@ async def test_a_form_content_type_does_not_carry_json_past_the_editor(rig):
     headers = [("content-type", "application/json"), ("content-type", "multipart/form-data"), ("x-api-key", "red")]
     await rig.client.post("/v1/embeddings", content=b'{"input": "a", "routed_dp_rank": 1}', headers=headers)
     assert rig.requests == [{"input": "a", "cache_salt": "red-salt"}]
+
+
+async def test_a_stranger_cannot_upload_to_the_health_route(rig):
+    async def in_chunks():
+        yield b"x"
+
+    await rig.start(api_keys=TENANTS)
+    for content, status in ((None, 200), (b"x", 401), (in_chunks(), 401)):
+        assert (await rig.client.request("GET", "/health", content=content)).status_code == status
+
+
+async def test_a_stalled_upload_is_not_logged_as_ending_in_the_future(rig):
+    await rig.start()
+    _, writer = await asyncio.open_connection(rig.client.base_url.host, rig.client.base_url.port)
+    writer.write(b"POST /v1/completions HTTP/1.1\r\ncontent-length: 2\r\n\r\n{")
+    await rig.until(lambda: rig.http.held_bytes)
+    await asyncio.sleep(0.2)
+    rig.http.sweep(math.inf)
+    record = rig.last_record()
+    writer.close()
+    assert record.status == 408
+    assert record.started_at + sum(record.seconds.values()) < time.time() + 0.05
+
+
+async def test_the_prefill_of_one_token_asks_for_no_more_as_its_minimum(rig):
+    await rig.start(*({"engine": "npu_worker", "role": role} for role in ("prefill", "decode")))
+    rig.scripts = [ANSWER] * 2
+    sampling = {"min_new_tokens": 5, "max_new_tokens": 9}
+    await rig.client.post("/generate", json={"text": "Hi", "sampling_params": sampling})
+    assert [each["sampling_params"] for each in rig.requests] == [dict.fromkeys(sampling, 1), sampling]
 
 
 async def test_a_stored_response_is_its_tenants_alone(rig):
