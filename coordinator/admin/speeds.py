@@ -4,6 +4,7 @@ from fastapi import APIRouter, HTTPException, Response
 from msgspec import Struct
 
 from coordinator.admin.documents import described, json_reply
+from coordinator.simulate.speeds import SPEEDS_VERSION
 from coordinator.supervisor.runtime import Runtime
 
 
@@ -32,6 +33,6 @@ def router(runtime: Runtime) -> APIRouter:
         if status is None:
             raise HTTPException(503, "no conductor answered")
         ranks = [RankSpeed(rank.instance, rank.dp_rank, *rank.load.speed) for rank in status.ranks if rank.load.speed]
-        return json_reply(Speeds(1, ranks))
+        return json_reply(Speeds(SPEEDS_VERSION, ranks))
 
     return routes

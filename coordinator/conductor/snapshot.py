@@ -51,12 +51,20 @@ class SnapshotWriter:
         self._file.flush()
         os.fsync(self._file.fileno())
         self._file.close()
+        self._spare_other_file()
         self._partial.replace(self._path)
 
     def abandon(self) -> None:
         with contextlib.suppress(OSError):
             self._file.close()
         self._partial.unlink(missing_ok=True)
+
+    def _spare_other_file(self) -> None:
+        """The path may be a slip of the hand, or hold a later release's snapshot."""
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+            if not _HEADER.pack(_MAGIC, FORMAT).startswith(file.read(_HEADER.size)):
+                spared = self._path.replace(self._path.with_name(self._path.name + ".old"))
+                log.warning("%s was not a snapshot of this release's format; it is now %s", self._path, spared)
 
     def _write(self, record: bytes) -> None:
         self._file.write(_RECORD.pack(len(record), xxh3_64_intdigest(record)))

@@ -112,3 +112,11 @@ async def test_a_snapshot_that_cannot_be_written_is_only_a_warning(conductors, e
     client = await join(conductors, engines(), tmp_path / "file" / "index")
     await client.service.feeds.write_snapshot()
     assert "could not write the snapshot" in caplog.text
+
+
+def test_a_file_that_is_no_snapshot_is_set_aside_and_not_overwritten(tmp_path):
+    (path := tmp_path / "fleet.yaml").write_text("models: []")
+    for _ in range(2):
+        SnapshotWriter(path).commit()
+    assert (tmp_path / "fleet.yaml.old").read_text() == "models: []"
+    assert path.read_bytes().startswith(b"KVCSNAP")
