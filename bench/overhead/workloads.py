@@ -23,11 +23,12 @@ class Workload(NamedTuple):
 
 async def tokens(client: aiohttp.ClientSession, begin: Callable[[], None]) -> int:
     rng = random.Random(1)
+    prompts = [random_prompt(rng, 16) for _ in range(STREAMS)]
     await post(client, "/v1/completions", prompt="warm", max_tokens=2, stream=True)
 
     async def stream(number: int) -> None:
         await asyncio.sleep(number / STREAMS)
-        await post(client, "/v1/completions", prompt=random_prompt(rng, 16), max_tokens=STREAM_TOKENS, stream=True)
+        await post(client, "/v1/completions", prompt=prompts[number], max_tokens=STREAM_TOKENS, stream=True)
 
     begin()
     await asyncio.gather(*map(stream, range(STREAMS)))

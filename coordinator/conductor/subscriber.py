@@ -221,7 +221,7 @@ class Subscription:
             self._close_answer()
         elif not self.stream.replayed(*message):
             self._close_answer()
-        return reader.readable() or bool(self._chores)
+        return True
 
     def _replay_afresh(self) -> None:
         self._stop_replay()
