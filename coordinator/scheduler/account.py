@@ -130,7 +130,8 @@ class Account:
         self.prefill_tokens -= ticket.new_tokens
         self._pairs -= ticket.pairs
         if seen and ticket.timed:
-            self.stopwatch.finished(ticket.new_tokens, ticket.pairs, ticket.sent, now)
+            decoding = self.in_flight + self._foreign > len(self.prefilling) + 1
+            self.stopwatch.finished(ticket.new_tokens, ticket.pairs, decoding, ticket.sent, now)
         if not self.prefilling:
             self.stopwatch.flush()
             self._pairs, self.busy_until, self.late_after = 0.0, -math.inf, math.inf

@@ -7,6 +7,7 @@ PRIOR_TOKEN_SECONDS = 1e-4
 PRIOR_OVERHEAD_TOKENS = 200.0
 PRIOR_DOUBLING_TOKENS = 128_000.0
 PRIOR_WEIGHT = 0.02
+FORGOTTEN_SHARE = 1e-9
 
 MAX_OVERHEAD_TOKENS = 4000.0
 """The floor under b. On a fast or noisy engine a plain fit finds that tokens cost nothing."""
@@ -23,7 +24,11 @@ def attention_pairs(total_tokens: float, cached_tokens: float) -> float:
 
 
 class Curve:
-    """seconds = a + b * new + c * new * (total + cached), by least squares on the relative error."""
+    """seconds = a + b * new + c * new * (total + cached), by least squares on the relative error.
+
+    A prefill among decoding sequences also waits for their step. That is fitted apart, or the tokens would be blamed
+    for it, and `a` holds as much of it as recent prefills have met.
+    """
 
     def __init__(self) -> None:
         self.b = PRIOR_TOKEN_SECONDS
@@ -33,24 +38,29 @@ class Curve:
         self.trusted = False
         self.typical_seconds = self.a
         self.typical_factor = 1.0
+        self._idle_a = self.a
+        self._step_seconds = self._decoding_share = 0.0
         self._sums = (0.0,) * 9
+        self._step_sums = (0.0,) * 4
 
     def seconds(self, new_tokens: float, pairs: float) -> float:
         return self.a + self.b * new_tokens + self.c * pairs
 
-    def learn(self, new_tokens: float, pairs: float, seconds: float, factor: float) -> None:
-        """`factor` is the pace of the rank that took `seconds`."""
+    def learn(self, new_tokens: float, pairs: float, seconds: float, factor: float, decoding: bool) -> None:
+        """`factor` is the pace of the rank that took `seconds`, and `decoding` whether it had other sequences."""
         self.samples += 1
         self.trusted = self.samples >= TRUSTED_SAMPLES
         share = 1 / min(self.samples, PACE_MEMORY_SAMPLES)
         self.typical_factor += share * (factor - self.typical_factor)
         seconds *= self.typical_factor / factor
         self.typical_seconds += share * (seconds - self.typical_seconds)
+        self._decoding_share += share * (decoding - self._decoding_share)
         if self.samples == 1:
             ratio = seconds / self.seconds(new_tokens, pairs)
             self.a, self.b, self.c = self.a * ratio, self.b * ratio, self.c * ratio
+            self._idle_a = self.a
         # Dividing by the mean of both times bounds the pull of an outlier in either direction.
-        u = 2 / (seconds + self.seconds(new_tokens, pairs))
+        u = 2 / (seconds + self._idle_a + decoding * self._step_seconds + self.b * new_tokens + self.c * pairs)
         v, w, y = u * new_tokens, u * pairs, u * seconds
         keep = 1 - 1 / CURVE_MEMORY_SAMPLES
         uu, uv, uw, vv, vw, ww, uy, vy, wy = self._sums
@@ -59,13 +69,16 @@ class Curve:
             keep * vv + v * v, keep * vw + v * w, keep * ww + w * w,
             keep * uy + u * y, keep * vy + v * y, keep * wy + w * y,
         )  # fmt: skip
+        z, (zu, zv, zw, zy) = u * decoding, self._step_sums
+        self._step_sums = keep * zu + z * u, keep * zv + z * v, keep * zw + z * w, keep * zy + z * y
         if self.samples < CURVE_MEMORY_SAMPLES or self.samples % 4 == 0:
             self._fit(sweeps=1 + 200 // self.samples)
 
     def _fit(self, sweeps: int) -> None:
         """Coordinate descent from the last fit, which keeps every term positive."""
         uu, uv, uw, vv, vw, ww, uy, vy, wy = self._sums
-        a, b, c = self.a, self.b, self.c
+        zu, zv, zw, zy = self._step_sums
+        a, b, c, step = self._idle_a, self.b, self.c, self._step_seconds
         overhead, doubling = PRIOR_OVERHEAD_TOKENS, PRIOR_DOUBLING_TOKENS
         # Two faint pseudo-samples, a = overhead * b and b = doubling * c, decide what prompts of one size cannot.
         first = PRIOR_WEIGHT / (a + overhead * b) ** 2
@@ -73,10 +86,12 @@ class Curve:
         uu, uv, vw = uu + first, uv - first * overhead, vw - second * doubling
         vv, ww = vv + first * overhead**2 + second, ww + second * doubling**2
         for _ in range(sweeps):
-            b = max((vy - uv * a - vw * c) / vv, a / MAX_OVERHEAD_TOKENS)
-            a = max((uy - uv * b - uw * c) / uu, b)
-            c = max((wy - uw * a - vw * b) / ww, 0.0)
-        self.a, self.b, self.c = a, b, c
+            step = max((zy - zu * a - zv * b - zw * c) / zu, 0.0) if zu > FORGOTTEN_SHARE * uu else 0.0
+            b = max((vy - uv * a - vw * c - zv * step) / vv, (a + step) / MAX_OVERHEAD_TOKENS)
+            a = max((uy - uv * b - uw * c - zu * step) / uu, b)
+            c = max((wy - uw * a - vw * b - zw * step) / ww, 0.0)
+        self._idle_a, self._step_seconds = a, step
+        self.a, self.b, self.c = a + self._decoding_share * step, b, c
 
 
 class Pace:
@@ -105,7 +120,7 @@ class Stopwatch:
     An engine that batches answers several prompts at once, so first tokens that come close together are one sample.
     """
 
-    __slots__ = ("_first_gap", "_new_tokens", "_pairs", "_seconds", "curve", "last_finish", "pace")
+    __slots__ = ("_decoding", "_first_gap", "_new_tokens", "_pairs", "_seconds", "curve", "last_finish", "pace")
 
     SAME_BATCH_SHARE = 0.1
 
@@ -114,12 +129,13 @@ class Stopwatch:
         self.pace = Pace()
         self.last_finish = -math.inf
         self._new_tokens = self._pairs = self._seconds = self._first_gap = 0.0
+        self._decoding = False
 
-    def finished(self, new_tokens: float, pairs: float, sent: float, now: float) -> None:
+    def finished(self, new_tokens: float, pairs: float, decoding: bool, sent: float, now: float) -> None:
         gap = now - max(sent, self.last_finish)
         if sent > self.last_finish or gap >= self.SAME_BATCH_SHARE * self._first_gap:
             self.flush()
-            self._first_gap = gap
+            self._first_gap, self._decoding = gap, decoding
         self._new_tokens += new_tokens
         self._pairs += pairs
         self._seconds += gap
@@ -129,5 +145,5 @@ class Stopwatch:
         if self._seconds > 0:
             if self.curve.trusted:
                 self.pace.learn(self._seconds / self.curve.seconds(self._new_tokens, self._pairs))
-            self.curve.learn(self._new_tokens, self._pairs, self._seconds, self.pace.factor)
+            self.curve.learn(self._new_tokens, self._pairs, self._seconds, self.pace.factor, self._decoding)
         self._new_tokens = self._pairs = self._seconds = self._first_gap = 0.0

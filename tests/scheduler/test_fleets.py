@@ -126,3 +126,16 @@ def test_a_new_rank_is_warmed_without_being_flooded():
     assert 0.1 < Counter(job.placement.rank[0] for job in later)["mixed-4"] / len(later) < 0.35
     waits = [job.first_token_at - job.request.arrival_seconds for job in later if job.placement.rank[0] == "mixed-4"]
     assert max(waits[:30]) < max(job.first_token_at - job.request.arrival_seconds for job in simulation.jobs[:400])
+
+
+@pytest.mark.parametrize("rate", [200, 800])
+@pytest.mark.parametrize("token_seconds", [2e-7, 1e-6])
+def test_short_prompts_are_not_held_back_where_a_decode_step_is_most_of_their_time(rate, token_seconds):
+    fleet = [RankSpec(CostModel(0, token_seconds, 0, 0.025), 2000)] * 4
+    greeting = Request(0, 30, 2, fresh(1))
+    later = poisson(rate, 400, lambda _: fresh(1), output_tokens=60)
+    requests = [greeting, *(each._replace(arrival_seconds=each.arrival_seconds + 0.1) for each in later)]
+    ours, blind = (
+        run(fleet, requests, name, round_trip_seconds=0.002) for name in ("predicted_latency", "round_robin")
+    )
+    assert ours.mean_seconds < 1.1 * blind.mean_seconds
