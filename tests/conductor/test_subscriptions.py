@@ -1,7 +1,7 @@
 """The index as it follows publishers over real ZMQ sockets."""
 
-import asyncio
 import socket
+from functools import partial
 
 import msgspec
 import pytest
@@ -231,13 +231,17 @@ async def test_an_engine_that_connects_out_is_listened_for(conductors):
     endpoint = f"tcp://127.0.0.1:{free_ports()}"
     client = await conductors()
     await client.set_fleet(instance(sources=[EventSource(endpoint, bind=True)]))
+
+    async def announced(publisher, tokens):
+        # An engine that is back at once can reach the socket of its past life, which closes with its messages unread.
+        await publisher.send_multipart([b"", bytes(8), msgspec.msgpack.encode([0.0, [wire_stored(tokens)]])])
+        return await client.cached(tokens)
+
     for tokens in (ONE, TWO):
         with zmq.asyncio.Context.instance().socket(zmq.XPUB) as publisher:
             publisher.linger = 0
             publisher.connect(endpoint)
-            await asyncio.wait_for(publisher.recv(), 30)
-            await publisher.send_multipart([b"", bytes(8), msgspec.msgpack.encode([0.0, [wire_stored(tokens)]])])
-            await until(lambda tokens=tokens: client.cached(tokens), {0: len(tokens) // 4})
+            await until(partial(announced, publisher, tokens), {0: len(tokens) // 4})
             assert (await client.status())[0].stream.blocks["npu"] == len(tokens) // 4
         await until(client.states, ["connecting"])
 
