@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from coordinator.config.schema import LOOPBACK
-from coordinator.launch import Server, free_ports
+from coordinator.demo.launch import Server, free_ports
 
 TOOLS = Path(__file__).resolve().parent.parent / ".tools"
 VERSIONS = {"vllm-router": "0.1.17", "smg": "1.13.0"}

@@ -10,11 +10,11 @@ import statistics
 import time
 from array import array
 
-from coordinator.conductor.index import Index
+from coordinator.conductor.index.index import Index
 from coordinator.config.schema import Scheduling
-from coordinator.fleet.view import EventSource, Instance, Rank
+from coordinator.core.fleet import EventSource, Instance, Rank
+from coordinator.core.placement import Demand, Outcome, Placement, PromptKeys
 from coordinator.scheduler.scheduler import Scheduler
-from coordinator.scheduler.types import Demand, Outcome, Placement, PromptKeys
 from engine_adapters.events import Removed, Stored
 
 BLOCK_SIZE = 128

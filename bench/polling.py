@@ -8,7 +8,7 @@ import httpx
 import psutil
 import uvloop
 
-from coordinator.launch import free_ports, local_url, start_coordinator, start_worker
+from coordinator.demo.launch import free_ports, local_url, start_coordinator, start_worker
 from engine_adapters.discovery.client import EngineClient
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,7 +11,7 @@ import time
 
 import httpx
 
-from coordinator.launch import free_ports, local_url, start_coordinator, start_worker
+from coordinator.demo.launch import free_ports, local_url, start_coordinator, start_worker
 
 CLIENTS = 24
 WARM_UP_REQUESTS = 6

@@ -14,8 +14,8 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from coordinator.core.blocks import block_hashes
 from coordinator.tokenizer.backend import use_one_thread
-from coordinator.tokenizer.hashing import block_hashes
 from coordinator.tokenizer.model import ModelTokenizer
 from engine_adapters.chat.dialects import WORKER_DIALECT
 from engine_adapters.chat.renderer import ChatRenderer

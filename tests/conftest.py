@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
-from coordinator import launch
+from coordinator.demo import launch
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -13,7 +13,7 @@ import uvloop
 
 from bench.overhead import rig
 from bench.overhead.traffic import post, random_prompt, session
-from coordinator.file_limit import raise_file_limit
+from coordinator.process.file_limit import raise_file_limit
 
 MIB = 1 << 20
 OPEN_STREAMS = 5000

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import psutil
 
 from bench import peers
-from coordinator.launch import Server, free_ports, local_url, start_coordinator, start_worker
+from coordinator.demo.launch import Server, free_ports, local_url, start_coordinator, start_worker
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL = "bench"

@@ -17,7 +17,7 @@ import yaml
 from bench.real_vllm.engine import MODEL, RealVllm
 from bench.real_vllm.fleet import Engines, require
 from coordinator.config.schema import LOOPBACK
-from coordinator.launch import free_ports, local_url
+from coordinator.demo.launch import free_ports, local_url
 
 OTHER_TOKENIZER = "openai-community/gpt2"
 OTHER_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"

@@ -7,7 +7,7 @@ from typing import Self
 
 from bench.real_vllm.install import install
 from coordinator.config.schema import LOOPBACK
-from coordinator.launch import Server, free_ports
+from coordinator.demo.launch import Server, free_ports
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_SIZE = 32

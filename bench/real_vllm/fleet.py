@@ -12,7 +12,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.real_vllm.engine import MODEL, RealVllm
-from coordinator.launch import free_ports, local_url, start_coordinator
+from coordinator.demo.launch import free_ports, local_url, start_coordinator
 
 
 class CheckFailed(Exception):

@@ -7,11 +7,11 @@ from statistics import median
 import msgspec
 
 from bench.scale.workload import MODEL, History, fleet_of, payload_of, rank_id, sample_prompts
-from coordinator.conductor.index import Index
+from coordinator.conductor.index.index import Index
 from coordinator.config.schema import Scheduling
-from coordinator.fleet.view import EventSource
+from coordinator.core.fleet import EventSource
+from coordinator.core.placement import Demand, Outcome, Placement, PromptKeys
 from coordinator.scheduler.scheduler import Scheduler
-from coordinator.scheduler.types import Demand, Outcome, Placement, PromptKeys
 from engine_adapters.events import Removed, Stored, decode_batch
 
 ROUNDS = 5

@@ -6,10 +6,10 @@ from multiprocessing.connection import Connection
 import zmq
 
 from bench.scale.workload import History, payload_of, sample_prompts, tokens_of
-from coordinator.conductor.sockets import new_context
-from coordinator.file_limit import raise_file_limit
-from coordinator.fleet.view import EventSource
-from coordinator.tokenizer.hashing import block_hashes
+from coordinator.conductor.events.sockets import new_context
+from coordinator.core.blocks import block_hashes
+from coordinator.core.fleet import EventSource
+from coordinator.process.file_limit import raise_file_limit
 from engine_adapters.events import END_OF_REPLAY
 
 STORM_SHARE = 0.15

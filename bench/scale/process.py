@@ -11,12 +11,12 @@ import numpy as np
 import psutil
 
 from bench.scale.workload import MODEL, fleet_of
-from coordinator.channel import Channel
-from coordinator.conductor import messages as m
-from coordinator.conductor.dial import dial
 from coordinator.config.schema import Conductor, Scheduling
-from coordinator.launch import Server, free_ports, local_url
-from coordinator.scheduler.types import Demand, Outcome, PromptKeys
+from coordinator.core.placement import Demand, Outcome, PromptKeys
+from coordinator.demo.launch import Server, free_ports, local_url
+from coordinator.ipc import conductor as m
+from coordinator.ipc.channel import Channel
+from coordinator.ipc.dial import dial
 
 PROBE_SECONDS = 0.004
 QUIET_SECONDS = 4.0

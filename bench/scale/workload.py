@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from coordinator.fleet.view import EventSource, Instance, Rank, RankId
+from coordinator.core.fleet import EventSource, Instance, Rank, RankId
 
 MODEL = "model"
 RANKS_PER_INSTANCE = 16

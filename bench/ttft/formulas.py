@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from coordinator.scheduler.cache_hits import Prospect
+from coordinator.scheduler.filters import Floats
 from coordinator.scheduler.policies import Score, Situation
-from coordinator.scheduler.pools import Floats
-from coordinator.scheduler.prospect import Prospect
 
 
 def dynamo(prospect: Prospect, situation: Situation) -> Floats:

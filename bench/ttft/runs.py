@@ -15,7 +15,7 @@ from bench.ttft import scaled
 from bench.ttft.formulas import FORMULAS
 from bench.ttft.replay import Client
 from bench.ttft.workloads import BLOCK_TOKENS
-from coordinator.launch import Server, free_ports, local_url, start_coordinator
+from coordinator.demo.launch import Server, free_ports, local_url, start_coordinator
 from coordinator.simulate.engine import RankSpec
 from coordinator.simulate.simulation import Scenario, Simulation
 from coordinator.simulate.summary import Summary, summarise

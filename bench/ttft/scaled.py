@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from bench.peers import Engine
 from bench.ttft.workloads import BLOCK_TOKENS
-from coordinator.launch import free_ports, local_url, start_worker
+from coordinator.demo.launch import free_ports, local_url, start_worker
 from coordinator.simulate.engine import RankSpec
 from coordinator.simulate.trace import Request
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import httpx
 
 from bench.real_vllm.engine import MODEL
-from coordinator.launch import Server, start_worker
+from coordinator.demo.launch import Server, start_worker
 
 _ORDINARY_TOKENS = range(1000, 40_000)
 

@@ -8,7 +8,7 @@ import random
 from statistics import median
 
 from bench.worker.client import Completion, complete, connect, new_prompt, real_worker
-from coordinator.launch import free_ports, local_url
+from coordinator.demo.launch import free_ports, local_url
 
 PREFIX_TOKENS = 2000
 QUESTION_TOKENS = 16

@@ -11,7 +11,7 @@ import yaml
 from bench.real_vllm.engine import MODEL
 from bench.worker.client import real_worker
 from coordinator.demo.conversations import Turn, converse
-from coordinator.launch import free_ports, local_url, start_coordinator
+from coordinator.demo.launch import free_ports, local_url, start_coordinator
 
 WORKERS = 3
 USERS = 4

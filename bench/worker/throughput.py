@@ -14,7 +14,7 @@ from typing import Any
 
 from bench.real_vllm.engine import MODEL, RealVllm
 from bench.worker.client import complete, connect, new_prompt, real_worker
-from coordinator.launch import free_ports, local_url
+from coordinator.demo.launch import free_ports, local_url
 
 CONCURRENCY = 16
 Jobs = list[tuple[list[int], int]]

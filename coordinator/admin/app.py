@@ -8,12 +8,12 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
-from coordinator.admin import explain, instances, metrics, motor, probes, requests, speeds
 from coordinator.admin.documents import error_reply, named_schemas
 from coordinator.admin.guard import Guard
-from coordinator.doctor import route as doctor
-from coordinator.gateway import route as gateway
-from coordinator.status_page import route as status_page
+from coordinator.admin.routes import doctor as doctor
+from coordinator.admin.routes import explain, instances, metrics, motor, probes, requests, speeds
+from coordinator.admin.routes import worker_link as gateway
+from coordinator.admin.status_page import route as status_page
 from coordinator.supervisor.runtime import Runtime
 
 ROUTERS = (probes, metrics, motor, instances, explain, requests, speeds, gateway, doctor, status_page)

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from coordinator.conductor.messages import RankStatus, StreamStatus
 from coordinator.config.urls import base_url
+from coordinator.core.fleet import EventSource, InstanceState, RankId, TokenSource
+from coordinator.core.placement import RankLoad
 from coordinator.fleet.member import Member
-from coordinator.fleet.snapshot import Snapshot
-from coordinator.fleet.view import EventSource, InstanceState, RankId, TokenSource
-from coordinator.scheduler.types import RankLoad
+from coordinator.fleet.view import Snapshot
+from coordinator.ipc.conductor import RankStatus, StreamStatus
 from coordinator.supervisor.runtime import Runtime
 from engine_adapters.profile import Engine, HandoffKind, Role
 

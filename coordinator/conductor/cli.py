@@ -14,10 +14,10 @@ from pathlib import Path
 
 import uvloop
 
-from coordinator.conductor.dial import DEFAULT_PORT, KEY_VARIABLE
 from coordinator.conductor.motor.wire import Options
 from coordinator.config.schema import LOOPBACK, Logging, Tls
-from coordinator.logs import configure_logging
+from coordinator.ipc.dial import DEFAULT_PORT, KEY_VARIABLE
+from coordinator.process.logs import configure_logging
 from engine_adapters.tls import server_context
 
 
@@ -87,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         arguments.maintenance_interval_secs,
     )
     # Imported late, so that clients can already connect and wait in the listen queue.
-    from coordinator.conductor.server import serve
+    from coordinator.conductor.server.server import serve
 
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         runner.run(serve(listener, api_key, tls, arguments.snapshot_file, arguments.parent_fd, options))

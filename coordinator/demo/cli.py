@@ -15,7 +15,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 from coordinator.demo.conversations import Turn, converse, turn_count
-from coordinator.launch import Server, free_ports, is_free, local_url, start_coordinator, start_worker
+from coordinator.demo.launch import Server, free_ports, is_free, local_url, start_coordinator, start_worker
 from engine_adapters.extras import install_advice
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from coordinator.conductor.messages import StreamStatus
 from coordinator.config.schema import InstanceConfig
-from coordinator.control import Probed
+from coordinator.core.fleet import Instance, Rank, RankId
 from coordinator.fleet.token_check import TokenVerdict
-from coordinator.fleet.view import Instance, Rank, RankId
+from coordinator.ipc.conductor import StreamStatus
+from coordinator.ipc.front_end import Probed
 from engine_adapters.discovery.facts import EngineFacts
 
 

@@ -6,13 +6,13 @@ import json
 import random
 import time
 
-from coordinator.conductor.messages import StreamStatus
-from coordinator.control import ExplainReply, ExplainRequest, Probe, Probed
+from coordinator.core.fleet import Instance, RankId
 from coordinator.doctor.diagnosis import TRIPPED_FIX, diagnose
 from coordinator.doctor.evidence import Evidence, Trial
 from coordinator.doctor.findings import Finding, InstanceFindings, Report, report_of
 from coordinator.fleet.member import Member
-from coordinator.fleet.view import Instance, RankId
+from coordinator.ipc.conductor import StreamStatus
+from coordinator.ipc.front_end import ExplainReply, ExplainRequest, Probe, Probed
 from coordinator.supervisor.runtime import Runtime
 
 PROBE_SECONDS = 60.0

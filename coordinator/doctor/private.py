@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from coordinator.config.schema import Admin, ClientKey, Conductor, Config, Logging, Telemetry
 from coordinator.doctor.examination import examine
 from coordinator.doctor.findings import Report
-from coordinator.file_limit import raise_file_limit
-from coordinator.logs import configure_logging
+from coordinator.process.file_limit import raise_file_limit
+from coordinator.process.logs import configure_logging
 from coordinator.supervisor.conductors import ConductorProcess
 from coordinator.supervisor.ports import claim_ports
 from coordinator.supervisor.runtime import Runtime

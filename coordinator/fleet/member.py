@@ -6,11 +6,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from coordinator.config.schema import InstanceConfig, ModelConfig
+from coordinator.core.fleet import Instance, InstanceState
 from coordinator.fleet.breaker import Breaker
 from coordinator.fleet.liveness import Liveness
 from coordinator.fleet.resolve import Resolution
 from coordinator.fleet.token_check import TokenVerdict
-from coordinator.fleet.view import Instance, InstanceState
 from engine_adapters.discovery.facts import EngineFacts
 
 

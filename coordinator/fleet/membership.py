@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable
 from coordinator.config.errors import quoted
 from coordinator.config.schema import Config
 from coordinator.config.urls import base_url, instance_id
-from coordinator.control import RankActivity
 from coordinator.fleet.breaker import Breaker
 from coordinator.fleet.member import Member, Wanted
 from coordinator.fleet.resolve import resolve
-from coordinator.fleet.snapshot import Snapshot, take_snapshot
+from coordinator.fleet.view import Snapshot, take_snapshot
+from coordinator.ipc.front_end import RankActivity
 from engine_adapters.discovery.facts import EngineFacts
 
 CONFIG_SOURCE = "config"

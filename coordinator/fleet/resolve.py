@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from coordinator.config.schema import InstanceConfig, KvEvents, RankRange
 from coordinator.config.urls import base_url, instance_id, url_host
-from coordinator.fleet.view import BOOTSTRAP_PORT, EventSource, Instance, Rank
+from coordinator.core.fleet import BOOTSTRAP_PORT, EventSource, Instance, Rank
 from engine_adapters.chat.dialects import dialect_name
 from engine_adapters.discovery.addresses import EVENTS_PORT, REPLAY_PORT, Endpoint, is_loopback, is_wildcard
 from engine_adapters.discovery.facts import EngineFacts, Publisher, default_block_size

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from coordinator.fleet.view import TokenSource
+from coordinator.core.fleet import TokenSource
 
 
 class Sample(NamedTuple):

@@ -1,84 +1,106 @@
-"""The fleet as the supervisor publishes it to front ends and conductors. It holds no secrets."""
+"""Builds what front ends and conductors are told from the members, and describes how it changed."""
 
-from typing import Literal
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from engine_adapters.profile import Engine, EngineProfile, HandoffKind, Role, Route, profile_of
-
-BOOTSTRAP_PORT = 8998
-
-RankId = tuple[str, int]
-"""An instance's id and a DP rank."""
-
-InstanceState = Literal["serving", "cordoned", "draining", "tripped", "down"]
-"""Only `serving` takes new requests. Open ones run on, except when `down`: then front ends move them elsewhere."""
-
-TokenSource = Literal["local", "engine", "none"]
+from coordinator.config.schema import Config, ModelConfig
+from coordinator.core.fleet import Instance, Rank
+from coordinator.fleet.member import Member
+from coordinator.ipc.front_end import EngineAccess
+from engine_adapters.discovery.addresses import Endpoint, machine_of
 
 
-class EventSource(Struct, frozen=True):
-    """Complete ZMQ addresses: the host is filled in and the rank is already added to the ports."""
-
-    endpoint: str
-    replay_endpoint: str | None = None
-    bind: bool = False
-
-
-class Rank(Struct, frozen=True):
-    dp_rank: int
-    pin: int
-    """What to send to reach this rank. It differs from `dp_rank` behind vLLM's per-node ports."""
-    events: EventSource | None = None
-    available: bool = True
+@dataclass(frozen=True)
+class Snapshot:
+    models: dict[str, ModelConfig] = field(default_factory=dict)
+    instances: dict[str, Instance] = field(default_factory=dict)
+    access: dict[str, EngineAccess] = field(default_factory=dict)
+    warnings: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """By member, also for those that are not among the instances yet."""
 
 
-class Instance(Struct, frozen=True, kw_only=True):
-    id: str
-    url: str
-    model: str
-    """The name that clients use."""
-    ranks: tuple[Rank, ...]
-    block_size: int
-    """As configured or discovered. The conductor goes by the events where they differ."""
-    engine: Engine = "vllm"
-    version: str | None = None
-    state: InstanceState = "serving"
-    role: Role = "mixed"
-    served_names: tuple[str, ...] = ()
-    """The engine's own names for the base model. If `model` is not among them, requests are sent under the first."""
-    adapters: tuple[str, ...] = ()
-    dialect: str = ""
-    """Instances of a model that share this string turn a request into the same token ids."""
-    token_source: TokenSource = "local"
-    max_model_len: int | None = None
-    capacity_tokens: int | None = None
-    """The device cache of one rank."""
-    hybrid: bool = False
-    """Whether a match is only an upper bound, as with sliding-window or state-space layers."""
-    output_parsers: bool = False
-    handoff: HandoffKind = "nixl"
-    group: str = ""
-    """Prefill and decode are paired only if their `handoff` and `group` are equal."""
-    bootstrap_host: str | None = None
-    bootstrap_port: int = BOOTSTRAP_PORT
-    started: float | None = None
-    """Changes when the engine is known to have restarted."""
-
-    @property
-    def profile(self) -> EngineProfile:
-        return profile_of(self.engine, self.version)
-
-    def can_pin(self, route: Route) -> bool:
-        by_room = self.role == "prefill" and self.handoff == "bootstrap"
-        return len(self.ranks) == 1 or by_room or self.profile.can_pin(route)
+def take_snapshot(config: Config, members: Collection[Member]) -> Snapshot:
+    snapshot = Snapshot(_models(config, members))
+    claims = Counter(
+        _socket(rank)
+        for member in members
+        if member.resolution and not (member.resolution.guessed_events and member.state == "down")
+        for rank in member.resolution.instance.ranks
+    )
+    for member in members:
+        warnings = list(
+            member.resolution.warnings if member.resolution else member.facts.warnings if member.facts else ()
+        )
+        if (instance := member.published()) and member.resolution:
+            # A wrong guess would credit this instance with its neighbour's cache.
+            own_claims = member.state != "down"
+            sockets = filter(None, map(_socket, instance.ranks)) if member.resolution.guessed_events else ()
+            if any(claims[socket] > own_claims for socket in sockets):
+                instance = replace(instance, ranks=tuple(replace(rank, events=None) for rank in instance.ranks))
+                warnings.append("the conventional event ports may be another instance's; set kv_events.endpoint")
+            snapshot.instances[member.id] = instance
+            settings = member.wanted.instance
+            snapshot.access[member.id] = EngineAccess(settings.api_key, settings.ca_file)
+        if member.tokens.warning:
+            warnings.append(member.tokens.warning)
+        snapshot.warnings[member.id] = tuple(warnings)
+    return snapshot
 
 
-class EngineLoad(Struct, frozen=True):
-    """One rank's own account of its load, which includes traffic that did not pass through us."""
+def _socket(rank: Rank) -> tuple[str, int] | None:
+    endpoint = Endpoint.parse(rank.events.endpoint) if rank.events else None
+    return (machine_of(endpoint.host), endpoint.port) if endpoint else None
 
-    instance: str
-    dp_rank: int
-    running: int
-    waiting: int
-    kv_usage: float | None = None
+
+def _models(config: Config, members: Collection[Member]) -> dict[str, ModelConfig]:
+    models = {model.name: replace(model, instances=()) for model in config.models if model.name}
+    unnamed = [model for model in config.models if model.name is None]
+    fallback = unnamed[0] if len(unnamed) == 1 else ModelConfig()
+    # An engine that is up knows better than one that has gone which tokenizer the model has now.
+    for member in sorted(members, key=lambda member: member.state == "down"):
+        if (name := member.model) is None:
+            continue
+        if name not in models:
+            models[name] = replace(member.wanted.settings or fallback, name=name, instances=())
+        if models[name].tokenizer is None and member.facts:
+            models[name] = replace(models[name], tokenizer=member.facts.tokenizer)
+    return models
+
+
+def describe_changes(old: Snapshot, new: Snapshot) -> Iterator[tuple[int, str]]:
+    """Log lines with their levels."""
+    for name, instance in new.instances.items():
+        before = old.instances.get(name)
+        if before is None or _summary(before) != _summary(instance):
+            yield logging.INFO, f"{name} {'joined' if before is None else 'changed'}: {_summary(instance)}"
+        if before is None:
+            continue
+        if before.state != instance.state:
+            level = logging.WARNING if instance.state in ("down", "tripped") else logging.INFO
+            yield level, f"{name} is {instance.state}"
+        if before.started != instance.started:
+            yield logging.INFO, f"{name} has restarted"
+        was_out, is_out = ({rank.dp_rank for rank in one.ranks if not rank.available} for one in (before, instance))
+        for rank in sorted(is_out - was_out):
+            yield logging.WARNING, f"{name} rank {rank} is out of service: its requests keep failing"
+        for rank in sorted(was_out - is_out):
+            yield logging.INFO, f"{name} rank {rank} is back in service"
+    for name, warnings in new.warnings.items():
+        for warning in warnings:
+            if warning not in old.warnings.get(name, ()):
+                yield logging.WARNING, f"{name}: {warning}"
+    for name in old.warnings.keys() - new.warnings.keys():
+        yield logging.INFO, f"{name} was removed"
+
+
+def _summary(instance: Instance) -> str:
+    events = instance.ranks[0].events
+    return (
+        f"model {instance.model}, {instance.engine} {instance.version or '(version unknown)'}, role {instance.role}, "
+        f"dp_size {len(instance.ranks)}, block_size {instance.block_size}, "
+        + (f"events from {events.endpoint}" if events else "no events")
+    )

@@ -10,13 +10,13 @@ from typing import Protocol
 
 from coordinator.config.schema import Health
 from coordinator.config.urls import base_url
-from coordinator.control import Tokenize, Tokenized
+from coordinator.core.fleet import EngineLoad, Instance
 from coordinator.fleet.breaker import Breaker
 from coordinator.fleet.member import Member
 from coordinator.fleet.membership import Membership
 from coordinator.fleet.routine import MIN_REPEAT_SECONDS, Routine
 from coordinator.fleet.token_check import Sample, judge_tokens
-from coordinator.fleet.view import EngineLoad, Instance
+from coordinator.ipc.front_end import Tokenize, Tokenized
 from engine_adapters.chat.probes import probe_requests, tokenize_body
 from engine_adapters.discovery.client import EngineClient, EngineError
 from engine_adapters.discovery.load import LoadReading

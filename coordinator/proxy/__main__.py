@@ -8,7 +8,7 @@ import sys
 
 import uvloop
 
-from coordinator.proxy.front_end import FrontEnd
+from coordinator.proxy.process import FrontEnd
 
 
 async def _serve(descriptor: int) -> None:

@@ -6,18 +6,18 @@ import logging
 import time
 from urllib.parse import unquote
 
-from coordinator.conductor.messages import KeyUsed
 from coordinator.config.schema import ClientKey, Telemetry
+from coordinator.ipc.conductor import KeyUsed
 from coordinator.proxy import routes
-from coordinator.proxy.access import tenant_of
-from coordinator.proxy.attempts import Attempts
 from coordinator.proxy.errors import ApiError, no_instance
-from coordinator.proxy.exchange import Exchange
+from coordinator.proxy.forwarding.attempts import Attempts
+from coordinator.proxy.http.exchange import Exchange
 from coordinator.proxy.job import Job, job_of_post, job_of_stored_response
-from coordinator.proxy.journal import CLIENT_LEFT, Entry
 from coordinator.proxy.shared import Shared
-from coordinator.proxy.spans import Spans, open_spans
-from coordinator.simulate.recording import TraceRecorder
+from coordinator.routing.tenants import tenant_of
+from coordinator.telemetry.request_log import CLIENT_LEFT, Entry
+from coordinator.telemetry.spans import Spans, open_spans
+from coordinator.telemetry.trace_recorder import TraceRecorder
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from coordinator.proxy import sse
+from coordinator.proxy.http import sse
 
 _TYPES = {
     401: "authentication_error",

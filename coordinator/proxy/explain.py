@@ -5,13 +5,13 @@ from typing import Any
 
 import msgspec
 
-from coordinator.control import ExplainReply, ExplainRequest, Tokenize, Tokenized
-from coordinator.fleet.view import RankId
-from coordinator.proxy.body import JsonBody
+from coordinator.core.fleet import RankId
+from coordinator.ipc.front_end import ExplainReply, ExplainRequest, Tokenize, Tokenized
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.job import Job, job_of_body
-from coordinator.proxy.prompts import Untokenized
 from coordinator.proxy.shared import Shared
+from coordinator.routing.body import JsonBody
+from coordinator.routing.prompts import Untokenized
 from coordinator.tokenizer.prompt import TokenizeError
 from engine_adapters.profile import Route
 

@@ -4,14 +4,14 @@ import re
 from dataclasses import dataclass, field
 
 from coordinator.config.schema import ClientKey, Config
-from coordinator.fleet.view import Instance
+from coordinator.core.fleet import Instance
+from coordinator.core.placement import Demand, PromptKeys
 from coordinator.proxy import routes
-from coordinator.proxy.access import effective_salt
-from coordinator.proxy.body import JsonBody
-from coordinator.proxy.catalog import Catalog
-from coordinator.proxy.exchange import Exchange
-from coordinator.proxy.pool import HOP_HEADERS
-from coordinator.scheduler.types import Demand, PromptKeys
+from coordinator.proxy.http.client import HOP_HEADERS
+from coordinator.proxy.http.exchange import Exchange
+from coordinator.routing.body import JsonBody
+from coordinator.routing.catalog import Catalog
+from coordinator.routing.tenants import effective_salt
 from engine_adapters import request_fields
 from engine_adapters.handoff import REMOVE, ROUTER_ONLY_FIELDS, Edits
 from engine_adapters.profile import RANK_HEADER, Route

@@ -3,14 +3,14 @@
 import asyncio
 import secrets
 
-from coordinator.control import Probe, Probed
-from coordinator.proxy import sse
-from coordinator.proxy.body import JsonBody
+from coordinator.ipc.front_end import Probe, Probed
 from coordinator.proxy.errors import ApiError
+from coordinator.proxy.forwarding.engine_response import LegFailure, Reply
+from coordinator.proxy.forwarding.legs import Legs
+from coordinator.proxy.http import sse
 from coordinator.proxy.job import job_of_body
-from coordinator.proxy.legs import Legs
-from coordinator.proxy.reply import LegFailure, Reply
 from coordinator.proxy.shared import Shared
+from coordinator.routing.body import JsonBody
 from engine_adapters import reply_fields
 
 

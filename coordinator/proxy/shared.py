@@ -4,20 +4,20 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from coordinator.conductor.messages import KeyUsed, ResponseHeld
 from coordinator.config.schema import Config
-from coordinator.control import Configure
-from coordinator.fleet.view import RankId
-from coordinator.proxy.access import Access
-from coordinator.proxy.callbacks import Callbacks
-from coordinator.proxy.catalog import Catalog
-from coordinator.proxy.engines import Engines
-from coordinator.proxy.journal import Journal
-from coordinator.proxy.metrics import Metrics
-from coordinator.proxy.placer import Placer
-from coordinator.proxy.prompts import Prompts
-from coordinator.proxy.reporting import Reporter
-from coordinator.proxy.retries import new_budget
+from coordinator.core.fleet import RankId
+from coordinator.ipc.conductor import KeyUsed, ResponseHeld
+from coordinator.ipc.front_end import Configure
+from coordinator.proxy.forwarding.callbacks import Callbacks
+from coordinator.proxy.forwarding.engines import Engines
+from coordinator.proxy.forwarding.retries import new_budget
+from coordinator.routing.catalog import Catalog
+from coordinator.routing.conductor_client import Placer
+from coordinator.routing.prompts import Prompts
+from coordinator.routing.tenants import Access
+from coordinator.telemetry.metrics import Metrics
+from coordinator.telemetry.reporting import Reporter
+from coordinator.telemetry.request_log import Journal
 from engine_adapters.events import event_traits
 
 HELD_RESPONSES = 200_000

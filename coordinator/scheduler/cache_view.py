@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from coordinator.fleet.view import RankId
-from coordinator.scheduler.types import Demand, PromptKeys
+from coordinator.core.fleet import RankId
+from coordinator.core.placement import Demand, PromptKeys
 
 Steps = Sequence[tuple[int, int]]
 """Pairs of (blocks matched, bit mask of slots), longest first. A slot is in at most one pair."""

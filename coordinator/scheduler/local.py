@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coordinator.config.schema import Scheduling
-from coordinator.fleet.view import Instance, RankId
+from coordinator.core.fleet import Instance, RankId
+from coordinator.core.placement import Demand, Outcome, Placement, PromptKeys, Refusal
 from coordinator.scheduler.cache_view import Match
 from coordinator.scheduler.scheduler import Scheduler
-from coordinator.scheduler.types import Demand, Outcome, Placement, PromptKeys, Refusal
 
 
 class NoCache:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from coordinator.config.schema import KvAffinity, Policy
-from coordinator.scheduler.account import Columns
+from coordinator.scheduler.cache_hits import Prospect
 from coordinator.scheduler.cache_view import CacheView
-from coordinator.scheduler.pools import Floats, Pool
-from coordinator.scheduler.prospect import Prospect
-from coordinator.scheduler.speed import Curve
+from coordinator.scheduler.filters import Floats, Pool
+from coordinator.scheduler.load.rank_state import Columns
+from coordinator.scheduler.load.speed import Curve
 
 IDLE_CONGESTION = 6.0
 BUSY_CONGESTION = 24.0

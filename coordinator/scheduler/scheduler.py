@@ -5,14 +5,14 @@ from collections.abc import Hashable, Iterable
 from typing import Literal
 
 from coordinator.config.schema import Scheduling
-from coordinator.fleet.view import EngineLoad, Instance, RankId
-from coordinator.scheduler.account import DETACHED, Account
-from coordinator.scheduler.alarms import Alarms
+from coordinator.core.fleet import EngineLoad, Instance, RankId
+from coordinator.core.placement import Demand, Outcome, Placement, RankLoad, Refusal
 from coordinator.scheduler.cache_view import CacheView
-from coordinator.scheduler.placer import Placer, Quote
+from coordinator.scheduler.load.rank_state import DETACHED, Account
 from coordinator.scheduler.policies import Score, congestion
-from coordinator.scheduler.queue import Queue, Waiter, ready_at
-from coordinator.scheduler.types import Demand, Outcome, Placement, RankLoad, Refusal
+from coordinator.scheduler.queue.queue import Queue, Waiter, ready_at
+from coordinator.scheduler.queue.timers import Alarms
+from coordinator.scheduler.selection import Placer, Quote
 
 Decision = tuple[Hashable, Placement | Refusal]
 

@@ -1,9 +1,9 @@
 """A second policy, scored on the live policy's traffic and ledger. It never moves a request."""
 
+from coordinator.scheduler.cache_hits import Prospect
+from coordinator.scheduler.filters import Floats
+from coordinator.scheduler.load.speed import attention_pairs
 from coordinator.scheduler.policies import Score, Situation, pick, wait_seconds
-from coordinator.scheduler.pools import Floats
-from coordinator.scheduler.prospect import Prospect
-from coordinator.scheduler.speed import attention_pairs
 
 
 class Shadow:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from coordinator.conductor.index import Index
+from coordinator.conductor.index.index import Index
 from coordinator.config.schema import Scheduling
-from coordinator.fleet.view import EventSource, Instance, Rank, RankId
+from coordinator.core.fleet import EventSource, Instance, Rank, RankId
+from coordinator.core.placement import Demand, Outcome, Placement, PromptKeys, Refusal
 from coordinator.scheduler.policies import Score
 from coordinator.scheduler.scheduler import Scheduler
-from coordinator.scheduler.types import Demand, Outcome, Placement, PromptKeys, Refusal
 from coordinator.simulate.clock import Clock
 from coordinator.simulate.engine import Engine, RankSpec, Report
 from coordinator.simulate.summary import Answer

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from coordinator.simulate.recording import TRACE_BLOCK_TOKENS, TRACE_VERSION
+from coordinator.telemetry.trace_recorder import TRACE_BLOCK_TOKENS, TRACE_VERSION
 
 
 class TraceError(ValueError):

@@ -7,10 +7,10 @@ import signal
 import uvloop
 
 from coordinator.config.flags import add_config_arguments, config_from_args
-from coordinator.file_limit import raise_file_limit
-from coordinator.logs import configure_logging
+from coordinator.process.file_limit import raise_file_limit
+from coordinator.process.logs import configure_logging
+from coordinator.serve import PROCESS_NAME, Service
 from coordinator.supervisor.ports import PortError, claim_ports
-from coordinator.supervisor.service import PROCESS_NAME, Service
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ import logging
 import os
 import time
 
-from coordinator.channel import Channel, Message
-from coordinator.conductor.dial import KEY_VARIABLE, dial
-from coordinator.conductor.messages import Done, GetStatus, Ping, Resync, SetFleet, Status
 from coordinator.config.schema import Conductor, Config
-from coordinator.fleet.view import RankId
+from coordinator.core.fleet import RankId
+from coordinator.ipc.channel import Channel, Message
+from coordinator.ipc.conductor import Done, GetStatus, Ping, Resync, SetFleet, Status
+from coordinator.ipc.dial import KEY_VARIABLE, dial
 from coordinator.supervisor.child import Child
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from coordinator.channel import Call, Channel, Reply
-from coordinator.control import (
+from coordinator.ipc.channel import Call, Channel, Reply
+from coordinator.ipc.front_end import (
     Configure,
     GetMetrics,
     Listening,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from coordinator.config.schema import LOOPBACK, Config
-from coordinator.listening import listening_socket
+from coordinator.process.listening import listening_socket
 from engine_adapters.discovery.addresses import host_port, is_wildcard
 
 

@@ -9,15 +9,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from coordinator.conductor.messages import ReportLoad, SetFleet
 from coordinator.config.schema import Config
-from coordinator.control import Configure, GetRequests, RankActivity, Requests, Tokenize, Tokenized
+from coordinator.core.fleet import EngineLoad
 from coordinator.fleet.member import Member
 from coordinator.fleet.membership import Membership
-from coordinator.fleet.snapshot import Snapshot, describe_changes
-from coordinator.fleet.view import EngineLoad
+from coordinator.fleet.sources.kubernetes.discovery import PodDiscovery
+from coordinator.fleet.view import Snapshot, describe_changes
 from coordinator.fleet.watcher import Watcher
-from coordinator.kubernetes.discovery import PodDiscovery
+from coordinator.ipc.conductor import ReportLoad, SetFleet
+from coordinator.ipc.front_end import Configure, GetRequests, RankActivity, Requests, Tokenize, Tokenized
 from coordinator.supervisor.child import Child
 from coordinator.supervisor.conductors import ConductorProcess, Conductors
 from coordinator.supervisor.front_ends import FrontEnds

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from coordinator.tokenizer.hashing import ID_BYTES, pack_ids
+from coordinator.core.blocks import ID_BYTES, pack_ids
 from coordinator.tokenizer.prompt import TokenizeError
 from engine_adapters.chat.renderer import ChatRenderer
 

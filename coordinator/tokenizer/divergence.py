@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from coordinator.tokenizer.hashing import ID_BYTES
+from coordinator.core.blocks import ID_BYTES
 from coordinator.tokenizer.prompt import Prompt
 
 LEAST_LOST_TOKENS = 32

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from weakref import ref
 
+from coordinator.core.blocks import pack_ids
 from coordinator.tokenizer.backend import Backend
 from coordinator.tokenizer.cache import PieceCache
-from coordinator.tokenizer.hashing import pack_ids
 from coordinator.tokenizer.prompt import Piece, Prompt
 from engine_adapters.chat.rendered import CHARS_PER_TOKEN, Rendered
 from engine_adapters.chat.splitting import Splitter

@@ -7,10 +7,10 @@ from typing import Any, Self
 import msgspec
 
 from coordinator.config.schema import ModelConfig
+from coordinator.core.blocks import ID_BYTES, unpack_ids
 from coordinator.tokenizer.backend import Backend, use_one_thread
 from coordinator.tokenizer.cache import PieceCache
 from coordinator.tokenizer.divergence import RecentPrompts, find_divergence
-from coordinator.tokenizer.hashing import ID_BYTES, unpack_ids
 from coordinator.tokenizer.incremental import IncrementalEncoder, Plan
 from coordinator.tokenizer.locate import Origin, origin_of
 from coordinator.tokenizer.offload import Lane

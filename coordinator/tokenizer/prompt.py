@@ -5,7 +5,7 @@ from itertools import count
 from typing import Any, Self
 from weakref import ref
 
-from coordinator.tokenizer.hashing import ID_BYTES, TokenIds, pack_ids, packed_block_hashes, unpack_ids
+from coordinator.core.blocks import ID_BYTES, TokenIds, pack_ids, packed_block_hashes, unpack_ids
 from engine_adapters.chat.routes import id_prompts, truncation
 from engine_adapters.profile import Route
 

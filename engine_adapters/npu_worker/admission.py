@@ -3,7 +3,7 @@
 import msgspec
 from msgspec.structs import asdict, replace
 
-from engine_adapters.npu_worker.rank import RankInfo
+from engine_adapters.npu_worker.ranks.rank import RankInfo
 from engine_adapters.npu_worker.request import InvalidRequest, Request, Sampling
 
 MAX_LOGPROBS = 20

@@ -8,9 +8,9 @@ from engine_adapters.extras import install_advice
 from engine_adapters.npu_worker.backends.timed import TimedRunner
 from engine_adapters.npu_worker.backends.turn_cache import TurnCachingRenderer
 from engine_adapters.npu_worker.dispatcher import Dispatcher
-from engine_adapters.npu_worker.paged_rank import PagedRank
-from engine_adapters.npu_worker.process_rank import ProcessRank
-from engine_adapters.npu_worker.rank import Rank
+from engine_adapters.npu_worker.ranks.paged_rank import PagedRank
+from engine_adapters.npu_worker.ranks.process_rank import ProcessRank
+from engine_adapters.npu_worker.ranks.rank import Rank
 from engine_adapters.npu_worker.request import SetupError
 from engine_adapters.npu_worker.settings import Settings
 

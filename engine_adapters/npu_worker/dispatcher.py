@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from engine_adapters.chat.renderer import ChatRenderer
 from engine_adapters.npu_worker.admission import checked
 from engine_adapters.npu_worker.core.events import Event
-from engine_adapters.npu_worker.rank import CacheOwner, Rank, RankInfo
+from engine_adapters.npu_worker.ranks.rank import CacheOwner, Rank, RankInfo
 from engine_adapters.npu_worker.request import (
     DuplicateRequest,
     EngineUnavailable,

@@ -27,13 +27,13 @@ from engine_adapters.npu_worker.kv import (
     TransferSettings,
 )
 from engine_adapters.npu_worker.kv.settings import secret_from_environment
-from engine_adapters.npu_worker.rank import RankInfo, RankSink
+from engine_adapters.npu_worker.ranks.rank import RankInfo, RankSink
 from engine_adapters.npu_worker.rendezvous import Rendezvous
 from engine_adapters.npu_worker.request import InvalidRequest, Output, Request, SetupError
 from engine_adapters.npu_worker.settings import Settings
 
 if TYPE_CHECKING:
-    from engine_adapters.npu_worker.paged_rank import PagedRank
+    from engine_adapters.npu_worker.ranks.paged_rank import PagedRank
 
 T = TypeVar("T")
 

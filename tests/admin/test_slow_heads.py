@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
+from coordinator.admin.routes.worker_link import PATH
 from coordinator.admin.server import AdminServer
-from coordinator.gateway.route import PATH
 
 WHOLE = b"GET /livez HTTP/1.1\r\nhost: localhost\r\n\r\n"
 

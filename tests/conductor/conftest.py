@@ -4,11 +4,11 @@ from functools import partial
 
 import pytest
 
-from coordinator.conductor import dial
-from coordinator.conductor.doorway import Doorway
-from coordinator.conductor.link import Link
-from coordinator.conductor.service import Service
-from coordinator.launch import free_ports
+from coordinator.conductor.server.link import Link
+from coordinator.conductor.server.port_mux import Doorway
+from coordinator.conductor.server.service import Service
+from coordinator.demo.launch import free_ports
+from coordinator.ipc import dial
 from tests.conductor.rig import Client, Engine
 
 

@@ -5,13 +5,13 @@ import time
 
 from xxhash import xxh3_64_intdigest
 
-from coordinator.conductor import messages as m
-from coordinator.conductor.dial import dial
 from coordinator.config.schema import Conductor, Scheduling
-from coordinator.fleet.view import EventSource, Instance, Rank
-from coordinator.launch import free_ports
-from coordinator.scheduler.types import Demand, PromptKeys
-from coordinator.tokenizer.hashing import block_hashes
+from coordinator.core.blocks import block_hashes
+from coordinator.core.fleet import EventSource, Instance, Rank
+from coordinator.core.placement import Demand, PromptKeys
+from coordinator.demo.launch import free_ports
+from coordinator.ipc import conductor as m
+from coordinator.ipc.dial import dial
 from engine_adapters.events import Stored
 from tests.support.publisher import Publisher
 

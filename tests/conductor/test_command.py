@@ -13,7 +13,7 @@ import pytest
 import trustme
 
 from coordinator.conductor.cli import main
-from coordinator.launch import Server, free_ports
+from coordinator.demo.launch import Server, free_ports
 from tests.conductor.rig import Client, instance, prompt, until, wire_stored
 
 ONE, TWO = prompt(1, 5), prompt(2, 3)

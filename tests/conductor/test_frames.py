@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from coordinator.channel import Channel
-from coordinator.conductor import messages as m
 from coordinator.config.schema import Scheduling
-from coordinator.scheduler.types import Outcome, Placement
+from coordinator.core.placement import Outcome, Placement
+from coordinator.ipc import conductor as m
+from coordinator.ipc.channel import Channel
 from tests.conductor.rig import Client, demand, instance, prompt, until
 
 ASKED = demand(prompt(1, 3), salt="é")

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from coordinator.conductor.motor import api
 from coordinator.conductor.motor.registry import Registry
 from coordinator.conductor.motor.wire import Options
-from coordinator.launch import free_ports
+from coordinator.demo.launch import free_ports
 from tests.conductor.rig import engine_ids, instance, prompt, until, wire_removed, wire_stored
 
 ONE = prompt(1, 5)

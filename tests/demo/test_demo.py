@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from coordinator.cli import main
-from coordinator.launch import Server, free_ports, local_url
+from coordinator.demo.launch import Server, free_ports, local_url
 from tests.support.waiting import eventually
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from coordinator.launch import Server, free_ports, local_url
+from coordinator.demo.launch import Server, free_ports, local_url
 from tests.deploy.programs import DEPLOY, ROOT, output_of
 
 PACKAGES = ("coordinator", "engine_adapters")

@@ -9,7 +9,7 @@ import httpx
 import pytest
 import yaml
 
-from coordinator.launch import Server, free_ports, local_url
+from coordinator.demo.launch import Server, free_ports, local_url
 from tests.deploy.programs import DEPLOY, ROOT, output_of, program
 from tests.support.client import CHAT, prose, request_body
 from tests.support.waiting import eventually

@@ -4,8 +4,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from coordinator.cli import main
+from coordinator.demo.launch import local_url
 from coordinator.doctor.cli import KEY_VARIABLE
-from coordinator.launch import local_url
 
 
 class AdminPort(BaseHTTPRequestHandler):

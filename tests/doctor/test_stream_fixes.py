@@ -1,11 +1,11 @@
 import pytest
 
-from coordinator.conductor.messages import StreamStatus
 from coordinator.config.schema import InstanceConfig, KvEvents, RankRange
 from coordinator.doctor.evidence import Evidence, Trial
 from coordinator.doctor.stream_diagnosis import check_events, check_replay
 from coordinator.fleet.resolve import resolve
 from coordinator.fleet.token_check import TokenVerdict
+from coordinator.ipc.conductor import StreamStatus
 from engine_adapters.discovery.addresses import Endpoint
 from engine_adapters.discovery.facts import EngineFacts, Publisher
 

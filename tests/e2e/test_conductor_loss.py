@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from coordinator.launch import Server, free_ports
+from coordinator.demo.launch import Server, free_ports
 from tests.support.client import COMPLETIONS, request_body
 from tests.support.exchange import Fault
 from tests.support.serving import Coordinator, model_of

@@ -6,7 +6,7 @@ import sys
 import pytest
 import yaml
 
-from coordinator.launch import free_ports
+from coordinator.demo.launch import free_ports
 from tests.support.exchange import Fault
 from tests.support.serving import model_of
 from tests.support.waiting import eventually

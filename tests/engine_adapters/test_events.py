@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from coordinator.conductor.index import Index
+from coordinator.conductor.index.index import Index
 from engine_adapters.events import (
     DEVICE,
     DISK,

@@ -8,12 +8,12 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from coordinator.config.schema import Config, Health, InstanceConfig, ModelConfig
-from coordinator.control import RankActivity, Tokenized
+from coordinator.core.fleet import EngineLoad
+from coordinator.demo.launch import free_ports
 from coordinator.fleet import watcher as watcher_module
 from coordinator.fleet.membership import Membership
-from coordinator.fleet.view import EngineLoad
 from coordinator.fleet.watcher import Watcher
-from coordinator.launch import free_ports
+from coordinator.ipc.front_end import RankActivity, Tokenized
 
 
 class Scene:

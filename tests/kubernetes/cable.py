@@ -1,7 +1,7 @@
 import asyncio
 import contextlib
 
-from coordinator.launch import free_ports
+from coordinator.demo.launch import free_ports
 from tests.support.background import on_loop
 
 

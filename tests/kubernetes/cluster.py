@@ -10,7 +10,7 @@ import httpx
 import trustme
 import yaml
 
-from coordinator.launch import Server, free_ports, local_url
+from coordinator.demo.launch import Server, free_ports, local_url
 from tests.deploy.programs import program
 from tests.support.waiting import eventually
 

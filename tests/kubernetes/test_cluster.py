@@ -13,10 +13,10 @@ import yaml
 from kubernetes_asyncio.config import incluster_config
 
 from coordinator.config.schema import Kubernetes
-from coordinator.kubernetes import api
-from coordinator.kubernetes.follower import Follower
-from coordinator.kubernetes.marks import LEADER_WORKER_SET
-from coordinator.launch import Server, free_ports, local_url
+from coordinator.demo.launch import Server, free_ports, local_url
+from coordinator.fleet.sources.kubernetes import api
+from coordinator.fleet.sources.kubernetes.follower import Follower
+from coordinator.fleet.sources.kubernetes.marks import LEADER_WORKER_SET
 from tests.deploy.programs import DEPLOY
 from tests.kubernetes.cable import Cable
 from tests.kubernetes.chart import CHART, helm, install_custom_kinds

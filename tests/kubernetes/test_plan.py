@@ -3,9 +3,9 @@ import random
 import pytest
 
 from coordinator.config.schema import InstanceSettings, Kubernetes, KvEvents
-from coordinator.kubernetes.marks import LEADER_WORKER_SET, PREFIX, STATEFUL_SET_INDEX
-from coordinator.kubernetes.plan import plan_fleet
-from coordinator.kubernetes.pod import Condition, Metadata, Pod, Status
+from coordinator.fleet.sources.kubernetes.marks import LEADER_WORKER_SET, PREFIX, STATEFUL_SET_INDEX
+from coordinator.fleet.sources.kubernetes.plan import plan_fleet
+from coordinator.fleet.sources.kubernetes.pod import Condition, Metadata, Pod, Status
 
 
 def pod(name, ip="10.0.0.1", labels=None, annotations=None, ready=True, deleted=None, phase="Running"):

@@ -9,8 +9,8 @@ import yaml
 
 from coordinator.cli import main
 from coordinator.config.schema import Kubernetes
-from coordinator.kubernetes.plan import plan_fleet
-from coordinator.kubernetes.pod import Condition, Metadata, Pod, Status
+from coordinator.fleet.sources.kubernetes.plan import plan_fleet
+from coordinator.fleet.sources.kubernetes.pod import Condition, Metadata, Pod, Status
 from tests.deploy.programs import DEPLOY, ROOT, attempt
 from tests.kubernetes.chart import CHART, helm
 

@@ -7,7 +7,7 @@ import httpx
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
-from coordinator.launch import free_ports, local_url, start_worker
+from coordinator.demo.launch import free_ports, local_url, start_worker
 from engine_adapters.npu_worker.engine import Output
 
 WAIT_SECONDS = 120

@@ -5,7 +5,7 @@ from ipaddress import ip_network
 
 import pytest
 
-from coordinator.launch import free_ports, local_url
+from coordinator.demo.launch import free_ports, local_url
 from engine_adapters.npu_worker.api.callback import Callback
 from engine_adapters.npu_worker.engine import InvalidRequest
 from tests.npu_worker.driving import FOR_PUSH, Worker

@@ -8,7 +8,7 @@ import httpx
 import psutil
 import pytest
 
-from coordinator.launch import free_ports, local_url, start_worker
+from coordinator.demo.launch import free_ports, local_url, start_worker
 from engine_adapters.npu_worker.cli import build_parser
 from tests.npu_worker.driving import Worker
 

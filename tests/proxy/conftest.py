@@ -8,17 +8,17 @@ import httpx
 import msgspec
 import pytest
 
-from coordinator.conductor import dial
-from coordinator.conductor.link import Link
-from coordinator.conductor.messages import MAGIC, Place, SetFleet
-from coordinator.conductor.service import Service
+from coordinator.conductor.server.link import Link
+from coordinator.conductor.server.service import Service
 from coordinator.config.schema import Config, ModelConfig
-from coordinator.control import Configure
-from coordinator.fleet.view import Instance, Rank
-from coordinator.proxy import conductors
+from coordinator.core.fleet import Instance, Rank
+from coordinator.ipc import dial
+from coordinator.ipc.conductor import MAGIC, Place, SetFleet
+from coordinator.ipc.front_end import Configure
 from coordinator.proxy.app import App
-from coordinator.proxy.server import HttpServer
+from coordinator.proxy.http.server import HttpServer
 from coordinator.proxy.shared import Shared
+from coordinator.routing import conductor_links
 from coordinator.tokenizer.model import ModelTokenizer
 from engine_adapters.chat.dialects import dialect_name
 
@@ -142,7 +142,7 @@ def loaded_tokenizer(smol_tokenizer):
 async def rig(loaded_tokenizer, monkeypatch):
     monkeypatch.setattr(ModelTokenizer, "load", lambda settings: loaded_tokenizer)
     # A pause of this process, or a delayed placement, must not look like the conductor's death.
-    monkeypatch.setattr(conductors, "SILENCE_SECONDS", 60)
+    monkeypatch.setattr(conductor_links, "SILENCE_SECONDS", 60)
     monkeypatch.setattr(dial, "DIAL_SECONDS", 60)
     rig = Rig()
     yield rig

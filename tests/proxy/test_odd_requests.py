@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from coordinator.control import ExplainRequest
+from coordinator.ipc.front_end import ExplainRequest
 from coordinator.proxy import routes
 from coordinator.proxy.explain import explain
 from coordinator.tokenizer.model import ModelTokenizer

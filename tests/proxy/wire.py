@@ -2,7 +2,7 @@
 
 import json
 
-from coordinator.proxy import sse
+from coordinator.proxy.http import sse
 
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 END = b"0\r\n\r\n"

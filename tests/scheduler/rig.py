@@ -3,11 +3,11 @@
 from array import array
 from itertools import count
 
-from coordinator.conductor.index import Index
+from coordinator.conductor.index.index import Index
 from coordinator.config.schema import Scheduling
-from coordinator.fleet.view import EventSource, Instance, Rank
+from coordinator.core.fleet import EventSource, Instance, Rank
+from coordinator.core.placement import Demand, Outcome, PromptKeys
 from coordinator.scheduler.scheduler import Scheduler
-from coordinator.scheduler.types import Demand, Outcome, PromptKeys
 from engine_adapters.events import DEVICE, Removed, Stored
 
 BLOCK = 100

@@ -5,8 +5,8 @@ import pytest
 from msgspec.structs import replace
 
 from coordinator.config.schema import KvAffinity
-from coordinator.fleet.view import EngineLoad, Rank
-from coordinator.scheduler.types import Demand, Placement
+from coordinator.core.fleet import EngineLoad, Rank
+from coordinator.core.placement import Demand, Placement
 from engine_adapters.events import DISK, HOST
 from tests.scheduler.rig import BLOCK, Rig, demand, fresh, instance, keys
 

@@ -1,9 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
-from coordinator.fleet.view import Rank
+from coordinator.core.fleet import Rank
+from coordinator.core.placement import Demand, Outcome, Refusal
 from coordinator.scheduler.local import LocalScheduler
-from coordinator.scheduler.types import Demand, Outcome, Refusal
 from tests.scheduler.rig import Rig, demand, fresh, instance
 
 

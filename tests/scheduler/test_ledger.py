@@ -5,9 +5,9 @@ import pytest
 from msgspec.structs import replace
 
 from coordinator.config.schema import Scheduling
-from coordinator.fleet.view import EngineLoad
-from coordinator.scheduler.overlay import shared_blocks
-from coordinator.scheduler.types import Placement, Refusal
+from coordinator.core.fleet import EngineLoad
+from coordinator.core.placement import Placement, Refusal
+from coordinator.scheduler.load.pending_blocks import shared_blocks
 from tests.scheduler.rig import Rig, demand, fresh, instance, keys
 
 

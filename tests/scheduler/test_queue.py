@@ -2,8 +2,8 @@ import pytest
 from msgspec.structs import replace
 
 from coordinator.config.schema import Scheduling
-from coordinator.fleet.view import Rank
-from coordinator.scheduler.types import Placement, Refusal
+from coordinator.core.fleet import Rank
+from coordinator.core.placement import Placement, Refusal
 from tests.scheduler.rig import Rig, demand, fresh, instance
 
 

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from coordinator.config.schema import Config, Listen
-from coordinator.launch import free_ports
+from coordinator.demo.launch import free_ports
 from coordinator.supervisor.ports import PortError, claim_ports
 from tests.support.namespace import enter_confinement, run_confined
 from tests.support.serving import Coordinator

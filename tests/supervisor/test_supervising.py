@@ -13,8 +13,8 @@ import pytest
 import yaml
 
 from coordinator.config.schema import Config, ModelConfig
-from coordinator.control import Configure, MetricFamily
-from coordinator.launch import free_ports, start_worker
+from coordinator.demo.launch import free_ports, start_worker
+from coordinator.ipc.front_end import Configure, MetricFamily
 from coordinator.supervisor.front_ends import FrontEnds
 from coordinator.supervisor.totals import add_families
 from tests.support.serving import Coordinator

@@ -7,7 +7,7 @@ import time
 
 from aiohttp import web
 
-from coordinator.launch import free_ports
+from coordinator.demo.launch import free_ports
 from engine_adapters.chat.dialects import dialect_name
 from engine_adapters.chat.errors import RenderError
 from tests.support.background import on_loop

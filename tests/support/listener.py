@@ -5,7 +5,7 @@ import weakref
 
 from aiohttp import web
 
-from coordinator.launch import free_ports
+from coordinator.demo.launch import free_ports
 from tests.support.background import on_loop
 
 

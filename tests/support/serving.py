@@ -11,7 +11,7 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from coordinator.launch import Server, free_ports
+from coordinator.demo.launch import Server, free_ports
 from tests.support.client import Call
 from tests.support.waiting import eventually
 

@@ -7,10 +7,10 @@ import tracemalloc
 import pytest
 import xxhash
 
+from coordinator.core.blocks import pack_ids
 from coordinator.tokenizer import incremental, prompt
 from coordinator.tokenizer.backend import Backend
 from coordinator.tokenizer.cache import PieceCache
-from coordinator.tokenizer.hashing import pack_ids
 from coordinator.tokenizer.incremental import PIECE_CHARS, IncrementalEncoder
 from coordinator.tokenizer.model import ModelTokenizer
 from coordinator.tokenizer.prompt import no_pause

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
+from coordinator.core.blocks import block_hashes
 from coordinator.tokenizer.backend import Backend
-from coordinator.tokenizer.hashing import block_hashes
 from coordinator.tokenizer.offload import Lane
 from coordinator.tokenizer.prompt import TokenizeError
 from engine_adapters.chat.dialects import WORKER_DIALECT

@@ -12,12 +12,12 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from coordinator.conductor.link import key_matches
 from coordinator.conductor.motor.metrics import Metrics
 from coordinator.conductor.motor.posted import apply_posted
 from coordinator.conductor.motor.query import answer_query, list_workers
 from coordinator.conductor.motor.registry import Registry
 from coordinator.conductor.motor.wire import EventPost, HashQuery, MotorError, Registration, TokenQuery, Unregistration
+from coordinator.conductor.server.link import key_matches
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from coordinator.conductor.index.rank_cache import TIER_NAMES
 from coordinator.conductor.motor.registry import Registry
-from coordinator.conductor.rank_cache import TIER_NAMES
 
 
 class Metrics(Collector):

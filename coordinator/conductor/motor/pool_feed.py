@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
+from coordinator.conductor.events.subscription import Subscribers, Subscription
+from coordinator.conductor.index.rank_cache import RankCache
 from coordinator.conductor.motor.pools import PooledBlocks
 from coordinator.conductor.motor.wire import Event
-from coordinator.conductor.rank_cache import RankCache
-from coordinator.conductor.subscriber import Subscribers, Subscription
-from coordinator.fleet.view import EventSource, RankId
+from coordinator.core.fleet import EventSource, RankId
 from engine_adapters.events import DEVICE, DISK, HOST, TIERS, unsigned_hash
 
 

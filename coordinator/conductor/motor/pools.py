@@ -3,8 +3,8 @@
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 
+from coordinator.conductor.index.rank_cache import OFFERED, RankCache
 from coordinator.conductor.motor.wire import Options
-from coordinator.conductor.rank_cache import OFFERED, RankCache
 
 MAX_OFFERED_BLOCKS = 1 << 21
 MAX_PENDING_BLOCKS = 1 << 19

@@ -2,11 +2,11 @@
 
 import msgspec
 
+from coordinator.conductor.index.rank_cache import RankCache
+from coordinator.conductor.index.tier_blocks import pack_ids
 from coordinator.conductor.motor.query import hashes_with_short_block
 from coordinator.conductor.motor.registry import Registry
 from coordinator.conductor.motor.wire import Event, EventPost, MotorError, Registration
-from coordinator.conductor.rank_cache import RankCache
-from coordinator.conductor.shelf import pack_ids
 from engine_adapters.events import DEVICE, TIERS, Cleared, Removed, Stored, unsigned_hash
 
 

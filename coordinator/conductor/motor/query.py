@@ -5,14 +5,14 @@ from typing import Any
 
 import msgspec
 
-from coordinator.conductor.index import Index, match_tiers
-from coordinator.conductor.layout import DEFAULT_TENANT
+from coordinator.conductor.index.index import Index, match_tiers
+from coordinator.conductor.index.layout import DEFAULT_TENANT
+from coordinator.conductor.index.rank_cache import OFFERED, TIER_NAMES
+from coordinator.conductor.index.tier_blocks import pack_ids
+from coordinator.conductor.index.tree import Path, Root, longest, reach
 from coordinator.conductor.motor.registry import Registry
 from coordinator.conductor.motor.wire import CacheIdentity, HashQuery, MotorError, Query, TokenQuery
-from coordinator.conductor.rank_cache import OFFERED, TIER_NAMES
-from coordinator.conductor.shelf import pack_ids
-from coordinator.conductor.tree import Path, Root, longest, reach
-from coordinator.tokenizer.hashing import block_hashes
+from coordinator.core.blocks import block_hashes
 from engine_adapters.events import DISK, HOST, unsigned_hash
 
 

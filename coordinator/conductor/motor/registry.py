@@ -7,16 +7,16 @@ import time
 from collections.abc import Iterable, Sequence
 from urllib.parse import urlsplit
 
-from coordinator.conductor.feeds import Feeds
-from coordinator.conductor.index import Index
-from coordinator.conductor.layout import Layout
+from coordinator.conductor.events.ingest import Feeds
+from coordinator.conductor.events.sockets import check_endpoint
+from coordinator.conductor.index.index import Index
+from coordinator.conductor.index.layout import Layout
+from coordinator.conductor.index.rank_cache import OFFERED, RankCache
 from coordinator.conductor.motor import wire
 from coordinator.conductor.motor.pool_feed import PoolFeed
 from coordinator.conductor.motor.pools import PooledBlocks
 from coordinator.conductor.motor.wire import MotorError, Options, Registration
-from coordinator.conductor.rank_cache import OFFERED, RankCache
-from coordinator.conductor.sockets import check_endpoint
-from coordinator.fleet.view import EventSource, RankId
+from coordinator.core.fleet import EventSource, RankId
 from engine_adapters.events import DEVICE, HOST, TIERS, Cleared, Event, Stored, counts_duplicates
 
 log = logging.getLogger(__name__)

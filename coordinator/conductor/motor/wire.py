@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from coordinator.conductor.layout import DEFAULT_TENANT
+from coordinator.conductor.index.layout import DEFAULT_TENANT
 
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 BlockSize = Annotated[int, Meta(ge=1, le=1 << 24)]

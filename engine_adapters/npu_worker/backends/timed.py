@@ -10,8 +10,8 @@ from engine_adapters.chat.renderer import ChatRenderer
 from engine_adapters.npu_worker.backends.script import Script
 from engine_adapters.npu_worker.core.batching import Batch
 from engine_adapters.npu_worker.core.sequence import Sequence
-from engine_adapters.npu_worker.paged_rank import Sampled
-from engine_adapters.npu_worker.rank import RankInfo
+from engine_adapters.npu_worker.ranks.paged_rank import Sampled
+from engine_adapters.npu_worker.ranks.rank import RankInfo
 from engine_adapters.npu_worker.request import Logprob, Sampling
 from engine_adapters.npu_worker.settings import Settings
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from engine_adapters.npu_worker.mindie.bridge import Bridge, Statistics, load_module
 from engine_adapters.npu_worker.mindie.config import find_config, read_config
-from engine_adapters.npu_worker.rank import RankInfo, RankSink, RankStats
+from engine_adapters.npu_worker.ranks.rank import RankInfo, RankSink, RankStats
 from engine_adapters.npu_worker.request import Output, Request, SetupError
 from engine_adapters.npu_worker.settings import Settings
 

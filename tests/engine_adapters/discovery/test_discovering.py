@@ -10,7 +10,7 @@ from aiohttp import web
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from coordinator.launch import free_ports
+from coordinator.demo.launch import free_ports
 from engine_adapters.discovery import models, sglang, vllm
 from engine_adapters.discovery.addresses import Endpoint
 from engine_adapters.discovery.client import EngineClient, EngineError

@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from coordinator.launch import free_ports
+from coordinator.demo.launch import free_ports
 from engine_adapters.discovery import polling
 from engine_adapters.discovery.polling import Poller
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from coordinator.launch import free_ports
+from coordinator.demo.launch import free_ports
 from engine_adapters.npu_worker.kv import Mismatch, Peer, SettingsError, TransferError, TransferSettings
 from tests.npu_worker.kv.pools import CHECKS, LAYOUT, WAIT, check_pull, pool
 from tests.support.waiting import PATIENCE_SECONDS, eventually

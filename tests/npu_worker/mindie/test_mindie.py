@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from coordinator.launch import Server, free_ports
+from coordinator.demo.launch import Server, free_ports
 from engine_adapters.npu_worker.engine import (
     DuplicateRequest,
     Engine,

@@ -16,8 +16,8 @@ from engine_adapters.npu_worker.backends.torch.sampler import Row, sample
 from engine_adapters.npu_worker.core.batching import Batch
 from engine_adapters.npu_worker.core.blocks import Copy
 from engine_adapters.npu_worker.core.sequence import Sequence
-from engine_adapters.npu_worker.paged_rank import Sampled
-from engine_adapters.npu_worker.rank import RankInfo
+from engine_adapters.npu_worker.ranks.paged_rank import Sampled
+from engine_adapters.npu_worker.ranks.rank import RankInfo
 from engine_adapters.npu_worker.request import Sampling, SetupError
 from engine_adapters.npu_worker.settings import Settings
 

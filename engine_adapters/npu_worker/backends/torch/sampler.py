@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from engine_adapters.npu_worker.core.sequence import Sequence
-from engine_adapters.npu_worker.paged_rank import Sampled
+from engine_adapters.npu_worker.ranks.paged_rank import Sampled
 from engine_adapters.npu_worker.request import Logprob, Sampling
 
 _GREEDY_BELOW = 1e-5

@@ -1,0 +1,1 @@
+"""Receives each rank's KV-cache events over ZMQ and applies them to the index in order."""

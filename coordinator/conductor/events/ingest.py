@@ -1,0 +1,98 @@
+"""All the ranks' feeds, and their snapshots."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from coordinator.conductor.events.rank_ingest import ApplyEvents, Feed
+from coordinator.conductor.events.sockets import FILES_PER_RANK, SPARE_FILES
+from coordinator.conductor.events.subscription import Subscribers
+from coordinator.conductor.index.index import Index
+from coordinator.conductor.snapshot.file import SnapshotWriter, read_snapshot
+from coordinator.core.fleet import EventSource, RankId
+from coordinator.process.file_limit import raise_file_limit
+
+log = logging.getLogger(__name__)
+
+SNAPSHOT_SECONDS = 10.0
+SNAPSHOT_TIME_SHARE = 0.05
+UNCLAIMED_SECONDS = 600.0
+"""How long a snapshot's rank waits for a supervisor, or Motor, to name it."""
+
+
+class Feeds:
+    def __init__(self, index: Index, snapshot_file: Path | None, can_wait: Callable[[RankId], bool]) -> None:
+        """`can_wait` tells whether a rank's events may be applied a little late."""
+        self.by_rank: dict[RankId, Feed] = {}
+        self.version = 0
+        """Rises when a feed opens or closes."""
+        self.shared = Subscribers()
+        self._index = index
+        self._can_wait = can_wait
+        self._snapshot_file = snapshot_file
+        self._unclaimed = read_snapshot(snapshot_file) if snapshot_file else {}
+        self._unclaimed_until = time.monotonic() + UNCLAIMED_SECONDS
+        self._file_limit = raise_file_limit()
+        self._warned_of_limit = False
+        self._written: object = None
+
+    def open(self, rank: RankId, source: EventSource, apply_events: ApplyEvents) -> Feed:
+        """A rank that was followed elsewhere keeps its blocks if the new source's replay confirms them."""
+        old = self.by_rank.get(rank)
+        position = old.position() if old else None
+        self.close(rank)
+        saved = self._unclaimed.pop(rank, None)
+        can_wait = partial(self._can_wait, rank)
+        feed = self.by_rank[rank] = Feed(self.shared, self._index, rank, source, apply_events, can_wait, saved)
+        if position is not None:
+            feed.subscription.stream.last = position
+        if FILES_PER_RANK * len(self.by_rank) + SPARE_FILES > self._file_limit and not self._warned_of_limit:
+            self._warned_of_limit = True
+            log.error(
+                "the limit of %d open files is too low for %d ranks or more, so some will stay unconnected; "
+                "allow %d a rank and %d more (ulimit -Hn, or LimitNOFILE for systemd)",
+                self._file_limit,
+                len(self.by_rank),
+                FILES_PER_RANK,
+                SPARE_FILES,
+            )
+        return feed
+
+    def close(self, rank: RankId) -> None:
+        self.version += 1
+        if (feed := self.by_rank.pop(rank, None)) is not None:
+            if feed.saved is not None:
+                self._unclaimed[rank] = feed.saved
+            feed.close()
+
+    async def keep_snapshots(self) -> None:
+        took_seconds = 0.0
+        while self._snapshot_file is not None:
+            await asyncio.sleep(max(SNAPSHOT_SECONDS, took_seconds / SNAPSHOT_TIME_SHARE))
+            began = time.monotonic()
+            await self.write_snapshot()
+            took_seconds = time.monotonic() - began
+
+    async def write_snapshot(self) -> None:
+        if time.monotonic() > self._unclaimed_until:
+            self._unclaimed.clear()
+        state = [(rank, feed.position(), feed.entry.cache.changes) for rank, feed in self.by_rank.items()]
+        if self._snapshot_file is None or not state or state == self._written:
+            return
+        try:
+            writer = await asyncio.to_thread(SnapshotWriter, self._snapshot_file)
+            try:
+                for rank in [*self.by_rank, *self._unclaimed]:
+                    feed = self.by_rank.get(rank)
+                    if (saved := await feed.save() if feed else self._unclaimed.get(rank)) is not None:
+                        await asyncio.to_thread(writer.add, saved)
+                await asyncio.to_thread(writer.commit)
+            except BaseException:
+                writer.abandon()
+                raise
+            self._written = state
+        except OSError as error:
+            log.warning("could not write the snapshot %s: %s", self._snapshot_file, error)

@@ -1,0 +1,143 @@
+"""Carries one rank's event stream into the index."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+import msgspec
+
+from coordinator.conductor.events.sequencer import Position
+from coordinator.conductor.events.subscription import Subscribers, Subscription
+from coordinator.conductor.index.index import Index
+from coordinator.conductor.snapshot.file import SavedRank
+from coordinator.conductor.snapshot.rank_dump import RankDump, dump_rank, restore_rank
+from coordinator.core.fleet import EventSource, RankId
+from engine_adapters.events import Event, decode_batch
+
+log = logging.getLogger(__name__)
+
+ApplyEvents = Callable[[RankId, Iterable[Event]], None]
+
+
+def rank_name(rank: RankId) -> str:
+    return f"{rank[0]} rank {rank[1]}"
+
+
+class Feed:
+    def __init__(
+        self,
+        shared: Subscribers,
+        index: Index,
+        rank: RankId,
+        source: EventSource,
+        apply_events: ApplyEvents,
+        can_wait: Callable[[], bool],
+        saved: SavedRank | None = None,
+    ) -> None:
+        self.rank = rank
+        self.entry = index.ranks[rank]
+        self.subscription = Subscription(shared, rank_name(rank), source, self, can_wait)
+        self._index = index
+        self._apply_events = apply_events
+        self._totals = shared.totals
+        self._failed = False
+        self.saved: SavedRank | None = None
+        """From a snapshot, until replay confirms or refutes it."""
+        self._dumped: asyncio.Future[SavedRank | None] | None = None
+        layout = self.entry.cache.layout
+        if saved is not None and (saved.model, saved.tenant) == (layout.model, layout.tenant):
+            self.saved = saved
+            self.subscription.stream.last = Position(saved.seq, saved.digest)
+
+    def position(self) -> Position | None:
+        """Of the blocks that are in the index."""
+        return self.subscription.stream.last if self.saved is None else None
+
+    def close(self) -> None:
+        self.subscription.close()
+        self._totals.update(past_gaps=self.subscription.stream.gaps, past_restarts=self.subscription.stream.restarts)
+        self._finish_dump(None)
+
+    def resync(self) -> None:
+        self.subscription.resync()
+        self._finish_dump(None)
+
+    async def save(self) -> SavedRank | None:
+        """The rank's state at one point of its stream, if it has one."""
+        dumped: asyncio.Future[SavedRank | None] = asyncio.get_running_loop().create_future()
+        self._dumped = dumped
+        self.subscription.interject(self._dump())
+        return await dumped
+
+    def apply(self, payload: bytes) -> None:
+        batch = decode_batch(payload)
+        self._totals["zmq_applied"] += len(batch.events)
+        if batch.garbled:
+            self.garbled(batch.garbled)
+        try:
+            self._apply_events(self.rank, batch.events)
+        except Exception:
+            self.garbled()
+            if not self._failed:
+                log.exception(
+                    "%s: a batch of events could not be applied; more will only be counted", rank_name(self.rank)
+                )
+            self._failed = True
+
+    def garbled(self, count: int = 1) -> None:
+        self.entry.cache.counts["garbled"] += count
+        self._totals["zmq_garbled"] += count
+
+    def drop(self) -> None:
+        if self.saved is not None:
+            log.info("%s: replay does not confirm the snapshot, so it is not used", rank_name(self.rank))
+        elif blocks := len(self.entry.cache.device):
+            log.info("%s: dropping %d blocks: it restarted, or events were lost", rank_name(self.rank), blocks)
+        self.saved = None
+        self._index.drop(self.rank)
+
+    def confirm(self) -> None:
+        saved, self.saved = self.saved, None
+        if saved is not None:
+            self.subscription.interject(self._restore(saved, self.entry.cache.clears))
+
+    def set_trusted(self, trusted: bool) -> None:
+        self._index.set_trusted(self.rank, trusted)
+
+    def _restore(self, saved: SavedRank, clears: int) -> Iterator[None]:
+        cache = self.entry.cache
+        if cache.clears != clears:
+            return
+        try:
+            dump = msgspec.msgpack.decode(saved.dump, type=RankDump)
+            if dump.holdings and (dump.block_size != cache.block_size or dump.hybrid > cache.layout.hybrid):
+                cache.layout.hybrid |= dump.hybrid
+                cache.layout.adopt(dump.block_size)
+                self._index.layout_changed(cache.layout)
+            yield from restore_rank(cache, dump, time.monotonic())
+        except (msgspec.DecodeError, LookupError) as error:
+            log.warning("%s: its part of the snapshot makes no sense (%s)", rank_name(self.rank), error)
+            self._index.drop(self.rank)
+        self._apply_events(self.rank, ())
+
+    def _dump(self) -> Iterator[None]:
+        saved, position, cache = self.saved, self.subscription.stream.last, self.entry.cache
+        try:
+            # The scheduler's corrections can get in between two slices; the last try leaves them no chance.
+            for sliced in (True, True, False):
+                if saved is not None or position is None or position != self.subscription.stream.last:
+                    break
+                result: list[bytes] = []
+                for _ in dump_rank(cache, result):
+                    if sliced:
+                        yield
+                if result:
+                    saved = SavedRank(self.rank, cache.layout.model, cache.layout.tenant, *position, result[0])
+        finally:
+            self._finish_dump(saved)
+
+    def _finish_dump(self, saved: SavedRank | None) -> None:
+        if self._dumped is not None and not self._dumped.done():
+            self._dumped.set_result(saved)
+        self._dumped = None

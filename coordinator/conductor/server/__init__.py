@@ -1,0 +1,1 @@
+"""Serves the conductor's state to front ends and supervisors."""

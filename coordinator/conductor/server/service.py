@@ -1,0 +1,243 @@
+"""Answers the links' messages from the index and the scheduler."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from time import monotonic
+from typing import Any, cast
+
+from coordinator.conductor.events.health import stream_status
+from coordinator.conductor.events.ingest import Feeds
+from coordinator.conductor.events.rank_ingest import rank_name
+from coordinator.conductor.index.index import Index
+from coordinator.conductor.server.fleet_sync import FleetWatch
+from coordinator.conductor.server.fleet_union import Fleets
+from coordinator.conductor.server.link import Link
+from coordinator.config.schema import Scheduling
+from coordinator.core.fleet import RankId
+from coordinator.core.placement import Outcome, Placement, Refusal
+from coordinator.ipc import conductor as m
+from coordinator.ipc.channel import Call
+from coordinator.scheduler.scheduler import Scheduler
+from engine_adapters.events import Event
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 1.0
+MAX_TICKETS_PER_LINK = 1 << 18
+_STATUSES_PER_SLICE = 32
+
+
+class Service:
+    def __init__(self, snapshot_file: Path | None = None) -> None:
+        self.index = Index()
+        self.scheduler = Scheduler(Scheduling(), self.index)
+        self.feeds = Feeds(self.index, snapshot_file, self.scheduler.only_decodes)
+        self.watch = FleetWatch(self.index, self.feeds, self._apply_events)
+        self.before_fleet_change: Callable[[set[str]], None] = lambda instance_ids: None
+        self._stopped = False
+        self._loop = asyncio.get_running_loop()
+        self._fleets = Fleets()
+        self._links: set[Link] = set()
+        self._front_ends: set[Link] = set()
+        self._layouts = m.Layouts({})
+        self._block_size_changes = 0
+        self._alarm: asyncio.Handle | None = None
+        self._alarm_at = math.inf
+        self._handlers: dict[type, Callable[[Link, Any], object]] = {
+            m.Hello: self._hello,
+            m.Ping: lambda link, ping: link.send(m.Done(ping.id)),
+            m.Place: self._place,
+            m.PrefillDone: lambda link, done: self.scheduler.prefill_done((link, done.ticket), monotonic()),
+            m.Release: self._release,
+            m.Announce: self._announce,
+            m.Explain: self._explain,
+            m.ResponseHeld: self._pass_notice,
+            m.KeyUsed: self._pass_notice,
+            m.SetFleet: self._set_fleet,
+            m.ReportLoad: lambda _, report: self.scheduler.report_load(report.loads, monotonic()),
+            m.Resync: self._resync,
+            m.GetStatus: self._get_status,
+        }
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            try:
+                if self._fleets.expire(monotonic()) or self._block_size_changes != self.index.block_size_changes:
+                    self._fleet_changed()
+                await self.watch.tick()
+            except Exception:
+                log.exception("periodic work failed")
+
+    def stop(self) -> None:
+        """Front ends move to a standby at once, and not after the last snapshot."""
+        self._stopped = True
+        for link in list(self._links):
+            link.close()
+
+    def receive(self, link: Link, message: Any) -> None:
+        try:
+            self._handlers[type(message)](link, message)
+        except Exception as error:
+            log.exception("could not handle %s", type(message).__name__)
+            if isinstance(message, m.Place):
+                self._answer(link, message.ticket, Refusal("no_instance"))
+            elif isinstance(message, Call):
+                link.send(m.Done(message.id, f"the conductor failed: {error!r}"))
+        self._poll()
+
+    def link_closed(self, link: Link) -> None:
+        self._links.discard(link)
+        self._front_ends.discard(link)
+        for ticket in list(link.tickets):
+            try:
+                self._release(link, m.Release(ticket, Outcome(succeeded=False)))
+            except Exception:
+                log.exception("could not release a closed link's request")
+        if self._fleets.depart(link, monotonic()):
+            self._fleet_changed()
+        self._poll()
+
+    def _hello(self, link: Link, hello: m.Hello) -> None:
+        if self._stopped:
+            link.abort()
+            return
+        self._links.add(link)
+        link.send(m.Welcome(hello.id))
+        if hello.front_end:
+            self._front_ends.add(link)
+            link.send(self._layouts)
+
+    def _place(self, link: Link, place: m.Place) -> None:
+        if len(link.tickets) >= MAX_TICKETS_PER_LINK:
+            link.send(m.Refused(place.ticket, Refusal("queue_full")))
+            return
+        link.tickets.add(place.ticket)
+        if (answer := self.scheduler.place((link, place.ticket), place.demand, monotonic())) is not None:
+            self._answer(link, place.ticket, answer)
+
+    def _answer(self, link: Link, ticket: int, answer: Placement | Refusal) -> None:
+        if isinstance(answer, Placement):
+            link.send(m.Placed(ticket, answer))
+            self._hasten_events(answer.rank)
+        else:
+            link.tickets.discard(ticket)
+            link.send(m.Refused(ticket, answer))
+
+    def _release(self, link: Link, release: m.Release) -> None:
+        link.tickets.discard(release.ticket)
+        key = (link, release.ticket)
+        # The conversation's next turn will look for this reply's last blocks.
+        self._hasten_events(self.scheduler.generating_rank(key))
+        self.scheduler.release(key, release.outcome, monotonic())
+
+    def _hasten_events(self, rank: RankId | None) -> None:
+        if rank is not None and (feed := self.feeds.by_rank.get(rank)) is not None:
+            feed.subscription.hasten()
+
+    def _announce(self, link: Link, news: m.Announce) -> None:
+        if len(link.tickets) < MAX_TICKETS_PER_LINK:
+            link.tickets.add(news.ticket)
+            self.scheduler.announce((link, news.ticket), news.demand, news.placement, news.prefilled, monotonic())
+            self._hasten_events(news.placement.rank)
+
+    def _explain(self, link: Link, explain: m.Explain) -> None:
+        link.send(m.Explained(explain.id, self.scheduler.explain(explain.demand, monotonic())))
+
+    def _pass_notice(self, link: Link, notice: m.Notice) -> None:
+        for other in self._front_ends:
+            if other is not link:
+                other.send(notice)
+
+    def _set_fleet(self, link: Link, fleet: m.SetFleet) -> None:
+        self._fleets.set(link, fleet.instances)
+        self.scheduler.configure(fleet.scheduling)
+        self._fleet_changed()
+
+    def _resync(self, link: Link, resync: m.Resync) -> None:
+        if resync.rank not in self.index.ranks:
+            link.send(m.Done(resync.id, f"there is no {rank_name(resync.rank)}"))
+            return
+        if (feed := self.feeds.by_rank.get(resync.rank)) is not None:
+            feed.resync()
+        else:
+            self.index.drop(resync.rank)
+        link.send(m.Done(resync.id))
+
+    def _get_status(self, link: Link, call: m.GetStatus) -> None:
+        left = [(each, rank.dp_rank) for each in self.watch.instances.values() for rank in each.ranks][::-1]
+        statuses: list[m.RankStatus] = []
+
+        def step() -> bool:
+            now = monotonic()
+            for _ in range(min(len(left), _STATUSES_PER_SLICE)):
+                instance, dp_rank = left.pop()
+                rank = (instance.id, dp_rank)
+                if (entry := self.index.ranks.get(rank)) is not None:
+                    stream = stream_status(entry, self.feeds.by_rank.get(rank), now)
+                    load = self.scheduler.rank_load(rank, now)
+                    statuses.append(
+                        m.RankStatus(
+                            instance=instance.id, dp_rank=dp_rank, model=instance.model, stream=stream, load=load
+                        )
+                    )
+            if not left:
+                link.send(m.Status(call.id, statuses, self.scheduler.queue_length, self.scheduler.shadow_totals()))
+            return bool(left) and link.is_open
+
+        self.feeds.shared.pump.wake(step)
+
+    def _apply_events(self, rank: RankId, events: Iterable[Event]) -> None:
+        now = monotonic()
+        stored = self.index.apply(rank, events, now)
+        if self._block_size_changes != self.index.block_size_changes:
+            self._tell_of_fleet()
+        if stored:
+            self.scheduler.blocks_stored(rank, now)
+            self._poll()
+
+    def _fleet_changed(self) -> None:
+        instances = [instance for instance in self._fleets.union() if instance.ranks and instance.block_size > 0]
+        self.before_fleet_change({instance.id for instance in instances})
+        self.watch.set_fleet(instances, monotonic())
+        self._tell_of_fleet()
+
+    def _tell_of_fleet(self) -> None:
+        self._block_size_changes = self.index.block_size_changes
+        instances = list(self.watch.instances.values())
+        self.scheduler.set_fleet(instances, monotonic())
+        prefilling = [instance for instance in instances if instance.role != "decode"]
+        up = {instance.model for instance in prefilling if instance.state != "down"}
+        models: dict[str, set[tuple[str, int]]] = {}
+        for instance in prefilling:
+            if instance.state != "down" or instance.model not in up:
+                models.setdefault(instance.model, set()).add((instance.dialect, self.index.block_size(instance.id)))
+        layouts = m.Layouts({model: sorted(pairs) for model, pairs in models.items()})
+        if layouts != self._layouts:
+            self._layouts = layouts
+            for link in self._front_ends:
+                link.send(layouts)
+        self._poll()
+
+    def _poll(self) -> None:
+        try:
+            for key, answer in self.scheduler.poll(monotonic()):
+                self._answer(*cast(tuple[Link, int], key), answer)
+            when = self.scheduler.next_poll()
+        except Exception:
+            log.exception("could not serve the queue")
+            when = monotonic() + TICK_SECONDS
+        if when is not None and when < self._alarm_at:
+            if self._alarm is not None:
+                self._alarm.cancel()
+            self._alarm_at = when
+            # The loop's timers have steps of a millisecond, and one that rounds to zero would spin until it is due.
+            wait_seconds = when - monotonic()
+            self._alarm = self._loop.call_later(max(wait_seconds, 0.001) if wait_seconds > 0 else 0, self._ring)
+
+    def _ring(self) -> None:
+        self._alarm, self._alarm_at = None, math.inf
+        self._poll()

@@ -1,0 +1,1 @@
+"""Saves the index to a file and restores it."""

@@ -1,0 +1,1 @@
+"""Values that every layer shares: the fleet, placements, block hashes, records and errors. No I/O."""

@@ -1,0 +1,84 @@
+"""The fleet as the supervisor publishes it to front ends and conductors. It holds no secrets."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from engine_adapters.profile import Engine, EngineProfile, HandoffKind, Role, Route, profile_of
+
+BOOTSTRAP_PORT = 8998
+
+RankId = tuple[str, int]
+"""An instance's id and a DP rank."""
+
+InstanceState = Literal["serving", "cordoned", "draining", "tripped", "down"]
+"""Only `serving` takes new requests. Open ones run on, except when `down`: then front ends move them elsewhere."""
+
+TokenSource = Literal["local", "engine", "none"]
+
+
+class EventSource(Struct, frozen=True):
+    """Complete ZMQ addresses: the host is filled in and the rank is already added to the ports."""
+
+    endpoint: str
+    replay_endpoint: str | None = None
+    bind: bool = False
+
+
+class Rank(Struct, frozen=True):
+    dp_rank: int
+    pin: int
+    """What to send to reach this rank. It differs from `dp_rank` behind vLLM's per-node ports."""
+    events: EventSource | None = None
+    available: bool = True
+
+
+class Instance(Struct, frozen=True, kw_only=True):
+    id: str
+    url: str
+    model: str
+    """The name that clients use."""
+    ranks: tuple[Rank, ...]
+    block_size: int
+    """As configured or discovered. The conductor goes by the events where they differ."""
+    engine: Engine = "vllm"
+    version: str | None = None
+    state: InstanceState = "serving"
+    role: Role = "mixed"
+    served_names: tuple[str, ...] = ()
+    """The engine's own names for the base model. If `model` is not among them, requests are sent under the first."""
+    adapters: tuple[str, ...] = ()
+    dialect: str = ""
+    """Instances of a model that share this string turn a request into the same token ids."""
+    token_source: TokenSource = "local"
+    max_model_len: int | None = None
+    capacity_tokens: int | None = None
+    """The device cache of one rank."""
+    hybrid: bool = False
+    """Whether a match is only an upper bound, as with sliding-window or state-space layers."""
+    output_parsers: bool = False
+    handoff: HandoffKind = "nixl"
+    group: str = ""
+    """Prefill and decode are paired only if their `handoff` and `group` are equal."""
+    bootstrap_host: str | None = None
+    bootstrap_port: int = BOOTSTRAP_PORT
+    started: float | None = None
+    """Changes when the engine is known to have restarted."""
+
+    @property
+    def profile(self) -> EngineProfile:
+        return profile_of(self.engine, self.version)
+
+    def can_pin(self, route: Route) -> bool:
+        by_room = self.role == "prefill" and self.handoff == "bootstrap"
+        return len(self.ranks) == 1 or by_room or self.profile.can_pin(route)
+
+
+class EngineLoad(Struct, frozen=True):
+    """One rank's own account of its load, which includes traffic that did not pass through us."""
+
+    instance: str
+    dp_rank: int
+    running: int
+    waiting: int
+    kv_usage: float | None = None

@@ -1,0 +1,97 @@
+"""What the scheduler is asked and what it answers. These values also travel between processes."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from coordinator.core.blocks import HASH_BYTES
+from coordinator.core.fleet import RankId
+from engine_adapters.profile import Route
+
+Reason = Literal["cache_hit", "cold", "load", "round_robin", "previous_response", "no_tokens", "no_conductor"]
+"""`cold`: no rank has the prefix. `load`: the rank was chosen for its load, not for its cache."""
+
+MissCause = Literal["new_prefix", "evicted", "traded_for_load", "silent_rank", "tokenizer_disagreement"]
+
+
+class PromptKeys(Struct, frozen=True, array_like=True):
+    """A prompt as the instances of one dialect and block size see it."""
+
+    dialect: str
+    block_size: int
+    tokens: int
+    hashes: bytes
+    """One little-endian 64-bit hash for each whole block, up to the first image."""
+
+    @property
+    def max_hit_blocks(self) -> int:
+        """An engine always computes the last token."""
+        return min(len(self.hashes) // HASH_BYTES, (self.tokens - 1) // self.block_size)
+
+
+class Demand(Struct, frozen=True, omit_defaults=True):
+    model: str
+    prompt_tokens: int
+    """All prompts of a batch together; an estimate if the request was not tokenized."""
+    keys: tuple[PromptKeys, ...] = ()
+    route: Route = "completions"
+    adapter: str | None = None
+    salt: str | None = None
+    streamed: bool = True
+    max_output_tokens: int | None = None
+    priority: int = 0
+    """Lower goes first, as in vLLM."""
+    avoid: tuple[RankId, ...] = ()
+    """Ranks that have failed this request. Other instances come first, then their siblings, and they come last."""
+    only_instance: str | None = None
+    handoff: bool = True
+    """False if the request cannot be split between a prefill and a decode instance."""
+
+
+class Candidate(Struct, frozen=True):
+    instance: str
+    dp_rank: int
+    cached_tokens: int
+    """What the rank's events say that it would report from device memory: whole blocks, never the last token."""
+    in_flight: int
+    cost_seconds: float
+    approximate: bool = False
+    """The rank publishes no events, so `cached_tokens` comes from our own earlier placements."""
+
+
+class Placement(Struct, frozen=True, omit_defaults=True):
+    rank: RankId
+    """The rank that prefills. Where it cannot be pinned, this is its instance's best rank."""
+    reason: Reason
+    cached_tokens: int = 0
+    """Predicted, with the blocks of requests in flight."""
+    decode_rank: RankId | None = None
+    miss_cause: MissCause | None = None
+    queued_seconds: float = 0.0
+    candidates: tuple[Candidate, ...] = ()
+    """The best few in a real placement; every rank that could take the prompt in an explanation."""
+
+
+class Refusal(Struct, frozen=True):
+    cause: Literal["no_instance", "queue_full", "queue_timeout"]
+    retry_after_seconds: float = 1.0
+
+
+class Outcome(Struct, frozen=True, array_like=True):
+    """How an attempt ended. None means that the engine did not say, never zero."""
+
+    succeeded: bool
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class RankLoad(Struct, frozen=True):
+    """One rank in the ledger."""
+
+    in_flight: int = 0
+    queued: int = 0
+    prefill_tokens: int = 0
+    backlog_seconds: float = 0.0
+    kv_usage: float | None = None
+    speed: tuple[float, float, float] | None = None
+    """Learnt (a, b, c) of prefill seconds = a + b * new + c * new * (total + cached)."""

@@ -1,0 +1,1 @@
+"""Where instances come from besides the config file and the admin API."""

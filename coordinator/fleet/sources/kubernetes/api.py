@@ -1,0 +1,113 @@
+"""Lists and watches pods through `kubernetes_asyncio`, which knows every way to reach and log in to a cluster."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import msgspec
+from kubernetes_asyncio import client, config
+
+from coordinator.config.schema import Kubernetes
+from coordinator.fleet.sources.kubernetes.pod import Pod, PodList
+
+NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+PAGE_PODS = 500
+CONNECT_SECONDS = 5.0
+LOGIN_SECONDS = 30.0
+"""For a kubeconfig's credential plug-in."""
+LIST_SECONDS = 60.0
+WATCH_SECONDS = 60
+"""The server ends each watch after this long, so a connection that died in silence is noticed soon after."""
+
+
+class ApiError(Exception):
+    def __init__(self, code: int, message: str) -> None:
+        advice = {401: "; check the token or the kubeconfig", 403: '; grant "list" and "watch" on pods'}.get(code, "")
+        super().__init__(f"the API server answered {code}: {message[:500]}{advice}")
+        self.code = code
+
+
+class _Event(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
+
+
+class _Failure(msgspec.Struct):
+    code: int = 0
+    message: str = ""
+
+
+class Pods:
+    """Replies are decoded here: the library's models would build every field of every pod, on the event loop."""
+
+    def __init__(self, api: Any, namespace: str, selector: str) -> None:
+        self._api = api
+        self.namespace = namespace
+        self._selector = selector
+
+    async def list(self) -> tuple[dict[str, Pod], str]:
+        """The pods by name, and the version from which to watch."""
+        pods: dict[str, Pod] = {}
+        paging: dict[str, str] = {}
+        while True:
+            async with self._request(LIST_SECONDS, limit=PAGE_PODS, **paging) as reply:
+                page = msgspec.json.decode(await reply.read(), type=PodList)
+            pods |= {pod.name: pod for pod in page.items or ()}
+            if not page.metadata.next_page:
+                return pods, page.metadata.resource_version
+            paging = {"_continue": page.metadata.next_page}
+
+    @contextlib.asynccontextmanager
+    async def watch(self, version: str) -> AsyncIterator[AsyncIterator[tuple[str, Pod]]]:
+        options = {"resource_version": version, "allow_watch_bookmarks": True, "timeout_seconds": WATCH_SECONDS}
+        async with self._request(WATCH_SECONDS + CONNECT_SECONDS, watch=True, **options) as reply:
+            yield (_change(line) async for line in reply.content if line.endswith(b"\n"))
+
+    @contextlib.asynccontextmanager
+    async def _request(self, total_seconds: float, **options: object) -> AsyncIterator[aiohttp.ClientResponse]:
+        reply = await self._api.list_namespaced_pod(
+            self.namespace,
+            label_selector=self._selector,
+            _preload_content=False,
+            _request_timeout=aiohttp.ClientTimeout(total=total_seconds, connect=CONNECT_SECONDS),
+            **options,
+        )
+        with contextlib.closing(reply):
+            if reply.status != 200:
+                raise ApiError(reply.status, _failure(await reply.read()).message or reply.reason or "")
+            yield reply
+
+
+def _change(line: bytes) -> tuple[str, Pod]:
+    event = msgspec.json.decode(line, type=_Event)
+    if event.type == "ERROR":
+        failure = _failure(bytes(event.object))
+        raise ApiError(failure.code, failure.message)
+    return event.type, msgspec.json.decode(event.object, type=Pod)
+
+
+def _failure(body: bytes) -> _Failure:
+    try:
+        return msgspec.json.decode(body, type=_Failure)
+    except msgspec.DecodeError:
+        return _Failure()
+
+
+@contextlib.asynccontextmanager
+async def connect(settings: Kubernetes) -> AsyncIterator[Pods]:
+    """Credentials are read anew each time, so a rotated token or kubeconfig is picked up."""
+    access = client.Configuration()
+    file = settings.kubeconfig or os.environ.get("KUBECONFIG") or None
+    if file is None and settings.context is None and os.environ.get("KUBERNETES_SERVICE_HOST"):
+        config.load_incluster_config(access)
+        namespace = settings.namespace or NAMESPACE_FILE.read_text().strip()
+    else:
+        async with asyncio.timeout(LOGIN_SECONDS):
+            loader = await config.load_kube_config(file, settings.context, access, persist_config=False)
+        namespace = settings.namespace or loader.current_context["context"].get("namespace") or "default"
+    async with client.ApiClient(access) as session:
+        yield Pods(client.CoreV1Api(session), namespace, settings.selector)

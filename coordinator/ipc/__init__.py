@@ -1,0 +1,1 @@
+"""The messages between our own processes, and the channel that carries them."""

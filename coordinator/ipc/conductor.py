@@ -1,0 +1,184 @@
+"""The link to a conductor. It shares the HTTP port: a client writes MAGIC, then frames, the first being Hello."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from coordinator.config.schema import Scheduling
+from coordinator.core.fleet import EngineLoad, Instance, RankId
+from coordinator.core.placement import Demand, Outcome, Placement, RankLoad, Refusal
+from coordinator.ipc.channel import Call, Message, Reply
+
+MAGIC = b"\x00KVC1"
+
+
+class Hello(Call):
+    api_key: str | None = None
+    front_end: bool = False
+    """Front ends are sent Layouts and each other's notices."""
+
+
+class Welcome(Reply):
+    error: str | None = None
+
+
+class Ping(Call):
+    pass
+
+
+class Done(Reply):
+    error: str | None = None
+
+
+# Front ends. A ticket names one attempt on one link, and a closed link releases all its tickets.
+
+
+class Place(Message):
+    ticket: int
+    demand: Demand
+
+
+class Placed(Message):
+    ticket: int
+    placement: Placement
+
+
+class Refused(Message):
+    ticket: int
+    refusal: Refusal
+
+
+class PrefillDone(Message):
+    """The first token came, or the prefill leg answered."""
+
+    ticket: int
+
+
+class Release(Message):
+    """The attempt is over, or is no longer wanted if it was still queued. Unknown tickets are ignored."""
+
+    ticket: int
+    outcome: Outcome
+
+
+class Announce(Message):
+    """An open attempt that this conductor did not place. Repeating it changes nothing."""
+
+    ticket: int
+    demand: Demand
+    placement: Placement
+    prefilled: bool
+
+
+class Layouts(Message):
+    """By model, the (dialect, block size) pairs in use. Sent after Welcome and whenever they change."""
+
+    models: dict[str, list[tuple[str, int]]]
+
+
+class Explain(Call):
+    demand: Demand
+
+
+class Explained(Reply):
+    placement: Placement | None
+
+
+class ResponseHeld(Message):
+    """A notice, passed on to the other front ends: this rank stores that /v1/responses id."""
+
+    response_id: str
+    rank: RankId
+    tenant: str | None = None
+    """Only requests of this tenant may use it."""
+
+
+class KeyUsed(Message):
+    """A notice: a request was admitted under the rate limit of the API key of this name."""
+
+    name: str
+
+
+# Supervisors
+
+
+class SetFleet(Message):
+    """All that one supervisor knows. The conductor serves the union of its supervisors' fleets."""
+
+    instances: list[Instance]
+    scheduling: Scheduling
+
+
+class ReportLoad(Message):
+    loads: list[EngineLoad]
+
+
+class Resync(Call):
+    """Drop a rank's blocks and rebuild them from its replay buffer. Answered by Done."""
+
+    rank: RankId
+
+
+class GetStatus(Call):
+    pass
+
+
+StreamState = Literal["off", "connecting", "replaying", "live", "silent"]
+"""`off`: no event source is known. `silent`: it has served prompts that should have produced events, and none came."""
+
+
+class StreamStatus(Struct, kw_only=True):
+    state: StreamState
+    endpoint: str | None = None
+    connected: bool = False
+    replay_works: bool | None = None
+    block_size: int = 0
+    blocks: dict[str, int] = {}
+    """By tier: npu, cpu, disk."""
+    events: dict[str, int] = {}
+    """Totals of blocks stored, removed, unplaced and anchored, and of events that cleared or were garbled."""
+    gaps: int = 0
+    restarts: int = 0
+    drift_blocks: int = 0
+    last_event_age_seconds: float | None = None
+    approximate: bool = False
+    """Its matches come from our own placements."""
+    problem: str | None = None
+    """Why the last attempt to connect failed."""
+
+
+class RankStatus(Struct, kw_only=True):
+    instance: str
+    dp_rank: int
+    model: str
+    stream: StreamStatus
+    load: RankLoad
+
+
+class Status(Reply):
+    ranks: list[RankStatus]
+    queue_length: int = 0
+    shadow: dict[str, float] = msgspec.field(default_factory=dict)
+    """Totals of the shadow policy, as `Scheduler.shadow_totals` gives them."""
+
+
+Notice = ResponseHeld | KeyUsed
+ToConductor = (
+    Hello
+    | Ping
+    | Place
+    | PrefillDone
+    | Release
+    | Announce
+    | Explain
+    | Notice
+    | SetFleet
+    | ReportLoad
+    | Resync
+    | GetStatus
+)
+FromConductor = Welcome | Done | Placed | Refused | Layouts | Explained | Notice | Status
+
+to_conductor = msgspec.msgpack.Decoder(ToConductor)
+from_conductor = msgspec.msgpack.Decoder(FromConductor)

@@ -1,0 +1,1 @@
+"""Continues on another rank a reply whose engine died while writing it."""

@@ -1,0 +1,1 @@
+"""Sends a placed request to its engines, relays the reply, and retries after a failure."""

@@ -1,0 +1,167 @@
+"""An engine's reply to one leg, from the moment that the request is written."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from typing import Literal
+
+from coordinator.core.fleet import RankId
+from coordinator.proxy.http import sse
+from engine_adapters import reply_fields
+
+MAX_HELD_BYTES = 64 << 20
+"""A reply is held until it is whole, so that a break can still be retried. A larger one is passed on as it comes."""
+
+Cause = Literal["refused", "broken", "timeout", "down", "error_reply", "busy", "not_held", "recomputed", "aborted"]
+
+
+class LegFailure(Exception):
+    def __init__(self, rank: RankId, cause: Cause, detail: str, reply: "Reply | None" = None) -> None:
+        """`detail` is logged, so it never quotes the engine, whose errors can quote the prompt."""
+        super().__init__(detail)
+        self.rank = rank
+        self.cause: Cause = cause
+        self.detail = detail
+        self.reply = reply
+        """The engine's own error, for the client if nothing better comes."""
+
+
+class Reply:
+    """Holds bytes until the reply is `ready`: whole, or for a stream, at its first token. Then a sink may take over."""
+
+    def __init__(self, rank: RankId, token_marker: bytes | None, deadline: float) -> None:
+        """`token_marker` is None if the client did not ask for a stream."""
+        self.rank = rank
+        self.deadline = deadline
+        self.status = 0
+        self.headers = b""
+        self.is_event_stream = False
+        self.ready = False
+        self.complete = False
+        self.ended_by_close = False
+        self.failure: LegFailure | None = None
+        self.moved = False
+        self.paused = False
+        self.transport: asyncio.Transport | None = None
+        """Set while the engine is still working on this reply."""
+        self.sink: Callable[[bytes], None] = self._hold
+        self.shortcut: Callable[[bytes], bool] | None = None
+        """Is offered the connection's bytes, framing included, and says whether it has taken them."""
+        self._token_marker = token_marker
+        self._splitter = sse.EventSplitter()
+        self._held: list[bytes] = []
+        self._held_bytes = 0
+        self._changed: asyncio.Future[None] | None = None
+
+    def held(self) -> bytes:
+        return b"".join(self._held)
+
+    def take_held(self) -> bytes:
+        held = self.held()
+        self._held.clear()
+        return held
+
+    def error_status(self) -> int | None:
+        """The status of an error, including one that came as the first event of a 200 reply."""
+        if self.status >= 400:
+            return self.status
+        if self.is_event_stream and reply_fields.ERROR_HINT in (held := self.held()):
+            for event in sse.each_event(held):
+                if status := reply_fields.error_status(sse.payload(event)):
+                    return status
+                if (self._token_marker or b"data:") in event:
+                    break
+        return None
+
+    def was_cut_short(self) -> bool:
+        """For generated text that HTTP calls complete: a stream with no output, or part of a JSON document."""
+        if not self.is_event_stream:
+            return self.ended_by_close and self._token_marker is None and not _is_json(self.held())
+        held = self.held()
+        return (self._token_marker or b"data:") not in held and not reply_fields.has_finished(held)
+
+    async def wait_ready(self) -> None:
+        while not self.ready:
+            await self._change()
+
+    async def wait_complete(self) -> None:
+        while not self.complete:
+            await self._change()
+
+    def feed(self, data: bytes) -> None:
+        self.moved = True
+        if self.is_event_stream:
+            data = self._splitter.feed(data)
+        if data:
+            self.sink(data)
+
+    def finish(self, by_close: bool = False) -> None:
+        self.transport = None
+        if rest := bytes(self._splitter.partial):
+            if self.status != 200 or rest.rstrip().endswith(b"[DONE]"):
+                self.sink(rest)
+            elif sse.payload(rest):
+                # Whole but for its blank line. Half an event is dropped: it would corrupt whatever follows it.
+                self.sink(rest.rstrip() + b"\n\n")
+        if self.failure is None:
+            self.ready = self.complete = True
+            self.ended_by_close = by_close
+            self._wake()
+
+    def fail(self, cause: Cause, detail: str) -> None:
+        if self.failure is None:
+            self.complete = False
+            self.failure = LegFailure(self.rank, cause, detail)
+            self.close()
+            self._wake()
+
+    def close(self) -> None:
+        """If the engine is still working, this drops the connection, which is how engines are told to stop."""
+        self.sink, self.shortcut = _discard, None
+        transport, self.transport = self.transport, None
+        if transport is not None:
+            transport.abort()
+
+    def pause(self) -> None:
+        self.paused = True
+        if self.transport is not None:
+            self.transport.pause_reading()
+
+    def resume(self) -> None:
+        self.paused = False
+        if self.transport is not None:
+            self.transport.resume_reading()
+
+    def _hold(self, data: bytes) -> None:
+        self._held.append(data)
+        self._held_bytes += len(data)
+        marker = self._token_marker
+        has_token = marker is not None and self.status == 200 and (marker in data or not self.is_event_stream)
+        if not self.ready and (has_token or self._held_bytes > MAX_HELD_BYTES):
+            self.ready = True
+            self._wake()
+        elif self._held_bytes > 2 * MAX_HELD_BYTES:
+            self.fail("broken", "the reply is too large")
+
+    async def _change(self) -> None:
+        if self.failure is None:
+            self._changed = asyncio.get_running_loop().create_future()
+            await self._changed
+        else:
+            raise self.failure
+
+    def _wake(self) -> None:
+        if self._changed is not None and not self._changed.done():
+            self._changed.set_result(None)
+
+
+def _is_json(data: bytes) -> bool:
+    try:
+        json.loads(data)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _discard(data: bytes) -> None:
+    pass

@@ -1,0 +1,124 @@
+"""Calls to engines: the pools, each phase's timeout, and the tally that the supervisor judges health by."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+
+from coordinator.config.schema import Timeouts
+from coordinator.core.fleet import Instance, RankId
+from coordinator.ipc.front_end import EngineAccess, RankActivity
+from coordinator.proxy.forwarding.engine_response import LegFailure, Reply
+from coordinator.proxy.http.client import Pool, Request
+
+_DOWN = "the instance stopped answering"
+
+
+class Engines:
+    def __init__(self) -> None:
+        self.on_failure: Callable[[], None] = lambda: None
+        self._timeouts = Timeouts()
+        self._pools: dict[str, Pool] = {}
+        self._down: set[str] = set()
+        self._open: set[Reply] = set()
+        self._activity: dict[RankId, RankActivity] = {}
+
+    def configure(self, instances: Iterable[Instance], access: Mapping[str, EngineAccess], timeouts: Timeouts) -> None:
+        self._timeouts = timeouts
+        old, self._pools = self._pools, {}
+        self._down = down = set()
+        for instance in instances:
+            wanted = (instance.url, access.get(instance.id, EngineAccess()))
+            pool = old.get(instance.id)
+            reusable = pool is not None and (pool.url, pool.access) == wanted
+            self._pools[instance.id] = old.pop(instance.id) if reusable else Pool(*wanted)
+            if instance.state == "down":
+                down.add(instance.id)
+        for pool in old.values():
+            pool.close()
+        for reply in self._open:
+            if reply.rank[0] in down and reply.transport is not None:
+                reply.fail("down", _DOWN)
+
+    def pool(self, rank: RankId) -> Pool:
+        if (pool := self._pools.get(rank[0])) is None:
+            raise LegFailure(rank, "refused", "the instance has left the fleet")
+        return pool
+
+    async def call(self, rank: RankId, request: Request, token_marker: bytes | None, one_token: bool = False) -> Reply:
+        """Returns once the reply is ready; the caller must then `close` it. Raises LegFailure."""
+        pool = self.pool(rank)
+        timeouts = self._timeouts
+        seconds = timeouts.first_token_seconds if token_marker or one_token else timeouts.whole_reply_seconds
+        connection = pool.take_idle()
+        while True:
+            reused = connection is not None
+            connection = connection or await pool.connect(rank, timeouts.connect_seconds)
+            if rank[0] in self._down:
+                # It went down since the placement, as during the other leg. A frozen engine still takes connections.
+                connection.transport.abort()
+                raise LegFailure(rank, "down", _DOWN)
+            reply = Reply(rank, token_marker, time.monotonic() + seconds)
+            self._open.add(reply)
+            try:
+                connection.send(request, reply)
+                await reply.wait_ready()
+                return reply
+            except BaseException as error:
+                self.close(reply)
+                went_stale = reused and not connection.answered
+                if not (went_stale and isinstance(error, LegFailure) and error.cause == "broken"):
+                    raise
+                connection = None
+
+    async def local_address(self, rank: RankId) -> str:
+        """Our address on the route to an instance."""
+        pool = self.pool(rank)
+        connection = pool.take_idle() or await pool.connect(rank, self._timeouts.connect_seconds)
+        pool.idle[connection] = time.monotonic()
+        return str(connection.transport.get_extra_info("sockname")[0])
+
+    def close(self, reply: Reply) -> None:
+        reply.close()
+        self._open.discard(reply)
+        if reply.moved and reply.status == 200 and reply.failure is None:
+            self._tally(reply.rank).flowing = True
+
+    def succeeded(self, rank: RankId) -> None:
+        tally = self._tally(rank)
+        tally.succeeded += 1
+        tally.failed_last = False
+
+    def failed(self, failure: LegFailure) -> None:
+        if failure.cause not in ("refused", "broken", "timeout", "error_reply"):
+            return
+        tally = self._tally(failure.rank)
+        tally.failed += 1
+        tally.unreachable += failure.cause in ("refused", "broken")
+        tally.failed_last = True
+        self.on_failure()
+
+    def sweep(self, now: float) -> None:
+        """Timeouts are checked here, a few times a second, so that a token need not reset a timer."""
+        next_token_due = now + self._timeouts.between_tokens_seconds
+        flowing = set()
+        for reply in self._open:
+            if reply.ready and (reply.moved or reply.paused):
+                if reply.moved:
+                    flowing.add(reply.rank)
+                reply.moved, reply.deadline = False, next_token_due
+            elif reply.deadline < now and reply.transport is not None:
+                reply.fail("timeout", "the next token did not come in time" if reply.ready else "no reply came in time")
+        for rank in flowing:
+            self._tally(rank).flowing = True
+        for pool in self._pools.values():
+            if pool.idle:
+                pool.close_idle(now)
+
+    def take_activity(self, open_ranks: Iterable[RankId]) -> list[RankActivity]:
+        for rank, count in Counter(open_ranks).items():
+            self._tally(rank).open = count
+        activity, self._activity = self._activity, {}
+        return list(activity.values())
+
+    def _tally(self, rank: RankId) -> RankActivity:
+        return self._activity.get(rank) or self._activity.setdefault(rank, RankActivity(rank))

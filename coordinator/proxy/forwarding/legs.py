@@ -1,0 +1,162 @@
+"""One attempt's calls to engines: a single leg, or prefill and decode in the order that their hand-off needs."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, Self
+
+from coordinator.core.fleet import RankId
+from coordinator.proxy.forwarding.engine_response import LegFailure, Reply
+from coordinator.proxy.job import Job
+from coordinator.proxy.shared import Shared
+from engine_adapters import handoff, reply_fields
+from engine_adapters.handoff import Edits
+from engine_adapters.profile import RANK_HEADER
+
+PREFILL_REPLY_SECONDS = 2.0
+"""How long after the decode half's end the prefill half's reply is still waited for."""
+
+_PIN = RANK_HEADER.encode() + b": %d\r\n"
+
+
+class Legs:
+    """Leaving the `with` block stops whatever the engines are still doing for this attempt."""
+
+    def __init__(
+        self, shared: Shared, job: Job, request_id: str, on_prefilled: Callable[[], None] = lambda: None
+    ) -> None:
+        self.handed_over = False
+        self._prefill_reply: Reply | None = None
+        self._has_two_legs = False
+        self._job = job
+        self._on_prefilled = on_prefilled
+        self._request_id = request_id
+        self._catalog = shared.catalog
+        self._engines = shared.engines
+        self._callbacks = shared.callbacks
+        self._replies: list[Reply] = []
+        self._tasks: list[asyncio.Task[Reply]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for reply in self._replies:
+            self._engines.close(reply)
+
+    async def open(self, rank: RankId, decode_rank: RankId | None) -> Reply:
+        """The reply for the client, once it is ready. It may be a 4xx of either leg. Raises LegFailure."""
+        if decode_rank is None:
+            return await self._call(rank, {}, self._job.streamed)
+        self._has_two_legs = True
+        kind = self._catalog.instances[rank[0]].handoff
+        if not handoff.can_split(kind, self._job.batch_size):
+            return await self._call(decode_rank, {}, self._job.streamed)
+        order = handoff.ORDER[kind]
+        if order == "prefill_first":
+            return await self._prefill_first(rank, decode_rank)
+        if order == "decode_first":
+            return await self._decode_first(rank, decode_rank)
+        return await self._together(rank, decode_rank)
+
+    async def cached_tokens(self, reply_tail: bytes) -> int | None:
+        """As reported by the rank that prefilled. A decode instance counts the blocks that it was handed."""
+        if running := [task for task in self._tasks if not task.done()]:
+            # A short reply can overtake that of its own prefill.
+            await asyncio.wait(running, timeout=PREFILL_REPLY_SECONDS)
+        if self._prefill_reply is not None:
+            return reply_fields.cached_tokens(self._prefill_reply.held())
+        return None if self._has_two_legs else reply_fields.cached_tokens(reply_tail)
+
+    async def _prefill_first(self, rank: RankId, decode_rank: RankId) -> Reply:
+        prefill = await self._prefill(rank, self._prefill_edits(rank))
+        if prefill.error_status():
+            return prefill
+        edits = handoff.decode_edits(prefill.held())
+        self.handed_over = bool(edits)
+        return await self._call(decode_rank, edits, self._job.streamed)
+
+    async def _decode_first(self, rank: RankId, decode_rank: RankId) -> Reply:
+        try:
+            url = await self._callbacks.url(await self._engines.local_address(decode_rank))
+        except OSError as error:
+            raise LegFailure(decode_rank, "busy", f"cannot open the callback port: {error}") from None
+        with self._callbacks.expect() as (self._request_id, callback):
+            decode = self._start(self._call(decode_rank, handoff.layerwise_decode_edits(url), self._job.streamed))
+            either: list[asyncio.Future[Any]] = [decode, callback]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if decode.done():
+                return decode.result()
+            self.handed_over = True
+            prefill = self._start(self._prefill(rank, self._prefill_edits(rank, callback.result())))
+            return await _both(prefill, decode)
+
+    async def _together(self, rank: RankId, decode_rank: RankId) -> Reply:
+        instance = self._catalog.instances[rank[0]]
+        edits = handoff.bootstrap_edits(
+            instance.bootstrap_host or self._engines.pool(rank).host,
+            instance.bootstrap_port,
+            self._catalog.pins[rank],
+            len(instance.ranks),
+            self._job.batch_size,
+        )
+        self.handed_over = True
+        prefill = self._start(self._prefill(rank, edits))
+        return await _both(prefill, self._start(self._call(decode_rank, edits, self._job.streamed)))
+
+    def _prefill_edits(self, rank: RankId, callback: bytes | None = None) -> Edits:
+        kind = self._catalog.instances[rank[0]].handoff
+        return handoff.prefill_edits(kind, self._job.route, self._job.body.fields, callback)
+
+    async def _prefill(self, rank: RankId, edits: Edits) -> Reply:
+        reply = await self._call(rank, edits, streamed=False, is_prefill=True)
+        if not reply.error_status():
+            self._prefill_reply = reply
+            self._engines.succeeded(rank)
+            self._on_prefilled()
+        return reply
+
+    async def _call(self, rank: RankId, edits: Edits, streamed: bool, is_prefill: bool = False) -> Reply:
+        job, instance = self._job, self._catalog.instances[rank[0]]
+        pool = self._engines.pool(rank)
+        headers = b"%bx-request-id: %b\r\n" % (job.headers, self._request_id.encode())
+        if pool.access.api_key is None:
+            headers += job.credentials
+        edits = job.edits_for(instance) | edits
+        if len(instance.ranks) > 1:
+            profile = instance.profile
+            if job.route in profile.header_pinned:
+                headers += _PIN % self._catalog.pins[rank]
+            elif job.route in profile.body_pinned:
+                edits[profile.pin_field] = self._catalog.pins[rank]
+        request = pool.request(job.method, job.target, headers, job.body.edited(edits))
+        marker = reply_fields.token_marker(job.route) if streamed else None
+        reply = await self._engines.call(rank, request, marker, one_token=is_prefill)
+        self._replies.append(reply)
+        if status := reply.error_status():
+            if status == 429:
+                raise LegFailure(rank, "busy", "the engine answered 429", reply)
+            if status >= 500 and status != 501:
+                raise LegFailure(rank, "error_reply", f"the engine answered {status}", reply)
+        elif job.route != "other":
+            if reply.complete and reply.was_cut_short():
+                raise LegFailure(rank, "broken", "the engine's reply ended early")
+            if reply_fields.is_aborted(job.route, reply.held()):
+                raise LegFailure(rank, "aborted", "the engine aborted the request", reply)
+        return reply
+
+    def _start(self, leg: Coroutine[Any, Any, Reply]) -> "asyncio.Task[Reply]":
+        task = asyncio.create_task(leg)
+        # A leg that fails after the other has settled the attempt is of no further interest.
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        self._tasks.append(task)
+        return task
+
+
+async def _both(prefill: "asyncio.Task[Reply]", decode: "asyncio.Task[Reply]") -> Reply:
+    """Each half waits for the other, so the first to fail ends the attempt."""
+    await asyncio.wait([prefill, decode], return_when=asyncio.FIRST_COMPLETED)
+    if not decode.done() and prefill.result().error_status():
+        return prefill.result()
+    return await decode

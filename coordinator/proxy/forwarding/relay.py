@@ -1,0 +1,164 @@
+"""Carries a streamed reply to the client, and keeps what is needed to continue it if it breaks."""
+
+import asyncio
+import zlib
+from collections.abc import Callable
+
+from coordinator.proxy import routes
+from coordinator.proxy.forwarding.engine_response import LegFailure, Reply
+from coordinator.proxy.http import sse
+from coordinator.proxy.http.exchange import Exchange
+from engine_adapters import reply_fields
+from engine_adapters.reply_fields import may_break
+
+UNPACKED_PIECES = 200_000
+"""Shared out among a front end's streams, within the next two bounds. Packing saves memory and costs CPU."""
+LEAST_PIECES_PER_PACK = 128
+MOST_PIECES_PER_PACK = 1024
+MOST_PARSED_BYTES_PER_PACK = 1 << 20
+"""Pieces can be large: each event of SGLang's /generate repeats all the output so far."""
+TAIL_PIECES = 4
+"""Usage is in one of a stream's last few events."""
+MAX_KEPT_BYTES = 128 << 20
+
+_SMALL_CHUNKS = {b"%x" % size: size + 2 for size in range(1, 2048)}
+"""From a chunk's size line to the bytes that follow it. Larger chunks go through the parser, where they are counted."""
+
+
+class Relay:
+    def __init__(
+        self,
+        exchange: Exchange,
+        reply: Reply,
+        streams: int,
+        keep: bool,
+        translate: Callable[[bytes], bytes] | None = None,
+    ) -> None:
+        """`streams` is how many are open. With `keep`, relayed events stay available; `translate` rewrites them."""
+        self.error_message = ""
+        """What the engine said as it failed. It can quote the prompt, so it is for the client alone."""
+        self.refusal_status: int | None = None
+        """Of a 4xx error event that was relayed."""
+        self._exchange = exchange
+        self._reply = reply
+        self._translate = translate
+        self._write = exchange.write if translate is None else self._write_translated
+        self._pieces: list[bytes] = []
+        self._packs: list[bytes] | None = [] if keep else None
+        self._kept_bytes = self._parsed_bytes = 0
+        share = UNPACKED_PIECES // max(streams, 1) if keep else 0
+        self._pieces_per_pack = min(max(share, LEAST_PIECES_PER_PACK), MOST_PIECES_PER_PACK)
+
+    def tail(self) -> bytes:
+        return b"".join(self._pieces[-TAIL_PIECES:])
+
+    def transcript(self) -> bytes | None:
+        """All the events that were relayed, or None if they were not kept."""
+        if self._packs is None:
+            return None
+        return b"".join([*map(zlib.decompress, self._packs), *self._pieces])
+
+    async def run(self, routing_headers: bytes) -> None:
+        """Passes on the whole reply, or raises LegFailure. The caller ends the client's stream."""
+        exchange, reply = self._exchange, self._reply
+        if exchange.status is None:
+            exchange.start(reply.status, reply.headers + routing_headers, reply.is_event_stream)
+        first = reply.take_held()
+        take = self._take_events if reply.is_event_stream else exchange.write
+        if reply.failure is None:
+            reply.sink = take
+            if reply.is_event_stream and self._translate is None and (client := exchange.chunk_transport()):
+                reply.shortcut = self._shortcut_to(client)
+        exchange.source = reply
+        try:
+            if exchange.blocked:
+                reply.pause()
+            if first:
+                take(first)
+            await reply.wait_complete()
+        except LegFailure:
+            if not (self.refusal_status or reply_fields.ends_stream(self.tail())):
+                raise
+        except asyncio.CancelledError:
+            # A client may hang up on the last event, before the engine has ended the HTTP body.
+            if not reply_fields.ends_stream(self.tail()):
+                raise
+        finally:
+            exchange.source = None
+        # An engine that is shutting down, or a proxy in front of it, can end the HTTP body neatly in mid-reply.
+        must_finish = reply.is_event_stream and (reply.ended_by_close or exchange.path in routes.GENERATION)
+        if must_finish and not (self.refusal_status or reply_fields.has_finished(self.tail())):
+            raise LegFailure(reply.rank, "broken", "the engine's stream ended before its last event")
+
+    def _shortcut_to(self, client: asyncio.Transport) -> Callable[[bytes], bool]:
+        """The per-token path: one HTTP chunk of whole, ordinary events goes on as it came, with no parser."""
+        reply, pieces, most_pieces, bytes_after = self._reply, self._pieces, self._pieces_per_pack, _SMALL_CHUNKS.get
+
+        def pass_chunk(data: bytes) -> bool:
+            size, _, rest = data.partition(b"\r\n")
+            if bytes_after(size) != len(rest) or not rest.endswith(b"\n\n\r\n"):
+                return False
+            if may_break(rest) or len(pieces) >= most_pieces or client.is_closing() or reply.transport is None:
+                return False
+            client.write(data)
+            pieces.append(rest[:-2])
+            reply.moved = True
+            return True
+
+        return pass_chunk
+
+    def _take_events(self, events: bytes) -> None:
+        if may_break(events) and not (events := self._until_break(events)):
+            return
+        self._write(events)
+        pieces = self._pieces
+        pieces.append(events)
+        self._parsed_bytes += len(events)
+        if len(pieces) >= self._pieces_per_pack or self._parsed_bytes > MOST_PARSED_BYTES_PER_PACK:
+            self._pack()
+
+    def _write_translated(self, events: bytes) -> None:
+        assert self._translate is not None
+        if translated := self._translate(events):
+            self._exchange.write(translated)
+
+    def _until_break(self, events: bytes) -> bytes:
+        """A dying engine sends an error event before it closes, and the client must not see that if we can go on."""
+        route = routes.GENERATION.get(self._exchange.path, "other") if self._translate is None else "completions"
+        kept: list[bytes] = []
+        for event in sse.each_event(events):
+            fields = sse.payload(event)
+            if (recomputed := reply_fields.is_recomputed(route, event)) or reply_fields.is_aborted(route, event):
+                self._reply.fail("recomputed" if recomputed else "aborted", "the engine gave the request up")
+                # On /generate the event is dropped: its text need not follow on from that of the others.
+                if "choices" in fields:
+                    kept.append(sse.data_event(_unfinished(fields)))
+                break
+            status = reply_fields.error_status(fields)
+            if status and (status >= 500 or self._translate is not None):
+                self.error_message = reply_fields.error_message(fields)
+                self._reply.fail("error_reply", f"the engine sent error {status} in its stream")
+                break
+            self.refusal_status = status or self.refusal_status
+            kept.append(event)
+        return b"".join(kept)
+
+    def _pack(self) -> None:
+        """Events repeat almost all their bytes, so thousands of long streams fit in memory this way."""
+        pieces = self._pieces
+        if self._packs is not None:
+            events = b"".join(pieces[:-TAIL_PIECES])
+            self._packs.append(zlib.compress(events, 1))
+            self._kept_bytes += len(events)
+            if self._kept_bytes > MAX_KEPT_BYTES:
+                self._packs = None
+        del pieces[:-TAIL_PIECES]
+        self._parsed_bytes = 0
+
+
+def _unfinished(chunk: dict[str, object]) -> dict[str, object]:
+    choices = chunk.get("choices")
+    for choice in choices if isinstance(choices, list) else ():
+        if isinstance(choice, dict):
+            choice.update(finish_reason=None, stop_reason=None)
+    return chunk

@@ -1,0 +1,174 @@
+"""The front-end process: it obeys its supervisor, listens on the inference port, and drains when told to stop."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import socket
+import ssl
+import time
+from collections.abc import Awaitable, Coroutine
+from typing import Any
+
+from coordinator.config.schema import Listen, Logging, Tls
+from coordinator.ipc import front_end
+from coordinator.ipc.channel import Channel, Reply
+from coordinator.process.listening import BOTH_FAMILIES, listening_socket
+from coordinator.process.logs import configure_logging
+from coordinator.proxy.app import App
+from coordinator.proxy.errors import ApiError
+from coordinator.proxy.explain import explain, tokenize
+from coordinator.proxy.http.server import HttpServer
+from coordinator.proxy.probe import probe
+from coordinator.proxy.shared import Shared
+from engine_adapters.discovery.addresses import host_port
+from engine_adapters.tls import renew_certificate, server_context
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.25
+BACKLOG = 4096
+FLUSH_SECONDS = 1.0
+
+
+class FrontEnd:
+    def __init__(self) -> None:
+        self._shared = Shared()
+        self._app = App(self._shared)
+        self._http = HttpServer(Listen(), self._app.handle, self._app.screen, self._app.refused)
+        self._stop = asyncio.Event()
+        self._supervisor = Channel(front_end.to_front_end, self._obey, self._stop.set)
+        self._listener: asyncio.Server | None = None
+        self._tls: ssl.SSLContext | None = None
+        self._logging: Logging | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._pulse_is_due = False
+        self._shared.engines.on_failure = self._pulse_soon
+
+    async def run(self, control_socket: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._stop.set)
+        await loop.create_connection(lambda: self._supervisor, sock=control_socket)
+        # Each full collection would walk everything that was imported, while every stream waits.
+        gc.freeze()
+        gc.set_threshold(20_000)
+        self._tick()
+        await self._stop.wait()
+        await self._drain()
+        self._shared.placer.conductors.close()
+        self._shared.reporter.flush()
+        self._app.close()
+        self._supervisor.close()
+
+    def _obey(self, message: Any) -> None:
+        send, shared = self._supervisor.send, self._shared
+        match message:
+            case front_end.Configure():
+                self._configure(message)
+            case front_end.GetMetrics():
+                shared.reporter.flush()
+                send(front_end.Metrics(message.id, shared.metrics.families()))
+            case front_end.GetRequests():
+                send(
+                    front_end.Requests(
+                        message.id, shared.journal.find(message.request_id, message.open_only, message.limit)
+                    )
+                )
+            case front_end.CancelRequest():
+                send(front_end.Requests(message.id, shared.journal.cancel(message.request_id)))
+            case front_end.ExplainRequest():
+                self._spawn(self._answer(explain(shared, message)))
+            case front_end.Tokenize():
+                self._spawn(self._answer(tokenize(shared, message)))
+            case front_end.Probe():
+                self._spawn(self._answer(probe(shared, message)))
+
+    def _configure(self, message: front_end.Configure) -> None:
+        config = message.config
+        is_first = self._logging is None
+        if config.logging != self._logging:
+            self._logging = config.logging
+            configure_logging(f"front-end-{message.index}", config.logging)
+        self._shared.configure(message)
+        self._app.configure(config.telemetry)
+        self._http.limits = config.listen
+        if is_first:
+            self._spawn(self._listen(config.listen))
+        elif self._tls is not None and config.listen.tls is not None:
+            self._renew_certificate(self._tls, config.listen.tls)
+
+    async def _listen(self, listen: Listen) -> None:
+        try:
+            self._tls = server_context(listen.tls.cert_file, listen.tls.key_file) if listen.tls else None
+            self._listener = await asyncio.get_running_loop().create_server(
+                self._http.protocol,
+                **_address(listen),
+                backlog=BACKLOG,
+                ssl=self._tls,
+                ssl_handshake_timeout=listen.upload_timeout_seconds if self._tls else None,
+            )
+        except OSError as error:
+            self._supervisor.send(
+                front_end.Listening(f"cannot listen on {host_port(listen.host, listen.port)}: {error}")
+            )
+            self._stop.set()
+        else:
+            self._supervisor.send(front_end.Listening())
+
+    @staticmethod
+    def _renew_certificate(live: ssl.SSLContext, tls: Tls) -> None:
+        try:
+            renew_certificate(live, tls.cert_file, tls.key_file)
+        except OSError as error:
+            log.warning("keeping the old certificate: %s", error)
+
+    async def _answer(self, reply: Awaitable[Reply]) -> None:
+        self._supervisor.send(await reply)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _tick(self) -> None:
+        asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
+        now = time.monotonic()
+        self._http.sweep(now)
+        self._shared.callbacks.server.sweep(now)
+        self._shared.engines.sweep(now)
+        self._pulse()
+
+    def _pulse_soon(self) -> None:
+        if not self._pulse_is_due:
+            self._pulse_is_due = True
+            asyncio.get_running_loop().call_later(0.01, self._pulse)
+
+    def _pulse(self) -> None:
+        self._pulse_is_due = False
+        placer = self._shared.placer
+        activity = self._shared.engines.take_activity(placer.open_ranks())
+        self._supervisor.send(front_end.Pulse(activity, placer.conductors.channel is not None))
+
+    async def _drain(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
+        self._http.drain()
+        await self._connections_closed(self._shared.config.listen.shutdown_grace_seconds)
+        for connection in list(self._http.connections):
+            connection.interrupt(ApiError(503, "shutting_down", "the coordinator is shutting down", 1))
+        await self._connections_closed(FLUSH_SECONDS)
+
+    async def _connections_closed(self, timeout_seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_seconds):
+                while self._http.connections:
+                    await asyncio.sleep(0.02)
+
+
+def _address(listen: Listen) -> dict[str, Any]:
+    """Arguments for `create_server`, which binds every address of a name, but would take only IPv6 on `::`."""
+    shared = listen.processes > 1
+    if listen.host == BOTH_FAMILIES:
+        return {"sock": listening_socket(listen.host, listen.port, backlog=BACKLOG, reuse_port=shared)}
+    return {"host": listen.host, "port": listen.port, "reuse_port": shared}

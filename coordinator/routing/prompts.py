@@ -1,0 +1,174 @@
+"""Gives a job its block hashes: with the model's own tokenizer, else with the engine's, else not at all."""
+
+import asyncio
+import logging
+import threading
+import traceback
+from collections.abc import Iterable
+from concurrent.futures import Future
+
+import msgspec
+from msgspec.structs import replace
+
+from coordinator.config.schema import ModelConfig
+from coordinator.core.fleet import Instance
+from coordinator.core.placement import PromptKeys
+from coordinator.proxy.forwarding.engine_response import LegFailure
+from coordinator.proxy.forwarding.engines import Engines
+from coordinator.proxy.job import Job
+from coordinator.routing.body import JsonBody
+from coordinator.routing.catalog import Catalog
+from coordinator.telemetry.metrics import Fallback
+from coordinator.tokenizer.model import ModelTokenizer
+from coordinator.tokenizer.prompt import Prompt, TokenizeError, given_ids
+from engine_adapters.chat.probes import tokenize_body
+
+log = logging.getLogger(__name__)
+
+RELOAD_SECONDS = 30.0
+ENGINE_TOKENIZE_SECONDS = 3.0
+
+
+class Untokenized(Exception):
+    def __init__(self, reason: Fallback, detail: str) -> None:
+        super().__init__(detail)
+        self.reason: Fallback = reason
+
+
+class _TokenizeReply(msgspec.Struct):
+    tokens: list[int]
+
+
+class LoadedTokenizer:
+    """Loads in the background, and keeps trying if it cannot."""
+
+    def __init__(self, settings: ModelConfig) -> None:
+        self.settings = settings
+        self.tokenizer: ModelTokenizer | None = None
+        self.error: str | None = None
+        self.tried = asyncio.Event()
+        self.task = asyncio.create_task(self._load())
+        self.task.add_done_callback(lambda _: self.tried.set())
+
+    async def _load(self) -> None:
+        while self.tokenizer is None:
+            # Not in an executor, whose threads would hold up the process's exit while a download hangs.
+            loading: Future[ModelTokenizer] = Future()
+            loading.set_running_or_notify_cancel()
+            threading.Thread(target=self._load_blocking, args=(loading,), daemon=True).start()
+            try:
+                self.tokenizer = await asyncio.wrap_future(loading)
+            except Exception as error:
+                if str(error) != self.error:
+                    log.warning("model %s: cannot load its tokenizer: %s", self.settings.name, error)
+                self.error = str(error)
+                self.tried.set()
+                await asyncio.sleep(RELOAD_SECONDS)
+
+    def _load_blocking(self, loading: Future[ModelTokenizer]) -> None:
+        try:
+            loading.set_result(ModelTokenizer.load(self.settings))
+        except Exception as error:
+            loading.set_exception(error)
+
+
+class Prompts:
+    def __init__(self, engines: Engines) -> None:
+        self._engines = engines
+        self._catalog = Catalog()
+        self._loaded: dict[str, LoadedTokenizer] = {}
+        self._faults: set[str] = set()
+
+    def configure(self, models: Iterable[ModelConfig], catalog: Catalog) -> None:
+        self._catalog = catalog
+        old, self._loaded = self._loaded, {}
+        for model in models:
+            if model.name and model.tokenizer:
+                settings = replace(model, instances=())
+                unchanged = model.name in old and old[model.name].settings == settings
+                self._loaded[model.name] = old.pop(model.name) if unchanged else LoadedTokenizer(settings)
+        for loaded in old.values():
+            loaded.task.cancel()
+
+    def tokenizer(self, model: str) -> ModelTokenizer:
+        """Raises Untokenized."""
+        loaded = self._loaded.get(model)
+        if loaded is None:
+            raise Untokenized("no_tokenizer", "the model has no tokenizer; give one with --tokenizer")
+        if loaded.tokenizer is None:
+            raise Untokenized("no_tokenizer", loaded.error or "the tokenizer is still loading")
+        return loaded.tokenizer
+
+    async def wait_for_tokenizer(self, model: str) -> None:
+        if (loaded := self._loaded.get(model)) is not None:
+            await loaded.tried.wait()
+
+    async def add_keys(
+        self, job: Job, layouts: Iterable[tuple[str, int]], remember: bool = True
+    ) -> tuple[dict[str, Prompt], Untokenized | None]:
+        """Returns the prompt in each dialect (of a batch, the longest), and why a dialect is missing, if one is."""
+        block_sizes: dict[str, list[int]] = {}
+        for dialect, block_size in layouts:
+            block_sizes.setdefault(dialect, []).append(block_size)
+        prompts, problem = {}, None
+        for dialect, sizes in block_sizes.items():
+            if (instance := self._catalog.serving_by_dialect.get((job.model, dialect))) is None:
+                continue
+            try:
+                batch = await self._encode(job, instance, sizes, remember)
+            except Untokenized as error:
+                problem = error
+                continue
+            prompts[dialect] = prompt = max(batch, key=lambda each: each.tokens)
+            job.prompt_tokens = sum(each.tokens for each in batch)
+            job.keys += tuple(PromptKeys(dialect, size, prompt.tokens, prompt.hashes(size)) for size in sizes)
+        return prompts, problem
+
+    async def _encode(self, job: Job, instance: Instance, sizes: list[int], remember: bool) -> list[Prompt]:
+        fields = job.body.fields
+        loaded = self._loaded.get(job.model)
+        try:
+            if instance.token_source == "local" and loaded is not None and loaded.tokenizer is not None:
+                batch = await loaded.tokenizer.encode_async(
+                    job.route, fields, instance.dialect, len(job.body.raw), sizes, remember=remember
+                )
+            elif (given := given_ids(job.route, fields)) is not None:
+                batch = given
+            elif instance.token_source == "none":
+                raise Untokenized("no_tokenizer", f"neither our tokenizer nor that of {instance.id} can be used")
+            else:
+                batch = [await self._ask_engine(job, instance)]
+        except TokenizeError as error:
+            raise Untokenized("tokenize_failed", str(error)) from None
+        except Untokenized:
+            raise
+        except Exception as error:
+            raise Untokenized("tokenize_failed", self._report_fault(error)) from None
+        if not batch:
+            raise Untokenized("tokenize_failed", "the request has no prompt")
+        return batch
+
+    def _report_fault(self, error: Exception) -> str:
+        """Once for each place in the code, and without the exception's text, which can quote the prompt."""
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        fault = f"{type(error).__name__} at {frame.filename}:{frame.lineno}"
+        if fault not in self._faults:
+            self._faults.add(fault)
+            log.error("the tokenizer failed with %s; such requests are routed by load", fault)
+        return f"the tokenizer failed with {type(error).__name__}"
+
+    async def _ask_engine(self, job: Job, instance: Instance) -> Prompt:
+        fields = tokenize_body(job.route, job.body.fields | job.edits_for(instance), instance.dialect)
+        if fields is None:
+            raise Untokenized("engine_tokenize_failed", "the engine's /tokenize cannot take this request")
+        rank = (instance.id, instance.ranks[0].dp_rank)
+        try:
+            pool = self._engines.pool(rank)
+            headers = b"content-type: application/json\r\n" + (b"" if pool.access.api_key else job.credentials)
+            async with asyncio.timeout(ENGINE_TOKENIZE_SECONDS):
+                request = pool.request(b"POST", b"/tokenize", headers, JsonBody.of(fields).raw)
+                reply = await self._engines.call(rank, request, None)
+            self._engines.close(reply)
+            return Prompt.from_ids(msgspec.json.decode(reply.held(), type=_TokenizeReply).tokens)
+        except (LegFailure, TimeoutError, msgspec.DecodeError, UnicodeDecodeError):
+            raise Untokenized("engine_tokenize_failed", f"/tokenize on {instance.id} gave no ids") from None

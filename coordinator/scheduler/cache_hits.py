@@ -1,0 +1,86 @@
+"""What one prompt would find in the cache of each rank, in tokens by slot."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from coordinator.core.placement import Demand, PromptKeys
+from coordinator.scheduler.cache_view import CacheView, Steps
+from coordinator.scheduler.filters import Floats, Pool
+from coordinator.scheduler.load.pending_blocks import Overlay
+
+FEW_SLOTS = 4
+
+
+@dataclass(slots=True)
+class Prospect:
+    demand: Demand
+    pool: Pool
+    tokens: int
+    announced: Floats
+    """In device memory, by the rank's events."""
+    cached: Floats
+    """The same, with the blocks of requests in flight."""
+    longest: int = 0
+    """The highest value in `cached`."""
+    host: Floats | None = None
+    """How far the host tier reaches, where that is further; likewise `disk`."""
+    disk: Floats | None = None
+
+    @property
+    def tiered(self) -> bool:
+        return self.host is not None or self.disk is not None
+
+    def weighted(self, device: float, host: float, disk: float) -> Floats:
+        """Each token counts once, with the weight of the fastest tier that holds it."""
+        reach = self.cached
+        matched = reach if device == 1 else reach * device
+        for tier, weight in ((self.host, host), (self.disk, disk)):
+            if tier is not None:
+                further = np.maximum(tier, reach)
+                matched = matched + (further - reach) * weight
+                reach = further
+        return matched
+
+
+def look_up(demand: Demand, pool: Pool, cache: CacheView, overlay: Overlay) -> Prospect:
+    announced = np.zeros(len(pool.barred))
+    prospect = Prospect(demand, pool, max(demand.prompt_tokens, 1), announced, announced)
+    usable = [keys for keys in demand.keys if keys.hashes and keys.dialect in pool.dialects]
+    for keys in usable:
+        members = pool.dialects[keys.dialect]
+        match = cache.match(demand, keys)
+        prospect.tokens = max(prospect.tokens, keys.tokens)
+        prospect.longest = max(prospect.longest, _spread(announced, match.device, members, keys))
+        if match.host:
+            prospect.host = np.zeros_like(announced) if prospect.host is None else prospect.host
+            _spread(prospect.host, match.host, members, keys)
+        if match.disk:
+            prospect.disk = np.zeros_like(announced) if prospect.disk is None else prospect.disk
+            _spread(prospect.disk, match.disk, members, keys)
+    prospect.cached = announced.copy()
+    for keys in usable:
+        prospect.longest = max(prospect.longest, overlay.extend(prospect.cached, pool.slots, demand, keys))
+    return prospect
+
+
+def _spread(tokens_by_slot: Floats, steps: Steps, members: int, keys: PromptKeys) -> int:
+    """Writes each step's tokens to its slots, and returns the most. An engine always computes the last token."""
+    max_blocks = (keys.tokens - 1) // keys.block_size
+    longest = 0
+    for blocks, mask in steps:
+        mask &= members
+        if not mask:
+            continue
+        tokens = min(blocks, max_blocks) * keys.block_size
+        longest = longest or tokens
+        if mask.bit_count() > FEW_SLOTS:
+            width = len(tokens_by_slot)
+            packed = np.frombuffer(mask.to_bytes((width + 7) // 8, "little"), np.uint8)
+            tokens_by_slot[np.unpackbits(packed, count=width, bitorder="little").view(np.bool_)] = tokens
+            continue
+        while mask:
+            slot = mask.bit_length() - 1
+            tokens_by_slot[slot] = tokens
+            mask ^= 1 << slot
+    return longest

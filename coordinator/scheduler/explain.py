@@ -1,0 +1,58 @@
+"""Says why a rank was chosen and why the rest of the prompt missed the cache."""
+
+from collections.abc import Iterable
+
+from coordinator.config.schema import Policy
+from coordinator.core.placement import Candidate, MissCause, PromptKeys, Reason
+from coordinator.scheduler.cache_hits import Prospect
+from coordinator.scheduler.cache_view import CacheView
+from coordinator.scheduler.filters import Floats
+from coordinator.scheduler.load.ledger import Ledger
+
+
+def reason(prospect: Prospect, slot: int, policy: Policy) -> Reason:
+    if prospect.demand.only_instance is not None:
+        return "previous_response"
+    if policy == "round_robin":
+        return "round_robin"
+    if policy == "load_balance":
+        return "load"
+    if not prospect.demand.keys:
+        return "no_tokens"
+    reach = prospect.weighted(1.0, 1.0, 1.0)
+    longest = prospect.longest if reach is prospect.cached else reach.max()
+    if not longest:
+        return "cold"
+    return "cache_hit" if 2 * reach[slot] > longest else "load"
+
+
+def miss_cause(
+    prospect: Prospect, slot: int, keys: PromptKeys | None, ledger: Ledger, cache: CacheView
+) -> MissCause | None:
+    """The cause of the first block that the rank lacks. A hit that lacks only its own new tail has none."""
+    if keys is None:
+        instance = ledger.by_slot[slot].instance
+        distrusted = instance is not None and instance.token_source != "local" and prospect.demand.route != "other"
+        return "tokenizer_disagreement" if distrusted else None
+    cached = int(prospect.cached[slot])
+    block = cached // keys.block_size
+    if block >= keys.max_hit_blocks:
+        return None
+    if prospect.longest > cached:
+        return "traded_for_load"
+    if cache.was_evicted(prospect.demand, keys, block):
+        return "evicted"
+    if 2 * cached >= keys.tokens:
+        return None
+    return "silent_rank" if cache.approximate_slots() >> slot & 1 else "new_prefix"
+
+
+def candidates(
+    prospect: Prospect, costs: Floats, slots: Iterable[int], ledger: Ledger, cache: CacheView
+) -> tuple[Candidate, ...]:
+    silent, listed = cache.approximate_slots(), []
+    for slot in slots:
+        account, cached_tokens = ledger.by_slot[slot], int(prospect.announced.item(slot))
+        approximate = silent >> slot & 1 == 1
+        listed.append(Candidate(*account.rank, cached_tokens, account.in_flight, costs.item(slot), approximate))
+    return tuple(listed)

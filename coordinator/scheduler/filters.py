@@ -1,0 +1,127 @@
+"""The filter: which ranks may take a request."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coordinator.core.fleet import Instance, RankId
+from coordinator.core.placement import Demand
+
+Floats = NDArray[np.float64]
+Pairing = tuple[str, str]
+
+MAX_REMEMBERED_POOLS = 256
+
+
+@dataclass(slots=True)
+class Pool:
+    slots: dict[RankId, int]
+    barred: Floats
+    """By slot: 0 for a member and infinity for any other rank, to be added to costs."""
+    dialects: dict[str, int]
+    """A mask of the members that speak each dialect."""
+    capacities_known: bool
+    weight: Floats = field(default_factory=lambda: np.zeros(0))
+    weighed_at: float = -np.inf
+    """When the default policy last reckoned `weight`."""
+    decoders: dict[Pairing, "Pool"] = field(default_factory=dict)
+    """Empty unless the members only prefill."""
+
+
+def pairing(instance: Instance) -> Pairing:
+    return instance.handoff, instance.group
+
+
+class Pools:
+    def __init__(self, instances: Sequence[Instance], slots: Mapping[RankId, int], width: int) -> None:
+        self._instances = instances
+        self._slots = slots
+        self._width = width
+        self._context_limits = sorted({each.max_model_len for each in instances if each.max_model_len})
+        self._known: dict[tuple[object, ...], Pool | None] = {}
+
+    def for_demand(self, demand: Demand) -> Pool | None:
+        too_short = bisect_left(self._context_limits, demand.prompt_tokens)
+        key = demand.model, demand.route, demand.adapter, demand.handoff, demand.only_instance, demand.avoid, too_short
+        try:
+            return self._known[key]
+        except KeyError:
+            if len(self._known) >= MAX_REMEMBERED_POOLS:
+                self._known.clear()
+        able = self._able(demand)
+        # If the prompt fits nowhere, an engine says so better than we could.
+        roomy = [instance for instance in able if demand.prompt_tokens <= (instance.max_model_len or np.inf)]
+        pool = self._known[key] = self._avoiding(roomy, demand) or self._avoiding(able, demand)
+        return pool
+
+    def _able(self, demand: Demand) -> list[Instance]:
+        able = [
+            instance
+            for instance in self._instances
+            if instance.model == demand.model
+            and demand.route in instance.profile.routes
+            and any(rank.available for rank in instance.ranks)
+            and (
+                instance.state in ("serving", "cordoned", "draining")
+                if instance.id == demand.only_instance
+                else instance.state == "serving"
+            )
+        ]
+        if demand.adapter is not None and any(demand.adapter in instance.adapters for instance in able):
+            return [instance for instance in able if demand.adapter in instance.adapters]
+        return able
+
+    def _avoiding(self, able: Sequence[Instance], demand: Demand) -> Pool | None:
+        """Leaves out the instances that failed, or else just the ranks that failed, as far as others remain."""
+        failed = frozenset(demand.avoid)
+        names = {name for name, _ in failed}
+        siblings = frozenset((each.id, rank.dp_rank) for each in able if each.id in names for rank in each.ranks)
+        if pool := self._by_role(able, demand, siblings):
+            return pool
+        # Each role gives way on its own: a lone prefill instance must not bring back the decode rank that failed.
+        shunned: set[RankId] = set()
+        for role in ("mixed", "prefill", "decode"):
+            ranks = self._ranks((instance for instance in able if instance.role == role), frozenset()).keys()
+            shunned |= next((ranks & worse for worse in (siblings, failed) if ranks - worse), set())
+        return self._by_role(able, demand, frozenset(shunned)) or self._by_role(able, demand, frozenset())
+
+    def _by_role(self, able: Sequence[Instance], demand: Demand, without: frozenset[RankId]) -> Pool | None:
+        wanted = [instance for instance in able if demand.only_instance in (None, instance.id)]
+        if demand.handoff:
+            decoding = [instance for instance in able if instance.role == "decode"]
+            decoders = {
+                pair: pool
+                for pair in set(map(pairing, decoding))
+                if (pool := self._pool([instance for instance in decoding if pairing(instance) == pair], without))
+            }
+            prefilling = [instance for instance in wanted if instance.role == "prefill"]
+            if pool := self._pool([instance for instance in prefilling if pairing(instance) in decoders], without):
+                pool.decoders = decoders
+                return pool
+        mixed = self._pool([instance for instance in wanted if instance.role == "mixed"], without)
+        if mixed is None and (not demand.handoff or demand.only_instance is not None):
+            return self._pool(wanted, without)
+        return mixed
+
+    def _ranks(self, instances: Iterable[Instance], without: frozenset[RankId]) -> dict[RankId, Instance]:
+        return {
+            (instance.id, rank.dp_rank): instance
+            for instance in instances
+            for rank in instance.ranks
+            if rank.available and (instance.id, rank.dp_rank) not in without
+        }
+
+    def _pool(self, instances: Sequence[Instance], without: frozenset[RankId]) -> Pool | None:
+        ranks = self._ranks(instances, without)
+        if not ranks:
+            return None
+        slots = {rank: self._slots[rank] for rank in ranks}
+        barred = np.full(self._width, np.inf)
+        barred[list(slots.values())] = 0.0
+        dialects: dict[str, int] = {}
+        for rank, instance in ranks.items():
+            dialects[instance.dialect] = dialects.get(instance.dialect, 0) | 1 << slots[rank]
+        return Pool(slots, barred, dialects, all(instance.capacity_tokens for instance in instances))

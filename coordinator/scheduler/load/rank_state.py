@@ -1,0 +1,203 @@
+"""The work in flight on one rank. Each account keeps its row of the ledger's columns, which policies read whole."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import replace
+
+from coordinator.core.fleet import EngineLoad, Instance, RankId
+from coordinator.core.placement import Demand, PromptKeys, RankLoad
+from coordinator.scheduler.load.pending_blocks import Entry
+from coordinator.scheduler.load.speed import Curve, Stopwatch
+
+SEQUENCE_SHARE = 0.25
+"""What one running sequence adds to a newcomer's wait, as a share of the rank's fixed time for a prefill."""
+
+TYPICAL_OUTPUT_TOKENS = 512
+"""The KV memory booked for a reply, unless the request asks for fewer tokens."""
+
+DETACHED = -1
+"""The slot of a rank that is not in the fleet but still has open requests. It is a spare row that no pool admits."""
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """One attempt that has been given a rank."""
+
+    demand: Demand
+    account: "Account"
+    keys: PromptKeys | None
+    new_tokens: int
+    pairs: float
+    active_tokens: int
+    kv_tokens: int
+    sent: float
+    pinned: bool
+    signals: bool
+    """Whether the front end will say when its prefill is done."""
+    promised_tokens: int = 0
+    decoder: "Account | None" = None
+    expected: Entry | None = None
+    """Its blocks in the overlay."""
+    watched: bool = False
+    """Whether the end of its prefill will show in the rank's events."""
+    timed: bool = True
+    prefilled: bool = False
+
+
+class Columns:
+    def __init__(self, width: int) -> None:
+        self.busy_until = np.full(width, -math.inf)
+        """When the prefills that were sent should be done."""
+        self.late_after = np.full(width, math.inf)
+        """When the next first token is due."""
+        self.extra_seconds = np.zeros(width)
+        """The wait that running sequences and other people's traffic add."""
+        self.queued_seconds = np.zeros(width)
+        self.factor = np.ones(width)
+        self.sequences = np.zeros(width)
+        self.decoding = np.zeros(width)
+        self.total_decoding = 0.0
+        self.active_tokens = np.zeros(width)
+        self.kv_tokens = np.zeros(width)
+        self.kv_share = np.zeros(width)
+        """`kv_tokens` over the rank's capacity, or 0 if that is unknown. Shared prefixes can take it above 1."""
+        self.turn = np.zeros(width)
+        """Lowest for the rank that has waited longest for a request."""
+
+
+class Account:
+    def __init__(self, rank: RankId, curve: Curve, columns: Columns) -> None:
+        self.rank = rank
+        self.instance: Instance | None = None
+        self.slot = DETACHED
+        self.columns = columns
+        self.curve = curve
+        self.stopwatch = Stopwatch(curve)
+        self.prefilling: dict[Ticket, None] = {}
+        self.in_flight = 0
+        self.prefill_tokens = 0
+        self.active_tokens = 0
+        self.kv_tokens = 0
+        self.capacity_tokens = math.inf
+        self.turn = 0.0
+        self.busy_until = -math.inf
+        self.report: EngineLoad | None = None
+        self.reported = -math.inf
+        self._pairs = 0.0
+        self.late_after = math.inf
+        self._peak_in_flight = 0
+        self._last_surplus = self._foreign = self._foreign_waiting = self._foreign_kv_tokens = 0
+
+    def seconds(self, new_tokens: float, pairs: float) -> float:
+        return self.stopwatch.pace.factor * self.curve.seconds(new_tokens, pairs)
+
+    @property
+    def overhead_seconds(self) -> float:
+        return self.stopwatch.pace.factor * self.curve.a
+
+    @property
+    def dry_at(self) -> float:
+        """When its prefills will be done if they share one step, as they do on an engine that batches."""
+        return self.busy_until - self.overhead_seconds * len(self.prefilling)
+
+    def hold(self, kv_tokens: int, active_tokens: int) -> None:
+        self.in_flight += 1
+        self.kv_tokens += kv_tokens
+        self.active_tokens += active_tokens
+        self._peak_in_flight = max(self._peak_in_flight, self.in_flight)
+
+    def let_go(self, kv_tokens: int, active_tokens: int) -> None:
+        self.in_flight -= 1
+        self.kv_tokens -= kv_tokens
+        self.active_tokens -= active_tokens
+
+    def start_prefill(self, ticket: Ticket, now: float) -> None:
+        # While a first token is awaited, work counts from when that was due: lateness is reckoned apart.
+        start = self.busy_until if self.late_after < math.inf else max(self.busy_until, now)
+        self.busy_until = start + self.seconds(ticket.new_tokens, ticket.pairs)
+        if not self.prefilling and ticket.signals and self.curve.trusted:
+            self.late_after = self.busy_until
+        self.prefilling[ticket] = None
+        self.prefill_tokens += ticket.new_tokens
+        self._pairs += ticket.pairs
+
+    def end_prefill(self, ticket: Ticket, now: float, *, seen: bool) -> None:
+        """`seen` means that the rank finished it just now; otherwise it failed, or its end is only inferred."""
+        del self.prefilling[ticket]
+        ticket.prefilled = True
+        self.prefill_tokens -= ticket.new_tokens
+        self._pairs -= ticket.pairs
+        if seen and ticket.timed:
+            decoding = self.in_flight + self._foreign > len(self.prefilling) + 1
+            self.stopwatch.finished(ticket.new_tokens, ticket.pairs, decoding, ticket.sent, now)
+        if not self.prefilling:
+            self.stopwatch.flush()
+            self._pairs, self.busy_until, self.late_after = 0.0, -math.inf, math.inf
+            return
+        left = self._prefill_seconds()
+        self.busy_until = now + left if seen else min(self.busy_until, now + left)
+        head = next(iter(self.prefilling))
+        punctual = head.signals and self.curve.trusted
+        self.late_after = now + self.seconds(head.new_tokens, head.pairs) if punctual else math.inf
+        if not seen and self.busy_until > now:
+            # Part of the next gap between first tokens went on this ticket.
+            head.timed = False
+
+    def reckon_afresh(self) -> None:
+        """For when the curve has changed too much for earlier predictions to stand."""
+        if self.prefilling:
+            started = max(next(iter(self.prefilling)).sent, self.stopwatch.last_finish)
+            self.busy_until = started + self._prefill_seconds()
+        self.publish()
+
+    def _prefill_seconds(self) -> float:
+        return self.seconds(self.prefill_tokens, self._pairs) + (len(self.prefilling) - 1) * self.overhead_seconds
+
+    def take_report(self, report: EngineLoad | None, now: float) -> None:
+        """A report is older than the ledger, so only a surplus that two reports show counts as foreign traffic."""
+        if report and report.kv_usage is not None and not 0 <= report.kv_usage < math.inf:
+            report = replace(report, kv_usage=None)
+        self.report, self.reported = report, now
+        surplus = max(report.running + report.waiting - self._peak_in_flight, 0) if report else 0
+        self._foreign = min(surplus, self._last_surplus)
+        self._last_surplus, self._peak_in_flight = surplus, self.in_flight
+        self._foreign_waiting = min(self._foreign, report.waiting) if report else 0
+        self._foreign_kv_tokens = self._foreign * TYPICAL_OUTPUT_TOKENS
+        if report and report.kv_usage and self._foreign and self.capacity_tokens < math.inf:
+            self._foreign_kv_tokens = max(int(report.kv_usage * self.capacity_tokens) - self.kv_tokens, 0)
+        self.publish()
+
+    def publish(self) -> None:
+        columns, slot, factor = self.columns, self.slot, self.stopwatch.pace.factor
+        sequences = self.in_flight + self._foreign
+        columns.busy_until[slot] = self.busy_until
+        columns.late_after[slot] = self.late_after
+        columns.extra_seconds[slot] = factor * (
+            SEQUENCE_SHARE * self.curve.a * sequences + self._foreign_waiting * self.curve.typical_seconds
+        )
+        columns.factor[slot] = factor
+        columns.sequences[slot] = sequences
+        columns.active_tokens[slot] = self.active_tokens
+        decoding = sequences - len(self.prefilling) - self._foreign_waiting
+        columns.total_decoding += decoding - columns.decoding.item(slot)
+        columns.decoding[slot] = decoding
+        columns.kv_tokens[slot] = kv_tokens = self.kv_tokens + self._foreign_kv_tokens
+        columns.kv_share[slot] = kv_tokens / self.capacity_tokens
+        columns.turn[slot] = self.turn
+
+    def load(self, queued: int, now: float) -> RankLoad:
+        factor, curve = self.stopwatch.pace.factor, self.curve
+        usage = self.report.kv_usage if self.report else None
+        if usage is None and self.capacity_tokens < math.inf:
+            usage = min(self.kv_tokens / self.capacity_tokens, 1.0)
+        backlog = max(self.busy_until - now, 0.0) + self._foreign_waiting * factor * curve.typical_seconds
+        return RankLoad(
+            in_flight=self.in_flight,
+            queued=queued,
+            prefill_tokens=self.prefill_tokens,
+            backlog_seconds=backlog + (float(self.columns.queued_seconds[self.slot]) if queued else 0.0),
+            kv_usage=usage,
+            speed=(factor * curve.a, factor * curve.b, factor * curve.c) if curve.trusted else None,
+        )

@@ -1,0 +1,1 @@
+"""Requests that wait for a rank, and the order in which they go."""

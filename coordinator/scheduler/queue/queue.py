@@ -1,0 +1,153 @@
+"""Requests held back so that short prompts need not wait behind long ones inside an engine."""
+
+import math
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Container, Hashable, Iterator
+from dataclasses import dataclass
+from itertools import count
+
+from coordinator.core.fleet import RankId
+from coordinator.core.placement import Demand
+from coordinator.scheduler.filters import Floats, Pool
+from coordinator.scheduler.load.pending_blocks import shared_blocks
+from coordinator.scheduler.load.rank_state import Account
+
+AGEING = 0.1
+"""Each second waited counts as this many seconds less work, so a long prompt cannot starve."""
+LEAD_OVERHEADS = 2.0
+BATCH_OVERHEADS = 8.0
+LATE_SLOWDOWN = 20.0
+"""A rank that is late is still fed, but this many times more slowly, so no prediction can block it for good."""
+LOOK_AHEAD = 32
+"""How many of a model's most urgent waiters a rank considers besides its own."""
+DELAY_WEIGHT = 0.3
+"""The share of a prefill that each waiter behind it is taken to lose. Many of them will move or overtake it."""
+
+Place = tuple[int, float, int, "Waiter"]
+
+
+@dataclass(slots=True, eq=False)
+class Waiter:
+    key: Hashable
+    demand: Demand
+    arrived: float
+    home: Account
+    """The rank that it will go to unless another is ready first."""
+    seconds: float
+    """Its predicted prefill there."""
+    pool: Pool
+    cached: Floats
+    congestion: float
+    doubt_at: float
+    """From then on, if its rank is late, the choice is made again."""
+    place: Place | None = None
+
+
+def ready_at(account: Account, seconds: float, queued_seconds: float) -> float:
+    """When the rank should be sent a prefill of this length.
+
+    That is a round trip before it runs dry, or sooner while the prefill fits in a batch with those already sent.
+    A batch spreads the fixed time of a step, so it is worth more, and is made larger, the more work is waiting.
+    """
+    overhead = account.overhead_seconds
+    batch = BATCH_OVERHEADS * overhead + math.sqrt(BATCH_OVERHEADS * overhead * queued_seconds)
+    when = account.dry_at - max(LEAD_OVERHEADS * overhead, batch - seconds)
+    # Past the time of the next first token, its absence would show that the rank is not keeping to the prediction.
+    return when + LATE_SLOWDOWN * max(when - account.late_after, 0.0)
+
+
+def _hashes(demand: Demand) -> bytes:
+    return demand.keys[0].hashes if demand.keys else b""
+
+
+class Queue:
+    """Every waiter stands in its model's line and in its home rank's, by priority and then by aged length."""
+
+    def __init__(self) -> None:
+        self.waiters: OrderedDict[Hashable, Waiter] = OrderedDict()
+        """In order of arrival."""
+        self._by_model: dict[str, list[Place]] = {}
+        self._by_rank: dict[RankId, list[Place]] = {}
+        self._by_prompt: list[tuple[bytes, int, Waiter]] = []
+        self._serial = count()
+
+    def of_rank(self, rank: RankId) -> list[Place]:
+        return self._by_rank.get(rank, [])
+
+    def least_urgent(self) -> Waiter:
+        return max(line[-1] for line in self._by_model.values())[3]
+
+    def oldest(self) -> Waiter:
+        return next(iter(self.waiters.values()))
+
+    def next_for(self, account: Account, model: str, passed_over: Container[Hashable], now: float) -> Waiter | None:
+        """The most urgent waiter that is this rank's own, or that gains more by moving here than others lose."""
+        own = self.of_rank(account.rank)
+        ahead: dict[Account, tuple[int, float]] = {}
+        for *_, waiter in self._by_model.get(model, [])[:LOOK_AHEAD]:
+            home = waiter.home
+            if home is account:
+                return waiter
+            position, ahead_seconds = ahead.get(home, (0, 0.0))
+            ahead[home] = position + 1, ahead_seconds + waiter.seconds
+            if waiter.key in passed_over or account.rank not in waiter.pool.slots:
+                continue
+            behind = len(self._by_rank[home.rank]) - position - 1
+            saved = max(home.busy_until - now, now - home.late_after, 0.0) + ahead_seconds
+            saved += DELAY_WEIGHT * waiter.seconds * (behind - len(own))
+            slower = waiter.seconds * (account.stopwatch.pace.factor / home.stopwatch.pace.factor - 1)
+            recomputed = (waiter.cached.item(home.slot) - waiter.cached.item(account.slot)) * account.curve.b
+            if saved > slower + (1 + waiter.congestion) * recomputed:
+                return waiter
+        return own[0][3] if own else None
+
+    def helped_by(self, demand: Demand, cached_tokens: int, account: Account) -> Iterator[Waiter]:
+        """The waiters that will find more on this rank than they think, now that it computes this prompt."""
+        hashes = _hashes(demand)
+        if not hashes:
+            return
+        middle = bisect_left(self._by_prompt, (hashes,))
+        for side in (range(middle, len(self._by_prompt)), range(middle - 1, -1, -1)):
+            for position in side[:LOOK_AHEAD]:
+                other, _, waiter = self._by_prompt[position]
+                shared_tokens = shared_blocks(hashes, other) * demand.keys[0].block_size
+                if shared_tokens <= cached_tokens:
+                    break
+                if account.rank in waiter.pool.slots and shared_tokens > waiter.cached.item(account.slot):
+                    yield waiter
+
+    def line_up(self, waiter: Waiter) -> None:
+        self.waiters[waiter.key] = waiter
+        waiter.place = (waiter.demand.priority, waiter.seconds + AGEING * waiter.arrived, next(self._serial), waiter)
+        insort(self._by_model.setdefault(waiter.demand.model, []), waiter.place)
+        insort(self._by_rank.setdefault(waiter.home.rank, []), waiter.place)
+        insort(self._by_prompt, (_hashes(waiter.demand), waiter.place[2], waiter))
+        waiter.home.columns.queued_seconds[waiter.home.slot] += waiter.seconds
+
+    def step_out(self, waiter: Waiter) -> None:
+        """Takes the waiter out of its lines, but keeps its order of arrival for when it lines up again."""
+        if waiter.place is None:
+            return
+        home = waiter.home
+        for line in (self._by_model[waiter.demand.model], self._by_rank[home.rank]):
+            del line[bisect_left(line, waiter.place)]
+        del self._by_prompt[bisect_left(self._by_prompt, (_hashes(waiter.demand), waiter.place[2]))]
+        waiter.place = None
+        home.columns.queued_seconds[home.slot] -= waiter.seconds
+        if not self._by_rank[home.rank]:
+            del self._by_rank[home.rank]
+            home.columns.queued_seconds[home.slot] = 0.0
+        if not self._by_model[waiter.demand.model]:
+            del self._by_model[waiter.demand.model]
+
+    def disband(self) -> list[Waiter]:
+        """Steps every waiter out, and returns them with the most urgent first."""
+        waiters = [place[3] for line in self._by_model.values() for place in line]
+        for waiter in reversed(waiters):
+            self.step_out(waiter)
+        return waiters
+
+    def remove(self, waiter: Waiter) -> None:
+        self.step_out(waiter)
+        self.waiters.pop(waiter.key, None)

@@ -1,0 +1,1 @@
+"""What is reported of requests: metrics, log lines, recent records, spans and recorded traces."""

@@ -1,0 +1,92 @@
+"""Records traffic as a trace in Mooncake's format: times, lengths and block ids, never text."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from coordinator.core.blocks import HASH_BYTES
+from coordinator.core.placement import PromptKeys
+
+TRACE_VERSION = 1
+TRACE_BLOCK_TOKENS = 512
+MAX_TRACE_BYTES = 1 << 30
+KEY_BYTES = 32
+ID_BYTES = 6
+"""Small enough for tools that read JSON numbers as doubles."""
+
+log = logging.getLogger(__name__)
+
+
+class TraceRecorder:
+    """Several processes may append to one file. Their ids agree through a secret in `<path>.key`.
+
+    Without that secret, nobody can test a guessed prompt against the trace.
+    """
+
+    def __init__(self, path: str | Path, max_bytes: int = MAX_TRACE_BYTES) -> None:
+        """Raises OSError if the trace or its key cannot be written."""
+        self._path = Path(path)
+        self._max_bytes = max_bytes
+        self._key = _shared_key(self._path.with_name(self._path.name + ".key"))
+        self._file: int | None = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+
+    def record(self, wall_time_seconds: float, keys: PromptKeys, output_tokens: int | None, scope: str = "") -> None:
+        """`scope` tells apart caches that equal tokens do not share: the model, the adapter and the salt."""
+        # An engine may accept an empty prompt, but a trace that holds one cannot be replayed.
+        if self._file is None or not keys.tokens:
+            return
+        row = {
+            "version": TRACE_VERSION,
+            "timestamp": round(wall_time_seconds * 1000),
+            "input_length": keys.tokens,
+            "output_length": output_tokens,
+            "hash_ids": self._block_ids(keys, scope),
+        }
+        line = msgspec.json.encode(row) + b"\n"
+        try:
+            if os.fstat(self._file).st_size + len(line) > self._max_bytes:
+                raise OSError(f"it has reached its limit of {self._max_bytes} bytes")
+            # One write to a file opened for appending is never interleaved with another process's.
+            os.write(self._file, line)
+        except OSError as error:
+            log.warning("stopped recording to %s: %s", self._path, error)
+            self.close()
+
+    def close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+            self._file = None
+
+    def _block_ids(self, keys: PromptKeys, scope: str) -> list[int]:
+        chain = hashlib.blake2b(msgspec.json.encode(scope), key=self._key, digest_size=ID_BYTES)
+        ids, done_bytes = [], 0
+        for end in range(TRACE_BLOCK_TOKENS, keys.tokens + TRACE_BLOCK_TOKENS, TRACE_BLOCK_TOKENS):
+            end_bytes = -(-end // keys.block_size) * HASH_BYTES
+            if end_bytes > len(keys.hashes):
+                # Tokens with no hash, after an image or in the last block, are shared with nobody.
+                ids.append(secrets.randbits(8 * ID_BYTES))
+                continue
+            chain.update(keys.hashes[done_bytes:end_bytes] + b"/")
+            done_bytes = end_bytes
+            ids.append(int.from_bytes(chain.digest()))
+        return ids
+
+
+def _shared_key(path: Path) -> bytes:
+    if not path.exists():
+        with tempfile.NamedTemporaryFile(dir=path.parent) as draft:
+            draft.write(secrets.token_bytes(KEY_BYTES))
+            draft.flush()
+            # A link appears whole or not at all, and the first process to make it wins.
+            with contextlib.suppress(FileExistsError):
+                os.link(draft.name, path)
+    key = path.read_bytes()
+    if len(key) != KEY_BYTES:
+        raise OSError(f"{path} is not a trace key; remove it to start a new one")
+    return key
