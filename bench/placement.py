@@ -13,7 +13,7 @@ from array import array
 from coordinator.conductor.index.index import Index
 from coordinator.config.schema import Scheduling
 from coordinator.core.fleet import EventSource, Instance, Rank
-from coordinator.core.placement import Demand, Outcome, Placement, PromptKeys
+from coordinator.core.placement import Outcome, Placement, PlacementRequest, PromptKeys
 from coordinator.scheduler.scheduler import Scheduler
 from engine_adapters.events import Removed, Stored
 
@@ -75,11 +75,11 @@ class Fleet:
     def _blocks(self, count: int) -> list[int]:
         return [self._draw.getrandbits(64) for _ in range(count)]
 
-    def _demand(self) -> Demand:
+    def _demand(self) -> PlacementRequest:
         history = self._draw.choice(self._conversations) if self._draw.random() < 0.5 else []
         blocks = self._system + history + self._blocks(TURN_BLOCKS)
         tokens = len(blocks) * BLOCK_SIZE + 1
-        return Demand("m", tokens, (PromptKeys("", BLOCK_SIZE, tokens, array("Q", blocks).tobytes()),))
+        return PlacementRequest("m", tokens, (PromptKeys("", BLOCK_SIZE, tokens, array("Q", blocks).tobytes()),))
 
 
 def _stored(blocks: list[int], parent: int | None) -> Stored:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from coordinator.config.errors import ConfigError
 
 COMMANDS = {
-    "serve": ("coordinator.supervisor.cli", "route requests to the engines"),
+    "serve": ("coordinator.serve", "route requests to the engines"),
     "check": ("coordinator.config.check_cli", "validate the settings and exit"),
     "doctor": ("coordinator.doctor.cli", "test whether cache-aware routing works on a fleet, and say why not"),
     "demo": ("coordinator.demo.cli", "start a small fleet on this machine and route sample conversations"),

@@ -1,17 +1,22 @@
-"""Start, reload and shutdown."""
+"""`kv-coordinator serve`: start, reload and shutdown."""
 
+import argparse
 import asyncio
 import logging
 import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import uvloop
+
 from coordinator.config.errors import ConfigError
+from coordinator.config.flags import add_config_arguments, config_from_args
 from coordinator.config.reload import plan_reload
 from coordinator.config.schema import Config
+from coordinator.process.file_limit import raise_file_limit
 from coordinator.process.logs import configure_logging
 from coordinator.supervisor.conductors import ConductorProcess
-from coordinator.supervisor.ports import Claim, listener_url
+from coordinator.supervisor.ports import ClaimedPorts, PortError, claim_ports, listener_url
 from coordinator.supervisor.runtime import EXIT_SECONDS, Runtime
 
 if TYPE_CHECKING:
@@ -20,10 +25,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 PROCESS_NAME = "supervisor"
+FEW_OPEN_FILES = 8192
 
 
-class Service:
-    def __init__(self, at_start: Config, claim: Claim, read_config: Callable[[], Config]) -> None:
+class Supervisor:
+    def __init__(self, at_start: Config, claim: ClaimedPorts, read_config: Callable[[], Config]) -> None:
         self._at_start = at_start
         self._claim = claim
         self._read_config = read_config
@@ -104,3 +110,22 @@ class Service:
         log.info("reloaded the settings")
         if deferred:
             log.warning("these settings need a restart and keep their old values: %s", ", ".join(deferred))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    # Until the service handles it, a reload has nothing to do and must not end the process.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    config = config_from_args(args)
+    configure_logging(PROCESS_NAME, config.logging)
+    if (limit := raise_file_limit()) < FEW_OPEN_FILES:
+        log.warning("only %d files may be open, and each request takes two; raise the hard limit (ulimit -Hn)", limit)
+    try:
+        claim = claim_ports(config)
+    except PortError as error:
+        log.error("%s", error)
+        return 1
+    return uvloop.run(Supervisor(config, claim, lambda: config_from_args(args)).run())

@@ -10,7 +10,7 @@ from bench.scale.workload import MODEL, History, fleet_of, payload_of, rank_id, 
 from coordinator.conductor.index.index import Index
 from coordinator.config.schema import Scheduling
 from coordinator.core.fleet import EventSource
-from coordinator.core.placement import Demand, Outcome, Placement, PromptKeys
+from coordinator.core.placement import Outcome, Placement, PlacementRequest, PromptKeys
 from coordinator.scheduler.scheduler import Scheduler
 from engine_adapters.events import Removed, Stored, decode_batch
 
@@ -40,7 +40,7 @@ class Core:
         demands = []
         for ids in sample_prompts(self.histories, count, seed):
             tokens = len(ids) * self.block_size + 1
-            demands.append(Demand(MODEL, tokens, (PromptKeys("", self.block_size, tokens, ids.tobytes()),)))
+            demands.append(PlacementRequest(MODEL, tokens, (PromptKeys("", self.block_size, tokens, ids.tobytes()),)))
         began = time.process_time()
         for key, demand in enumerate(demands):
             self._now += 0.1

@@ -12,7 +12,7 @@ import psutil
 
 from bench.scale.workload import MODEL, fleet_of
 from coordinator.config.schema import Conductor, Scheduling
-from coordinator.core.placement import Demand, Outcome, PromptKeys
+from coordinator.core.placement import Outcome, PlacementRequest, PromptKeys
 from coordinator.demo.launch import Server, free_ports, local_url
 from coordinator.ipc import conductor as m
 from coordinator.ipc.channel import Channel
@@ -27,7 +27,7 @@ class FrontEnd:
 
     def __init__(self, prompts: list[bytes], block_size: int) -> None:
         keys = [PromptKeys("", block_size, len(hashes) // 8 * block_size + 1, hashes) for hashes in prompts]
-        self._demands = itertools.cycle([Demand(MODEL, each.tokens, (each,)) for each in keys])
+        self._demands = itertools.cycle([PlacementRequest(MODEL, each.tokens, (each,)) for each in keys])
         self._tickets = itertools.count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
 

@@ -11,7 +11,7 @@ import httptools
 from bench.ttft import scaled
 from coordinator.config.schema import LOOPBACK
 from coordinator.simulate.summary import Answer
-from coordinator.simulate.trace import Request
+from coordinator.simulate.trace import TraceRequest
 
 OVERLOADED_SECONDS = 100.0
 """A run is cut off once its mean, with open requests counted by their age, passes this many trace seconds."""
@@ -72,7 +72,7 @@ class Client:
         self._answers: list[Answer] = []
         self._open: dict[asyncio.Task[None], float] = {}
 
-    async def replay(self, requests: Sequence[Request], as_ids: bool) -> Replayed:
+    async def replay(self, requests: Sequence[TraceRequest], as_ids: bool) -> Replayed:
         bodies = [scaled.body(request, as_ids) for request in requests]
         lags: list[float] = []
         start = next_check = time.perf_counter()

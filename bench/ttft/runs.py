@@ -19,7 +19,7 @@ from coordinator.demo.launch import Server, free_ports, local_url, start_coordin
 from coordinator.simulate.engine import RankSpec
 from coordinator.simulate.simulation import Scenario, Simulation
 from coordinator.simulate.summary import Summary, summarise
-from coordinator.simulate.trace import Request
+from coordinator.simulate.trace import TraceRequest
 
 OURS = "kv-coordinator"
 SETTLE_SECONDS = 2.5
@@ -44,7 +44,9 @@ class Run(Struct, frozen=True, omit_defaults=True):
         return self.machine_cpu_share > CPU_BOUND_SHARE or self.send_lag_p99_seconds > CPU_BOUND_LAG_SECONDS
 
 
-def over_sockets(router: str, requests: Sequence[Request], ranks: Sequence[RankSpec], model: Path, speed: float) -> Run:
+def over_sockets(
+    router: str, requests: Sequence[TraceRequest], ranks: Sequence[RankSpec], model: Path, speed: float
+) -> Run:
     port = free_ports()
     with scaled.fleet(ranks, model, speed) as engines, _launch(router, port, engines):
         _wait_until_serving(port)
@@ -61,7 +63,7 @@ def over_sockets(router: str, requests: Sequence[Request], ranks: Sequence[RankS
         )
 
 
-def simulated(router: str, requests: Sequence[Request], ranks: Sequence[RankSpec]) -> Run:
+def simulated(router: str, requests: Sequence[TraceRequest], ranks: Sequence[RankSpec]) -> Run:
     scenario = Scenario(
         ranks, BLOCK_TOKENS, round_trip_seconds=SIMULATED_ROUND_TRIP_SECONDS, score=FORMULAS.get(router)
     )

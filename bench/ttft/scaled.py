@@ -15,7 +15,7 @@ from bench.peers import Engine
 from bench.ttft.workloads import BLOCK_TOKENS
 from coordinator.demo.launch import free_ports, local_url, start_worker
 from coordinator.simulate.engine import RankSpec
-from coordinator.simulate.trace import Request
+from coordinator.simulate.trace import TraceRequest
 
 MODEL = "timed"
 BLOCK_WORDS = 16
@@ -36,7 +36,7 @@ def _block_ids(block: int) -> list[int]:
     return random.Random(block).choices(range(len(VOCABULARY)), k=BLOCK_WORDS)
 
 
-def body(request: Request, as_ids: bool) -> bytes:
+def body(request: TraceRequest, as_ids: bool) -> bytes:
     words = -(-request.prompt_tokens // TOKENS_A_WORD)
     ids = list(chain.from_iterable(map(_block_ids, request.blocks)))[:words]
     prompt = ids if as_ids else " ".join([VOCABULARY[each] for each in ids])

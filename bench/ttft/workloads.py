@@ -5,7 +5,7 @@ from itertools import count
 from pathlib import Path
 
 from coordinator.simulate.engine import RankSpec
-from coordinator.simulate.trace import Request, paced, read_trace
+from coordinator.simulate.trace import TraceRequest, paced, read_trace
 from engine_adapters.npu_worker.core.cost import CostModel
 
 RANKS = 8
@@ -26,7 +26,7 @@ class Workload:
     long_outputs: bool = False
     half_slow: bool = False
 
-    def requests(self, folder: Path, seed: int, limit: int | None = None) -> list[Request]:
+    def requests(self, folder: Path, seed: int, limit: int | None = None) -> list[TraceRequest]:
         requests = read_trace(folder / f"{self.trace}_trace.jsonl")[: self.limit][:limit]
         unique = count(1)
         requests = [

@@ -8,7 +8,7 @@ from coordinator.config.urls import base_url
 from coordinator.core.fleet import EventSource, InstanceState, RankId, TokenSource
 from coordinator.core.placement import RankLoad
 from coordinator.fleet.member import Member
-from coordinator.fleet.view import Snapshot
+from coordinator.fleet.view import FleetView
 from coordinator.ipc.conductor import RankStatus, StreamStatus
 from coordinator.supervisor.runtime import Runtime
 from engine_adapters.profile import Engine, HandoffKind, Role
@@ -72,7 +72,7 @@ async def report_instances(runtime: Runtime, members: Iterable[Member]) -> list[
     return [_report(member, snapshot, open_requests[member.id], by_rank) for member in members]
 
 
-def _report(member: Member, snapshot: Snapshot, open_requests: int, ranks: dict[RankId, RankStatus]) -> InstanceReport:
+def _report(member: Member, snapshot: FleetView, open_requests: int, ranks: dict[RankId, RankStatus]) -> InstanceReport:
     report = InstanceReport(
         id=member.id,
         url=base_url(member.wanted.instance.url),

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import uvloop
 
-from coordinator.conductor.motor.wire import Options
+from coordinator.conductor.motor.wire import MotorOptions
 from coordinator.config.schema import LOOPBACK, Logging, Tls
 from coordinator.ipc.dial import DEFAULT_PORT, KEY_VARIABLE
 from coordinator.process.logs import configure_logging
@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--log-format", type=str.lower, choices=("text", "json"), default="text")
     add("--parent-fd", type=int, metavar="N", help="exit when this inherited pipe closes")
     add = parser.add_argument_group("MindIE-Motor's flags, for the workers that it registers").add_argument
-    defaults = Options()
+    defaults = MotorOptions()
     add(
         "--identity-mode",
         type=str.lower,
@@ -79,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except OSError as error:
         sys.exit(f"kv-conductor: cannot listen on {arguments.host} port {arguments.port}: {error.strerror}")
     configure_logging("conductor", Logging(level=arguments.log_level, format=arguments.log_format))
-    options = Options(
+    options = MotorOptions(
         arguments.identity_mode,
         arguments.offload_ttl_secs,
         arguments.pending_ttl_secs,

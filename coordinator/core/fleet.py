@@ -1,4 +1,4 @@
-"""The fleet as the supervisor publishes it to front ends and conductors. It holds no secrets."""
+"""The fleet as the supervisor publishes it to front ends and conductors. Only `EngineAccess` is secret."""
 
 from typing import Literal
 
@@ -82,3 +82,10 @@ class EngineLoad(Struct, frozen=True):
     running: int
     waiting: int
     kv_usage: float | None = None
+
+
+class EngineAccess(Struct, frozen=True):
+    """What it takes to call an instance. Conductors are never sent it."""
+
+    api_key: str | None = None
+    ca_file: str | None = None

@@ -29,7 +29,7 @@ class PromptKeys(Struct, frozen=True, array_like=True):
         return min(len(self.hashes) // HASH_BYTES, (self.tokens - 1) // self.block_size)
 
 
-class Demand(Struct, frozen=True, omit_defaults=True):
+class PlacementRequest(Struct, frozen=True, omit_defaults=True):
     model: str
     prompt_tokens: int
     """All prompts of a batch together; an estimate if the request was not tokenized."""

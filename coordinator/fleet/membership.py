@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable
 from coordinator.config.errors import quoted
 from coordinator.config.schema import Config
 from coordinator.config.urls import base_url, instance_id
+from coordinator.core.records import RankActivity
 from coordinator.fleet.breaker import Breaker
 from coordinator.fleet.member import Member, Wanted
 from coordinator.fleet.resolve import resolve
-from coordinator.fleet.view import Snapshot, take_snapshot
-from coordinator.ipc.front_end import RankActivity
+from coordinator.fleet.view import FleetView, take_snapshot
 from engine_adapters.discovery.facts import EngineFacts
 
 CONFIG_SOURCE = "config"
@@ -30,10 +30,10 @@ class Membership:
         self.members: dict[str, Member] = {}
         self._by_url: dict[str, Member] = {}
         self._on_change = on_change
-        self._snapshot: Snapshot | None = None
+        self._snapshot: FleetView | None = None
         self.configure(config)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> FleetView:
         if self._snapshot is None:
             self._snapshot = take_snapshot(self.config, self.members.values())
         return self._snapshot

@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from coordinator.config.schema import Config, ModelConfig
-from coordinator.core.fleet import Instance, Rank
+from coordinator.core.fleet import EngineAccess, Instance, Rank
 from coordinator.fleet.member import Member
-from coordinator.ipc.front_end import EngineAccess
 from engine_adapters.discovery.addresses import Endpoint, machine_of
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class FleetView:
     models: dict[str, ModelConfig] = field(default_factory=dict)
     instances: dict[str, Instance] = field(default_factory=dict)
     access: dict[str, EngineAccess] = field(default_factory=dict)
@@ -23,8 +22,8 @@ class Snapshot:
     """By member, also for those that are not among the instances yet."""
 
 
-def take_snapshot(config: Config, members: Collection[Member]) -> Snapshot:
-    snapshot = Snapshot(_models(config, members))
+def take_snapshot(config: Config, members: Collection[Member]) -> FleetView:
+    snapshot = FleetView(_models(config, members))
     claims = Counter(
         _socket(rank)
         for member in members
@@ -71,7 +70,7 @@ def _models(config: Config, members: Collection[Member]) -> dict[str, ModelConfi
     return models
 
 
-def describe_changes(old: Snapshot, new: Snapshot) -> Iterator[tuple[int, str]]:
+def describe_changes(old: FleetView, new: FleetView) -> Iterator[tuple[int, str]]:
     """Log lines with their levels."""
     for name, instance in new.instances.items():
         before = old.instances.get(name)

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from coordinator.config.schema import Scheduling
 from coordinator.core.fleet import EngineLoad, Instance, RankId
-from coordinator.core.placement import Demand, Outcome, Placement, RankLoad, Refusal
+from coordinator.core.placement import Outcome, Placement, PlacementRequest, RankLoad, Refusal
 from coordinator.ipc.channel import Call, Message, Reply
 
 MAGIC = b"\x00KVC1"
@@ -36,7 +36,7 @@ class Done(Reply):
 
 class Place(Message):
     ticket: int
-    demand: Demand
+    demand: PlacementRequest
 
 
 class Placed(Message):
@@ -66,7 +66,7 @@ class Announce(Message):
     """An open attempt that this conductor did not place. Repeating it changes nothing."""
 
     ticket: int
-    demand: Demand
+    demand: PlacementRequest
     placement: Placement
     prefilled: bool
 
@@ -78,7 +78,7 @@ class Layouts(Message):
 
 
 class Explain(Call):
-    demand: Demand
+    demand: PlacementRequest
 
 
 class Explained(Reply):

@@ -7,18 +7,12 @@ SIGTERM or when the link closes, and ignores SIGINT and SIGHUP, which are the su
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from coordinator.config.schema import Config, ModelConfig
-from coordinator.core.fleet import Instance, RankId
-from coordinator.core.placement import Candidate
+from coordinator.core.fleet import EngineAccess, Instance, RankId
+from coordinator.core.records import MetricFamily, RankActivity, RequestRecord
 from coordinator.ipc.channel import Call, Message, Reply
 from engine_adapters.profile import Route
-
-
-class EngineAccess(Struct, frozen=True):
-    api_key: str | None = None
-    ca_file: str | None = None
 
 
 class Configure(Message):
@@ -39,21 +33,7 @@ class Listening(Message):
     error: str | None = None
 
 
-class RankActivity(Struct, array_like=True):
-    """Counts are since the last pulse, except `open`. A client's 4xx is neither a success nor a failure."""
-
-    rank: RankId
-    open: int = 0
-    succeeded: int = 0
-    failed: int = 0
-    unreachable: int = 0
-    """Failures in which the connection was refused or broke."""
-    flowing: bool = False
-    """Whether any reply bytes arrived."""
-    failed_last: bool = False
-
-
-class Pulse(Message):
+class Heartbeat(Message):
     """Sent four times a second, and at once after a failure. Ranks that are left out have nothing open."""
 
     ranks: list[RankActivity]
@@ -62,13 +42,6 @@ class Pulse(Message):
 
 class GetMetrics(Call):
     pass
-
-
-class MetricFamily(Struct, array_like=True):
-    name: str
-    kind: str
-    documentation: str
-    samples: list[tuple[str, dict[str, str], float]]
 
 
 class Metrics(Reply):
@@ -120,37 +93,6 @@ class Probed(Reply):
     """Whether decode was given the prefill's blocks, rather than left to compute the prompt."""
 
 
-class AttemptRecord(Struct, kw_only=True):
-    instance: str
-    dp_rank: int
-    decode_instance: str | None = None
-    decode_dp_rank: int | None = None
-    error: str | None = None
-
-
-class RequestRecord(Struct, kw_only=True):
-    """What is kept of a request. It holds no prompt text."""
-
-    request_id: str
-    started_at: float
-    path: str
-    model: str | None = None
-    key_name: str | None = None
-    phase: str = "tokenizing"
-    """tokenizing, queued, prefill, decode or done."""
-    status: int | None = None
-    error: str | None = None
-    prompt_tokens: int | None = None
-    predicted_cached_tokens: int | None = None
-    reported_cached_tokens: int | None = None
-    reason: str | None = None
-    miss_cause: str | None = None
-    seconds: dict[str, float] = {}
-    """Time spent in each phase."""
-    attempts: list[AttemptRecord] = []
-    candidates: tuple[Candidate, ...] = ()
-
-
 class GetRequests(Call):
     """The request with this id; or, with no id, the newest ones, open or finished."""
 
@@ -170,7 +112,7 @@ class Requests(Reply):
 
 
 ToFrontEnd = Configure | GetMetrics | ExplainRequest | Tokenize | Probe | GetRequests | CancelRequest
-FromFrontEnd = Listening | Pulse | Metrics | ExplainReply | Tokenized | Probed | Requests
+FromFrontEnd = Listening | Heartbeat | Metrics | ExplainReply | Tokenized | Probed | Requests
 
 to_front_end = msgspec.msgpack.Decoder(ToFrontEnd)
 from_front_end = msgspec.msgpack.Decoder(FromFrontEnd)

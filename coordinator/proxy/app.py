@@ -15,7 +15,7 @@ from coordinator.proxy.http.exchange import Exchange
 from coordinator.proxy.job import Job, job_of_post, job_of_stored_response
 from coordinator.proxy.shared import Shared
 from coordinator.routing.tenants import tenant_of
-from coordinator.telemetry.request_log import CLIENT_LEFT, Entry
+from coordinator.telemetry.request_log import CLIENT_LEFT, RequestContext
 from coordinator.telemetry.spans import Spans, open_spans
 from coordinator.telemetry.trace_recorder import TraceRecorder
 
@@ -104,7 +104,7 @@ class App:
             raise ApiError(404, "not_found", "no such model or route")
         return card
 
-    async def _serve(self, entry: Entry) -> None:
+    async def _serve(self, entry: RequestContext) -> None:
         shared, exchange, key = self._shared, entry.exchange, entry.exchange.key
         if key is not None:
             entry.record.key_name = key.name
@@ -137,5 +137,5 @@ class App:
             return job_of_stored_response(exchange, found[1], model, key)
         raise ApiError(404, "not_found", f"there is no route {exchange.path[:200]!r}")
 
-    def _account(self, entry: Entry) -> None:
+    def _account(self, entry: RequestContext) -> None:
         self._shared.reporter.add(self._shared.journal.end(entry))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from coordinator.config.schema import ClientKey, Config
 from coordinator.core.fleet import Instance
-from coordinator.core.placement import Demand, PromptKeys
+from coordinator.core.placement import PlacementRequest, PromptKeys
 from coordinator.proxy import routes
 from coordinator.proxy.http.client import HOP_HEADERS
 from coordinator.proxy.http.exchange import Exchange
@@ -50,9 +50,9 @@ class Job:
     def batch_size(self) -> int | None:
         return request_fields.batch_size(self.route, self.body.fields)
 
-    def demand(self) -> Demand:
+    def demand(self) -> PlacementRequest:
         fields = self.body.fields
-        return Demand(
+        return PlacementRequest(
             self.model,
             self.prompt_tokens,
             self.keys,

@@ -5,7 +5,7 @@ import secrets
 
 from coordinator.ipc.front_end import Probe, Probed
 from coordinator.proxy.errors import ApiError
-from coordinator.proxy.forwarding.engine_response import LegFailure, Reply
+from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.forwarding.legs import Legs
 from coordinator.proxy.http import sse
 from coordinator.proxy.job import job_of_body
@@ -35,7 +35,7 @@ async def probe(shared: Shared, request: Probe) -> Probed:
         return Probed(request.id, error.message)
 
 
-def _refusal(reply: Reply) -> str:
+def _refusal(reply: EngineResponse) -> str:
     """The prompt is ours, so the engine's words can be shown."""
     said = reply_fields.error_message(sse.json_object(reply.held()))[:300]
     return f"{reply.rank[0]} answered {reply.error_status()}" + (f": {said}" if said else "")

@@ -148,7 +148,7 @@ class FrontEnd:
         self._pulse_is_due = False
         placer = self._shared.placer
         activity = self._shared.engines.take_activity(placer.open_ranks())
-        self._supervisor.send(front_end.Pulse(activity, placer.conductors.channel is not None))
+        self._supervisor.send(front_end.Heartbeat(activity, placer.conductors.channel is not None))
 
     async def _drain(self) -> None:
         if self._listener is not None:

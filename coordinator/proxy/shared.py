@@ -12,12 +12,12 @@ from coordinator.proxy.forwarding.callbacks import Callbacks
 from coordinator.proxy.forwarding.engines import Engines
 from coordinator.proxy.forwarding.retries import new_budget
 from coordinator.routing.catalog import Catalog
-from coordinator.routing.conductor_client import Placer
+from coordinator.routing.conductor_client import ConductorClient
 from coordinator.routing.prompts import Prompts
-from coordinator.routing.tenants import Access
-from coordinator.telemetry.metrics import Metrics
+from coordinator.routing.tenants import ApiKeys
+from coordinator.telemetry.metrics import FrontEndMetrics
 from coordinator.telemetry.reporting import Reporter
-from coordinator.telemetry.request_log import Journal
+from coordinator.telemetry.request_log import RequestLog
 from engine_adapters.events import event_traits
 
 HELD_RESPONSES = 200_000
@@ -27,13 +27,13 @@ class Shared:
     def __init__(self) -> None:
         self.config = Config()
         self.catalog = Catalog()
-        self.access = Access()
+        self.access = ApiKeys()
         self.engines = Engines()
         self.prompts = Prompts(self.engines)
-        self.placer = Placer(self._hear)
+        self.placer = ConductorClient(self._hear)
         self.callbacks = Callbacks()
-        self.metrics = Metrics()
-        self.journal = Journal()
+        self.metrics = FrontEndMetrics()
+        self.journal = RequestLog()
         self.reporter = Reporter(self.metrics)
         self.retry_budget = new_budget()
         self.hides_hits = False

@@ -9,21 +9,21 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from coordinator.core.fleet import RankId
-from coordinator.core.placement import Demand, Outcome, Placement, Refusal
+from coordinator.core.placement import Outcome, Placement, PlacementRequest, Refusal
 from coordinator.ipc.channel import Channel, Message
 from coordinator.ipc.conductor import Announce, Explain, Explained, Place, Placed, PrefillDone, Refused, Release
 from coordinator.proxy.errors import ApiError, no_instance
 from coordinator.routing.catalog import Catalog
-from coordinator.routing.conductor_links import SILENCE_SECONDS, Conductors
+from coordinator.routing.conductor_links import SILENCE_SECONDS, ConductorLinks
 from coordinator.scheduler.local import LocalScheduler
 
 _FAILED = Outcome(succeeded=False)
 
 
-class Ticket:
+class Lease:
     """One attempt's reservation. Leaving the `with` block releases it, in whatever phase."""
 
-    def __init__(self, placer: "Placer", number: int, demand: Demand) -> None:
+    def __init__(self, placer: "ConductorClient", number: int, demand: PlacementRequest) -> None:
         self.number = number
         self.demand = demand
         self.placement: Placement | None = None
@@ -44,13 +44,13 @@ class Ticket:
             self._placer.prefill_done(self)
 
 
-class Placer:
+class ConductorClient:
     def __init__(self, on_notice: Callable[[Any], None]) -> None:
-        self.conductors = Conductors(self._receive, self._switch)
+        self.conductors = ConductorLinks(self._receive, self._switch)
         self._on_notice = on_notice
         self._catalog = Catalog()
         self._local = LocalScheduler()
-        self._tickets: dict[int, Ticket] = {}
+        self._tickets: dict[int, Lease] = {}
         self._unknown_locally: dict[int, Placement] = {}
         """The local scheduler hears of the conductor's placements only when it is needed."""
         self._numbers = itertools.count(1)
@@ -59,12 +59,12 @@ class Placer:
         self._catalog = catalog
         self._local.set_fleet(list(catalog.instances.values()), time.monotonic())
 
-    def ticket(self, demand: Demand) -> Ticket:
-        ticket = Ticket(self, next(self._numbers), demand)
+    def ticket(self, demand: PlacementRequest) -> Lease:
+        ticket = Lease(self, next(self._numbers), demand)
         self._tickets[ticket.number] = ticket
         return ticket
 
-    async def place(self, ticket: Ticket) -> Placement:
+    async def place(self, ticket: Lease) -> Placement:
         """The wait is bounded by the conductor's queue limit, and by its heartbeat."""
         answer = None
         while answer is None and (channel := self.conductors.channel) is not None:
@@ -84,7 +84,7 @@ class Placer:
         self.send(Announce(ticket.number, ticket.demand, placement, False))
         return placement
 
-    async def explain(self, demand: Demand) -> Placement:
+    async def explain(self, demand: PlacementRequest) -> Placement:
         if (channel := self.conductors.channel) is None:
             raise ApiError(503, "no_conductor", "no conductor is answering, so requests are routed by load")
         try:
@@ -95,12 +95,12 @@ class Placer:
             raise no_instance(demand.model)
         return placement
 
-    def prefill_done(self, ticket: Ticket) -> None:
+    def prefill_done(self, ticket: Lease) -> None:
         self.send(PrefillDone(ticket.number))
         if ticket.number not in self._unknown_locally:
             self._local.prefill_done(ticket.number, time.monotonic())
 
-    def release(self, ticket: Ticket) -> None:
+    def release(self, ticket: Lease) -> None:
         del self._tickets[ticket.number]
         self.send(Release(ticket.number, ticket.outcome))
         if self._unknown_locally.pop(ticket.number, None) is None:
@@ -117,7 +117,7 @@ class Placer:
                 if placement.decode_rank is not None:
                     yield placement.decode_rank
 
-    def _is_usable(self, placement: Placement, demand: Demand) -> bool:
+    def _is_usable(self, placement: Placement, demand: PlacementRequest) -> bool:
         """The conductor's view of the fleet can be a moment behind ours, or be another supervisor's."""
         catalog = self._catalog
         return all(
@@ -126,7 +126,7 @@ class Placer:
             if rank is not None
         )
 
-    def _place_locally(self, number: int, demand: Demand) -> Placement:
+    def _place_locally(self, number: int, demand: PlacementRequest) -> Placement:
         now = time.monotonic()
         for other, placement in self._unknown_locally.items():
             ticket = self._tickets[other]
@@ -155,7 +155,7 @@ class Placer:
                 self._answer(ticket, None)
 
     @staticmethod
-    def _answer(ticket: Ticket | None, answer: Placement | Refusal | None) -> None:
+    def _answer(ticket: Lease | None, answer: Placement | Refusal | None) -> None:
         if ticket is not None and ticket.answer is not None and not ticket.answer.done():
             ticket.answer.set_result(answer)
 

@@ -20,7 +20,7 @@ FAIL_BACK_SECONDS = 10.0
 """A conductor that has come back needs time to rebuild its index before it displaces a working standby."""
 
 
-class Link:
+class LinkState:
     def __init__(self, url: str) -> None:
         self.url = url
         self.channel: Channel | None = None
@@ -29,7 +29,7 @@ class Link:
         self.preferred_from = 0.0
 
 
-class Conductors:
+class ConductorLinks:
     def __init__(self, on_message: Callable[[Any], None], on_switch: Callable[[Channel | None], None]) -> None:
         """`on_switch` is given the channel that was in charge until now."""
         self.channel: Channel | None = None
@@ -37,7 +37,7 @@ class Conductors:
         self._on_message = on_message
         self._on_switch = on_switch
         self._settings = Conductor()
-        self._links: list[Link] = []
+        self._links: list[LinkState] = []
         self._tasks: list[asyncio.Task[None]] = []
 
     def configure(self, settings: Conductor) -> None:
@@ -45,14 +45,14 @@ class Conductors:
             return
         self.close()
         self._settings = settings
-        self._links = [Link(url) for url in settings.urls]
+        self._links = [LinkState(url) for url in settings.urls]
         self._tasks = [asyncio.create_task(self._keep(link)) for link in self._links]
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
 
-    async def _keep(self, link: Link) -> None:
+    async def _keep(self, link: LinkState) -> None:
         last_error = ""
         while True:
             try:
@@ -65,7 +65,7 @@ class Conductors:
                 last_error = text
             await asyncio.sleep(REDIAL_SECONDS)
 
-    async def _use(self, link: Link) -> None:
+    async def _use(self, link: LinkState) -> None:
         def receive(message: Any) -> None:
             link.heard_at = time.monotonic()
             if isinstance(message, Layouts):

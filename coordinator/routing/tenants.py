@@ -9,7 +9,7 @@ from coordinator.proxy.errors import ApiError
 from coordinator.routing.token_bucket import TokenBucket
 
 
-class Access:
+class ApiKeys:
     def __init__(self) -> None:
         self._keys: dict[bytes, ClientKey] = {}
         self._buckets: dict[str, TokenBucket] = {}

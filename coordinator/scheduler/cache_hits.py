@@ -4,18 +4,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coordinator.core.placement import Demand, PromptKeys
+from coordinator.core.placement import PlacementRequest, PromptKeys
 from coordinator.scheduler.cache_view import CacheView, Steps
-from coordinator.scheduler.filters import Floats, Pool
-from coordinator.scheduler.load.pending_blocks import Overlay
+from coordinator.scheduler.filters import EligibleRanks, Floats
+from coordinator.scheduler.load.pending_blocks import PendingBlocks
 
 FEW_SLOTS = 4
 
 
 @dataclass(slots=True)
-class Prospect:
-    demand: Demand
-    pool: Pool
+class CacheHits:
+    demand: PlacementRequest
+    pool: EligibleRanks
     tokens: int
     announced: Floats
     """In device memory, by the rank's events."""
@@ -43,9 +43,9 @@ class Prospect:
         return matched
 
 
-def look_up(demand: Demand, pool: Pool, cache: CacheView, overlay: Overlay) -> Prospect:
-    announced = np.zeros(len(pool.barred))
-    prospect = Prospect(demand, pool, max(demand.prompt_tokens, 1), announced, announced)
+def look_up(demand: PlacementRequest, pool: EligibleRanks, cache: CacheView, overlay: PendingBlocks) -> CacheHits:
+    announced = np.zeros(len(pool.exclusion_cost))
+    prospect = CacheHits(demand, pool, max(demand.prompt_tokens, 1), announced, announced)
     usable = [keys for keys in demand.keys if keys.hashes and keys.dialect in pool.dialects]
     for keys in usable:
         members = pool.dialects[keys.dialect]

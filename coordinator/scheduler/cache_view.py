@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coordinator.core.fleet import RankId
-from coordinator.core.placement import Demand, PromptKeys
+from coordinator.core.placement import PlacementRequest, PromptKeys
 
 Steps = Sequence[tuple[int, int]]
 """Pairs of (blocks matched, bit mask of slots), longest first. A slot is in at most one pair."""
@@ -28,7 +28,7 @@ class CacheView(Protocol):
 
     def block_size(self, instance: str) -> int: ...
 
-    def match(self, demand: Demand, keys: PromptKeys) -> Match: ...
+    def match(self, demand: PlacementRequest, keys: PromptKeys) -> Match: ...
 
     def evicted_last_use(self) -> NDArray[np.float64]:
         """By slot: when the block that the rank evicted most recently had last been used; NaN until it evicts."""
@@ -36,16 +36,16 @@ class CacheView(Protocol):
     def approximate_slots(self) -> int:
         """A mask of the silent ranks, whose blocks are guessed from our own placements."""
 
-    def was_evicted(self, demand: Demand, keys: PromptKeys, block: int) -> bool:
+    def was_evicted(self, demand: PlacementRequest, keys: PromptKeys, block: int) -> bool:
         """Whether some rank recently dropped this block of the prompt."""
 
-    def routed(self, rank: RankId, demand: Demand, keys: PromptKeys, now: float) -> None:
+    def routed(self, rank: RankId, demand: PlacementRequest, keys: PromptKeys, now: float) -> None:
         """The prompt is being sent to the rank: its blocks there are in use, and its stores can be anchored."""
 
     def served(
         self,
         rank: RankId,
-        demand: Demand,
+        demand: PlacementRequest,
         keys: PromptKeys,
         promised_tokens: int,
         cached_tokens: int | None,

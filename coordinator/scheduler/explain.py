@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from coordinator.config.schema import Policy
 from coordinator.core.placement import Candidate, MissCause, PromptKeys, Reason
-from coordinator.scheduler.cache_hits import Prospect
+from coordinator.scheduler.cache_hits import CacheHits
 from coordinator.scheduler.cache_view import CacheView
 from coordinator.scheduler.filters import Floats
 from coordinator.scheduler.load.ledger import Ledger
 
 
-def reason(prospect: Prospect, slot: int, policy: Policy) -> Reason:
+def reason(prospect: CacheHits, slot: int, policy: Policy) -> Reason:
     if prospect.demand.only_instance is not None:
         return "previous_response"
     if policy == "round_robin":
@@ -27,7 +27,7 @@ def reason(prospect: Prospect, slot: int, policy: Policy) -> Reason:
 
 
 def miss_cause(
-    prospect: Prospect, slot: int, keys: PromptKeys | None, ledger: Ledger, cache: CacheView
+    prospect: CacheHits, slot: int, keys: PromptKeys | None, ledger: Ledger, cache: CacheView
 ) -> MissCause | None:
     """The cause of the first block that the rank lacks. A hit that lacks only its own new tail has none."""
     if keys is None:
@@ -48,7 +48,7 @@ def miss_cause(
 
 
 def candidates(
-    prospect: Prospect, costs: Floats, slots: Iterable[int], ledger: Ledger, cache: CacheView
+    prospect: CacheHits, costs: Floats, slots: Iterable[int], ledger: Ledger, cache: CacheView
 ) -> tuple[Candidate, ...]:
     silent, listed = cache.approximate_slots(), []
     for slot in slots:

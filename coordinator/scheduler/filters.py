@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coordinator.core.fleet import Instance, RankId
-from coordinator.core.placement import Demand
+from coordinator.core.placement import PlacementRequest
 
 Floats = NDArray[np.float64]
 Pairing = tuple[str, str]
@@ -17,9 +17,9 @@ MAX_REMEMBERED_POOLS = 256
 
 
 @dataclass(slots=True)
-class Pool:
+class EligibleRanks:
     slots: dict[RankId, int]
-    barred: Floats
+    exclusion_cost: Floats
     """By slot: 0 for a member and infinity for any other rank, to be added to costs."""
     dialects: dict[str, int]
     """A mask of the members that speak each dialect."""
@@ -27,7 +27,7 @@ class Pool:
     weight: Floats = field(default_factory=lambda: np.zeros(0))
     weighed_at: float = -np.inf
     """When the default policy last reckoned `weight`."""
-    decoders: dict[Pairing, "Pool"] = field(default_factory=dict)
+    decoders: dict[Pairing, "EligibleRanks"] = field(default_factory=dict)
     """Empty unless the members only prefill."""
 
 
@@ -35,15 +35,15 @@ def pairing(instance: Instance) -> Pairing:
     return instance.handoff, instance.group
 
 
-class Pools:
+class RankFilter:
     def __init__(self, instances: Sequence[Instance], slots: Mapping[RankId, int], width: int) -> None:
         self._instances = instances
         self._slots = slots
         self._width = width
         self._context_limits = sorted({each.max_model_len for each in instances if each.max_model_len})
-        self._known: dict[tuple[object, ...], Pool | None] = {}
+        self._known: dict[tuple[object, ...], EligibleRanks | None] = {}
 
-    def for_demand(self, demand: Demand) -> Pool | None:
+    def for_demand(self, demand: PlacementRequest) -> EligibleRanks | None:
         too_short = bisect_left(self._context_limits, demand.prompt_tokens)
         key = demand.model, demand.route, demand.adapter, demand.handoff, demand.only_instance, demand.avoid, too_short
         try:
@@ -57,7 +57,7 @@ class Pools:
         pool = self._known[key] = self._avoiding(roomy, demand) or self._avoiding(able, demand)
         return pool
 
-    def _able(self, demand: Demand) -> list[Instance]:
+    def _able(self, demand: PlacementRequest) -> list[Instance]:
         able = [
             instance
             for instance in self._instances
@@ -74,7 +74,7 @@ class Pools:
             return [instance for instance in able if demand.adapter in instance.adapters]
         return able
 
-    def _avoiding(self, able: Sequence[Instance], demand: Demand) -> Pool | None:
+    def _avoiding(self, able: Sequence[Instance], demand: PlacementRequest) -> EligibleRanks | None:
         """Leaves out the instances that failed, or else just the ranks that failed, as far as others remain."""
         failed = frozenset(demand.avoid)
         names = {name for name, _ in failed}
@@ -88,7 +88,9 @@ class Pools:
             shunned |= next((ranks & worse for worse in (siblings, failed) if ranks - worse), set())
         return self._by_role(able, demand, frozenset(shunned)) or self._by_role(able, demand, frozenset())
 
-    def _by_role(self, able: Sequence[Instance], demand: Demand, without: frozenset[RankId]) -> Pool | None:
+    def _by_role(
+        self, able: Sequence[Instance], demand: PlacementRequest, without: frozenset[RankId]
+    ) -> EligibleRanks | None:
         wanted = [instance for instance in able if demand.only_instance in (None, instance.id)]
         if demand.handoff:
             decoding = [instance for instance in able if instance.role == "decode"]
@@ -114,14 +116,14 @@ class Pools:
             if rank.available and (instance.id, rank.dp_rank) not in without
         }
 
-    def _pool(self, instances: Sequence[Instance], without: frozenset[RankId]) -> Pool | None:
+    def _pool(self, instances: Sequence[Instance], without: frozenset[RankId]) -> EligibleRanks | None:
         ranks = self._ranks(instances, without)
         if not ranks:
             return None
         slots = {rank: self._slots[rank] for rank in ranks}
-        barred = np.full(self._width, np.inf)
-        barred[list(slots.values())] = 0.0
+        exclusion_cost = np.full(self._width, np.inf)
+        exclusion_cost[list(slots.values())] = 0.0
         dialects: dict[str, int] = {}
         for rank, instance in ranks.items():
             dialects[instance.dialect] = dialects.get(instance.dialect, 0) | 1 << slots[rank]
-        return Pool(slots, barred, dialects, all(instance.capacity_tokens for instance in instances))
+        return EligibleRanks(slots, exclusion_cost, dialects, all(instance.capacity_tokens for instance in instances))

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from coordinator.config.schema import KvAffinity, Policy
-from coordinator.scheduler.cache_hits import Prospect
+from coordinator.scheduler.cache_hits import CacheHits
 from coordinator.scheduler.cache_view import CacheView
-from coordinator.scheduler.filters import Floats, Pool
-from coordinator.scheduler.load.rank_state import Columns
-from coordinator.scheduler.load.speed import Curve
+from coordinator.scheduler.filters import EligibleRanks, Floats
+from coordinator.scheduler.load.rank_state import LoadTable
+from coordinator.scheduler.load.speed import PrefillModel
 
 IDLE_CONGESTION = 6.0
 BUSY_CONGESTION = 24.0
@@ -28,11 +28,11 @@ SORTED_SLOTS = 128
 
 
 @dataclass(slots=True)
-class Situation:
+class ScoringContext:
     """All that a policy may look at besides the prompt."""
 
-    columns: Columns
-    curve: Curve
+    columns: LoadTable
+    curve: PrefillModel
     cache: CacheView
     affinity: KvAffinity
     contention: float
@@ -40,10 +40,10 @@ class Situation:
     now: float
 
 
-Score = Callable[[Prospect, Situation], Floats]
+Score = Callable[[CacheHits, ScoringContext], Floats]
 
 
-def wait_seconds(situation: Situation) -> Floats:
+def wait_seconds(situation: ScoringContext) -> Floats:
     """The work that is running or queued on each rank. A rank whose next first token is late looks ever worse."""
     columns, now = situation.columns, situation.now
     free_at = np.maximum(columns.busy_until, now)
@@ -54,12 +54,12 @@ def wait_seconds(situation: Situation) -> Floats:
     return wait
 
 
-def matched_tokens(prospect: Prospect) -> Floats:
+def matched_tokens(prospect: CacheHits) -> Floats:
     """Blocks in a slower tier save less, since they have to be loaded."""
     return prospect.weighted(1.0, HOST_TIER_WEIGHT, DISK_TIER_WEIGHT)
 
 
-def work_seconds(prospect: Prospect, curve: Curve) -> Floats | float:
+def work_seconds(prospect: CacheHits, curve: PrefillModel) -> Floats | float:
     """What the uncached tokens would take on a rank of the usual pace."""
     cached = matched_tokens(prospect) if prospect.longest or prospect.tiered else 0.0
     fixed_share = min(curve.a / curve.typical_seconds, 1.0)
@@ -72,21 +72,21 @@ def congestion(contention: float) -> float:
     return IDLE_CONGESTION + (BUSY_CONGESTION - IDLE_CONGESTION) * contention**2
 
 
-def churn(pool: Pool, situation: Situation) -> Floats | float:
+def churn(pool: EligibleRanks, situation: ScoringContext) -> Floats | float:
     """0 where the blocks being evicted are the oldest in the pool, or where none are; towards 1 where they are new."""
     last_use = situation.cache.evicted_last_use()
-    width = min(len(last_use), len(pool.barred))
+    width = min(len(last_use), len(pool.exclusion_cost))
     # fmin turns NaN, a rank that has not evicted, into infinity.
-    last_use = np.fmin(last_use[:width] + pool.barred[:width], math.inf)
+    last_use = np.fmin(last_use[:width] + pool.exclusion_cost[:width], math.inf)
     oldest = float(last_use[last_use.argmin()]) if width else math.inf
     if oldest >= situation.now:
         return 0.0
-    share = np.zeros(len(pool.barred))
+    share = np.zeros(len(pool.exclusion_cost))
     np.divide(last_use - oldest, situation.now - oldest, out=share[:width], where=last_use < math.inf)
     return share
 
 
-def crowding(columns: Columns) -> Floats | float:
+def crowding(columns: LoadTable) -> Floats | float:
     """A prefill stalls the sequences that decode on its rank, and competes with them for KV memory."""
     if not columns.total_decoding:
         return 0.0
@@ -95,7 +95,7 @@ def crowding(columns: Columns) -> Floats | float:
     return crowded
 
 
-def work_weight(pool: Pool, situation: Situation) -> Floats:
+def work_weight(pool: EligibleRanks, situation: ScoringContext) -> Floats:
     """What a second of prefill costs on each rank: its own time there, and the harm that it does to others.
 
     It moves slowly, so one reckoning serves all the placements of a few engine steps.
@@ -107,12 +107,12 @@ def work_weight(pool: Pool, situation: Situation) -> Floats:
     return pool.weight
 
 
-def predicted_latency(prospect: Prospect, situation: Situation) -> Floats:
+def predicted_latency(prospect: CacheHits, situation: ScoringContext) -> Floats:
     work = work_seconds(prospect, situation.curve)
     return wait_seconds(situation) + work * work_weight(prospect.pool, situation)
 
 
-def kv_cache_affinity(prospect: Prospect, situation: Situation) -> Floats:
+def kv_cache_affinity(prospect: CacheHits, situation: ScoringContext) -> Floats:
     """Motor's formulas, in tokens, and then in seconds at the model's time for a token."""
     settings, active = situation.affinity, situation.columns.active_tokens
     matched = np.minimum(np.round(prospect.weighted(settings.w_npu, settings.w_cpu, settings.w_disk)), prospect.tokens)
@@ -122,24 +122,24 @@ def kv_cache_affinity(prospect: Prospect, situation: Situation) -> Floats:
     if settings.mode == "unified":
         return (settings.prefill_load_scale * prefill + settings.load_weight * active) * situation.curve.b
     # Among equally loaded ranks, the gate lets the longer match through.
-    least_loaded = np.lexsort((-matched, active + prospect.pool.barred))[: settings.load_gate_topn or 2]
+    least_loaded = np.lexsort((-matched, active + prospect.pool.exclusion_cost))[: settings.load_gate_topn or 2]
     tokens = active + (prospect.tokens + 1.0)
     tokens[least_loaded] = (prospect.tokens - matched + active / (active.max() + 1))[least_loaded]
     return tokens * situation.curve.b
 
 
-def load_balance(prospect: Prospect, situation: Situation) -> Floats:
+def load_balance(prospect: CacheHits, situation: ScoringContext) -> Floats:
     return situation.columns.active_tokens * situation.curve.b
 
 
-def round_robin(prospect: Prospect, situation: Situation) -> Floats:
+def round_robin(prospect: CacheHits, situation: ScoringContext) -> Floats:
     """Every rank ties, and ties go by turn."""
     return np.zeros(len(prospect.cached))
 
 
-def kv_occupancy(pool: Pool, columns: Columns) -> Floats:
+def kv_occupancy(pool: EligibleRanks, columns: LoadTable) -> Floats:
     """The cost of a decode rank: the share of its cache in use, or its tokens unless all capacities are known."""
-    return (columns.kv_share if pool.capacities_known else columns.kv_tokens) + pool.barred
+    return (columns.kv_share if pool.capacities_known else columns.kv_tokens) + pool.exclusion_cost
 
 
 def cheapest(costs: Floats, turn: Floats, count: int) -> list[int]:

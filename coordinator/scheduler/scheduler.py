@@ -6,13 +6,13 @@ from typing import Literal
 
 from coordinator.config.schema import Scheduling
 from coordinator.core.fleet import EngineLoad, Instance, RankId
-from coordinator.core.placement import Demand, Outcome, Placement, RankLoad, Refusal
+from coordinator.core.placement import Outcome, Placement, PlacementRequest, RankLoad, Refusal
 from coordinator.scheduler.cache_view import CacheView
-from coordinator.scheduler.load.rank_state import DETACHED, Account
+from coordinator.scheduler.load.rank_state import DETACHED, RankState
 from coordinator.scheduler.policies import Score, congestion
 from coordinator.scheduler.queue.queue import Queue, Waiter, ready_at
-from coordinator.scheduler.queue.timers import Alarms
-from coordinator.scheduler.selection import Placer, Quote
+from coordinator.scheduler.queue.timers import Timers
+from coordinator.scheduler.selection import ScoredChoice, Selector
 
 Decision = tuple[Hashable, Placement | Refusal]
 
@@ -24,11 +24,11 @@ class Scheduler:
 
     def __init__(self, settings: Scheduling, cache: CacheView, score: Score | None = None) -> None:
         """`score` stands in for the configured policy, for comparisons."""
-        self._placer = Placer(settings, cache, score)
+        self._placer = Selector(settings, cache, score)
         self._ledger = self._placer.ledger
         self._bookings = self._placer.bookings
         self._queue = Queue()
-        self._alarms = Alarms()
+        self._alarms = Timers()
         self._outdated: dict[Hashable, None] = {}
         self._decided: dict[Hashable, Placement | Refusal] = {}
 
@@ -42,7 +42,7 @@ class Scheduler:
         for waiter in waiters:
             self._retry(waiter, now)
 
-    def place(self, key: Hashable, demand: Demand, now: float) -> Placement | Refusal | None:
+    def place(self, key: Hashable, demand: PlacementRequest, now: float) -> Placement | Refusal | None:
         """None means that the request is queued, and `poll` will give its answer."""
         placer = self._placer
         if key in self._ledger.tickets or key in self._queue.waiters:
@@ -79,7 +79,9 @@ class Scheduler:
             self._queue.remove(waiter)
             self._wake(waiter.home, now)
 
-    def announce(self, key: Hashable, demand: Demand, placement: Placement, prefilled: bool, now: float) -> None:
+    def announce(
+        self, key: Hashable, demand: PlacementRequest, placement: Placement, prefilled: bool, now: float
+    ) -> None:
         """Takes on an attempt that was placed elsewhere. Repeating it changes nothing."""
         if key in self._queue.waiters:
             self.release(key, Outcome(succeeded=False), now)
@@ -125,7 +127,7 @@ class Scheduler:
     def next_poll(self) -> float | None:
         return min(self._first_deadline(), self._alarms.earliest()) if self._queue.waiters else None
 
-    def explain(self, demand: Demand, now: float) -> Placement | None:
+    def explain(self, demand: PlacementRequest, now: float) -> Placement | None:
         """Where the request would go, with every candidate. It reserves nothing and takes no turn."""
         self._placer.expire(now)
         quote = self._placer.quote(demand, now, listed=self._ledger.width)
@@ -155,7 +157,7 @@ class Scheduler:
     def shadow_totals(self) -> dict[str, float]:
         return dict(self._placer.shadow.totals) if self._placer.shadow else {}
 
-    def _holds(self, key: Hashable, quote: Quote, arrived: float) -> bool:
+    def _holds(self, key: Hashable, quote: ScoredChoice, arrived: float) -> bool:
         """Queues the request if its rank has enough to do."""
         account, prospect, now = quote.account, quote.prospect, quote.situation.now
         line = self._queue.of_rank(account.rank)
@@ -172,7 +174,7 @@ class Scheduler:
         self._wake(account, now)
         return True
 
-    def _retry(self, waiter: Waiter, now: float, ready: Account | None = None) -> None:
+    def _retry(self, waiter: Waiter, now: float, ready: RankState | None = None) -> None:
         """Matches a waiter afresh, since caches have changed. `ready` is a rank that has asked for it."""
         self._queue.step_out(waiter)
         quote = self._placer.quote(waiter.demand, now)
@@ -187,7 +189,7 @@ class Scheduler:
             self._decided[waiter.key] = self._send(waiter.key, quote, now - waiter.arrived)
         self._queue.remove(waiter)
 
-    def _send(self, key: Hashable, quote: Quote, queued_seconds: float) -> Placement:
+    def _send(self, key: Hashable, quote: ScoredChoice, queued_seconds: float) -> Placement:
         placement = self._placer.commit(key, quote, queued_seconds)
         if self._queue.waiters:
             for waiter in self._queue.helped_by(quote.prospect.demand, placement.cached_tokens, quote.account):
@@ -201,7 +203,7 @@ class Scheduler:
                 self._wake(waiter.home, now)
                 self._retry(waiter, now)
 
-    def _feed(self, account: Account, now: float) -> None:
+    def _feed(self, account: RankState, now: float) -> None:
         """Gives the rank the most urgent requests that suit it, whichever rank they were waiting for."""
         if account.instance is None or account.slot == DETACHED:
             return
@@ -221,7 +223,7 @@ class Scheduler:
         if (when := ready_at(account, math.inf, 0.0)) > now:
             self._wake(account, when)
 
-    def _wake(self, account: Account, when: float) -> None:
+    def _wake(self, account: RankState, when: float) -> None:
         if self._queue.waiters:
             self._alarms.set(account.rank, when)
 

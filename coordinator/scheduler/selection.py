@@ -9,18 +9,18 @@ import numpy as np
 from coordinator.config.schema import Scheduling
 from coordinator.core.blocks import HASH_BYTES
 from coordinator.core.fleet import Instance
-from coordinator.core.placement import Demand, Placement
+from coordinator.core.placement import Placement, PlacementRequest
 from coordinator.scheduler import explain, policies
-from coordinator.scheduler.cache_hits import Prospect, look_up
+from coordinator.scheduler.cache_hits import CacheHits, look_up
 from coordinator.scheduler.cache_view import CacheView
-from coordinator.scheduler.filters import Floats, Pools, pairing
+from coordinator.scheduler.filters import Floats, RankFilter, pairing
 from coordinator.scheduler.hot_prefixes import HotPrefixes
 from coordinator.scheduler.load.ledger import Ledger
-from coordinator.scheduler.load.pending_blocks import Overlay
-from coordinator.scheduler.load.rank_state import Account
-from coordinator.scheduler.load.reservations import Bookings
+from coordinator.scheduler.load.pending_blocks import PendingBlocks
+from coordinator.scheduler.load.rank_state import RankState
+from coordinator.scheduler.load.reservations import Reservations
 from coordinator.scheduler.load.speed import attention_pairs
-from coordinator.scheduler.policies import POLICIES, Score, Situation, pick
+from coordinator.scheduler.policies import POLICIES, Score, ScoringContext, pick
 from coordinator.scheduler.shadow import Shadow
 
 LISTED_CANDIDATES = 3
@@ -28,12 +28,12 @@ CONTENTION_MEMORY_REQUESTS = 100
 
 
 @dataclass(slots=True)
-class Quote:
-    prospect: Prospect
-    situation: Situation
+class ScoredChoice:
+    prospect: CacheHits
+    situation: ScoringContext
     costs: Floats
     best_slots: list[int]
-    account: Account
+    account: RankState
     """The choice so far."""
 
     def own_seconds(self) -> float:
@@ -41,13 +41,13 @@ class Quote:
         return self.account.seconds(tokens - cached, attention_pairs(tokens, cached))
 
 
-class Placer:
+class Selector:
     def __init__(self, settings: Scheduling, cache: CacheView, score: Score | None) -> None:
         self.ledger = Ledger()
         self._cache = cache
-        self._overlay = Overlay()
-        self.bookings = Bookings(self.ledger, self._overlay, cache)
-        self._pools = Pools((), {}, self.ledger.width)
+        self._overlay = PendingBlocks()
+        self.bookings = Reservations(self.ledger, self._overlay, cache)
+        self._pools = RankFilter((), {}, self.ledger.width)
         self._hot = HotPrefixes()
         self._contention: dict[str, float] = {}
         self._foreign_score = score
@@ -67,62 +67,62 @@ class Placer:
         slots = {rank: self._cache.slot(rank) for rank in ranks}
         self.ledger.set_fleet(instances, slots)
         self._contention = {model: self._contention.get(model, 0.0) for model in self.ledger.curves}
-        self._pools = Pools(instances, slots, self.ledger.width)
+        self._pools = RankFilter(instances, slots, self.ledger.width)
 
     def expire(self, now: float) -> None:
         self._overlay.expire(now)
         self.ledger.expire_reports(now)
 
-    def quote(self, demand: Demand, now: float, listed: int = LISTED_CANDIDATES) -> Quote | None:
+    def quote(self, demand: PlacementRequest, now: float, listed: int = LISTED_CANDIDATES) -> ScoredChoice | None:
         pool = self._pools.for_demand(demand)
         if pool is None:
             return None
         ledger, columns = self.ledger, self.ledger.columns
         prospect = look_up(demand, pool, self._cache, self._overlay)
         curve, contention = ledger.curves[demand.model], self._contention[demand.model]
-        situation = Situation(columns, curve, self._cache, self.settings.kv_affinity, contention, now)
-        costs = self._score(prospect, situation) + pool.barred
+        situation = ScoringContext(columns, curve, self._cache, self.settings.kv_affinity, contention, now)
+        costs = self._score(prospect, situation) + pool.exclusion_cost
         best_slots = policies.cheapest(costs, columns.turn, min(listed, len(pool.slots)))
         slot = best_slots[0]
         passed_over = prospect.cached.item(slot) < prospect.longest or prospect.tiered
-        if self.predicting and passed_over and not columns.sequences[pool.barred == 0].any():
+        if self.predicting and passed_over and not columns.sequences[pool.exclusion_cost == 0].any():
             # On an idle fleet the longest match wins, whatever has been learnt about speeds and evictions.
             matched = policies.matched_tokens(prospect)
             slot = pick(np.where(matched == matched.max(), costs, math.inf), columns.turn)
-        return Quote(prospect, situation, costs, best_slots, ledger.by_slot[slot])
+        return ScoredChoice(prospect, situation, costs, best_slots, ledger.by_slot[slot])
 
-    def spread(self, quote: Quote) -> None:
+    def spread(self, quote: ScoredChoice) -> None:
         """Moves the request to a free rank if the users of its prefix have waited long enough to pay for a copy."""
         prospect, home, now = quote.prospect, quote.account, quote.situation.now
         if not home.prefilling or not self.predicting:
             return
         cached = int(prospect.cached.item(home.slot))
-        waiting = home.dry_at - now + home.columns.queued_seconds.item(home.slot)
+        waiting = home.idle_at - now + home.columns.queued_seconds.item(home.slot)
         keys = self.bookings.keys_for(home, prospect.demand)
         # Waiting for blocks that are still being computed is no loss: any other rank would have to compute them too.
         if waiting <= 0 or keys is None or not cached or prospect.announced.item(home.slot) < cached:
             return
-        waits = policies.wait_seconds(quote.situation) + prospect.pool.barred
+        waits = policies.wait_seconds(quote.situation) + prospect.pool.exclusion_cost
         other = self.ledger.by_slot[pick(waits, home.columns.turn)]
         price = quote.costs.item(other.slot) - quote.costs.item(home.slot)
         if price <= 0 or prospect.cached.item(other.slot) >= cached or waits.item(other.slot) >= waiting:
             return
         prefix = hash(keys.hashes[: cached // keys.block_size * HASH_BYTES])
-        if self._hot.earns_copy(prefix, waiting - waits.item(other.slot), price, now) and other.dry_at <= now:
+        if self._hot.earns_copy(prefix, waiting - waits.item(other.slot), price, now) and other.idle_at <= now:
             self._hot.copied(prefix)
             quote.account = other
 
-    def may_hold(self, quote: Quote) -> bool:
+    def may_hold(self, quote: ScoredChoice) -> bool:
         """Holding a request back takes a learnt speed, a rank that can be pinned, and word of when prefills end."""
         account, demand = quote.account, quote.prospect.demand
         if not self.predicting or not account.curve.trusted or demand.route == "other":
             return False
         if account.instance is None or not account.instance.can_pin(demand.route):
             return False
-        signals = demand.streamed or bool(quote.prospect.pool.decoders)
-        return signals or not self._cache.approximate_slots() >> account.slot & 1
+        reports_first_token = demand.streamed or bool(quote.prospect.pool.decoders)
+        return reports_first_token or not self._cache.approximate_slots() >> account.slot & 1
 
-    def commit(self, key: Hashable, quote: Quote, queued_seconds: float) -> Placement:
+    def commit(self, key: Hashable, quote: ScoredChoice, queued_seconds: float) -> Placement:
         placement = self.describe(quote, queued_seconds)
         waits = queued_seconds > 0 or quote.account.busy_until > quote.situation.now
         model = quote.prospect.demand.model
@@ -133,7 +133,7 @@ class Placer:
         ticket.promised_tokens = placement.candidates[0].cached_tokens
         return placement
 
-    def describe(self, quote: Quote, queued_seconds: float) -> Placement:
+    def describe(self, quote: ScoredChoice, queued_seconds: float) -> Placement:
         ledger, prospect, account = self.ledger, quote.prospect, quote.account
         decode_rank = None
         if prospect.pool.decoders and account.instance is not None:

@@ -1,9 +1,9 @@
 """A second policy, scored on the live policy's traffic and ledger. It never moves a request."""
 
-from coordinator.scheduler.cache_hits import Prospect
+from coordinator.scheduler.cache_hits import CacheHits
 from coordinator.scheduler.filters import Floats
 from coordinator.scheduler.load.speed import attention_pairs
-from coordinator.scheduler.policies import Score, Situation, pick, wait_seconds
+from coordinator.scheduler.policies import Score, ScoringContext, pick, wait_seconds
 
 
 class Shadow:
@@ -14,11 +14,11 @@ class Shadow:
         for side in ("live", "shadow"):
             self.totals |= {f"{side}_cached_tokens": 0.0, f"{side}_predicted_seconds": 0.0}
 
-    def compare(self, prospect: Prospect, situation: Situation, live_slot: int) -> None:
+    def compare(self, prospect: CacheHits, situation: ScoringContext, live_slot: int) -> None:
         columns, totals = situation.columns, self.totals
         if self._turn is None or len(self._turn) != len(columns.turn):
             self._turn = columns.turn - columns.turn.max()
-        shadow_slot = pick(self._score(prospect, situation) + prospect.pool.barred, self._turn)
+        shadow_slot = pick(self._score(prospect, situation) + prospect.pool.exclusion_cost, self._turn)
         totals["placements"] += 1
         totals["agreements"] += shadow_slot == live_slot
         totals["prompt_tokens"] += prospect.tokens

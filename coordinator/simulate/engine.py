@@ -7,7 +7,7 @@ from itertools import count, repeat
 from typing import NamedTuple
 
 from coordinator.simulate.clock import Clock
-from coordinator.simulate.trace import Request
+from coordinator.simulate.trace import TraceRequest
 from engine_adapters.events import Event, Removed, Stored
 from engine_adapters.npu_worker.core.batching import Batch, BatchScheduler
 from engine_adapters.npu_worker.core.blocks import BlockManager
@@ -29,7 +29,7 @@ class RankSpec:
     serial_prefill: bool = False
 
 
-class Report(NamedTuple):
+class TokenReport(NamedTuple):
     """A request's first token, or its last."""
 
     number: int
@@ -38,9 +38,9 @@ class Report(NamedTuple):
     finished: bool
 
 
-class Engine:
+class SimulatedRank:
     def __init__(
-        self, spec: RankSpec, block_tokens: int, clock: Clock, tell: Callable[[list[Event], list[Report]], None]
+        self, spec: RankSpec, block_tokens: int, clock: Clock, tell: Callable[[list[Event], list[TokenReport]], None]
     ) -> None:
         blocks = BlockManager(spec.cache_blocks, block_tokens)
         self.batches = BatchScheduler(
@@ -53,7 +53,7 @@ class Engine:
         self._computing = False
         self._output_blocks = count(FIRST_OUTPUT_BLOCK)
 
-    def submit(self, number: int, request: Request, output_tokens: int, remote_prefill: bool = False) -> None:
+    def submit(self, number: int, request: TraceRequest, output_tokens: int, remote_prefill: bool = False) -> None:
         # The trace's block numbers stand in for hashes, so the tokens themselves are never looked at.
         hashes = request.blocks[: request.prompt_tokens // self._block_tokens]
         output_blocks = min(output_tokens // self._block_tokens, self.batches.blocks.device.num_blocks)
@@ -76,7 +76,7 @@ class Engine:
 
     def _complete(self, batch: Batch) -> None:
         reports = [
-            Report(each.id, each.cached_tokens or 0, each.output_tokens, each.finish_reason is not None)
+            TokenReport(each.id, each.cached_tokens or 0, each.output_tokens, each.finish_reason is not None)
             for each in self.batches.complete(batch, repeat(0))
             if each.finish_reason is not None or len(each.tokens) == each.prompt_tokens + 1
         ]

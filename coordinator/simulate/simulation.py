@@ -8,13 +8,13 @@ from functools import partial
 from coordinator.conductor.index.index import Index
 from coordinator.config.schema import Scheduling
 from coordinator.core.fleet import EventSource, Instance, Rank, RankId
-from coordinator.core.placement import Demand, Outcome, Placement, PromptKeys, Refusal
+from coordinator.core.placement import Outcome, Placement, PlacementRequest, PromptKeys, Refusal
 from coordinator.scheduler.policies import Score
 from coordinator.scheduler.scheduler import Scheduler
 from coordinator.simulate.clock import Clock
-from coordinator.simulate.engine import Engine, RankSpec, Report
+from coordinator.simulate.engine import RankSpec, SimulatedRank, TokenReport
 from coordinator.simulate.summary import Answer
-from coordinator.simulate.trace import Request
+from coordinator.simulate.trace import TraceRequest
 from engine_adapters.events import Event
 
 MODEL = "model"
@@ -32,8 +32,8 @@ class Scenario:
 
 
 @dataclass(slots=True)
-class Job:
-    request: Request
+class SimulatedRequest:
+    request: TraceRequest
     placement: Placement | None = None
     cached_tokens: int = 0
     first_token_at: float = 0.0
@@ -45,9 +45,9 @@ class Simulation:
         self.clock = Clock()
         self.index = Index()
         self.scheduler = Scheduler(scenario.scheduling, self.index, scenario.score)
-        self.engines: dict[RankId, Engine] = {}
+        self.engines: dict[RankId, SimulatedRank] = {}
         self.answers: dict[int, Answer] = {}
-        self.jobs: list[Job] = []
+        self.jobs: list[SimulatedRequest] = []
         self._scenario = scenario
         self._progress = progress
         self._instances: list[Instance] = []
@@ -59,7 +59,7 @@ class Simulation:
         block_tokens = self._scenario.block_tokens
         for spec in specs:
             name = f"{spec.role}-{len(self._instances)}"
-            self.engines[name, 0] = Engine(spec, block_tokens, self.clock, partial(self._stepped, (name, 0)))
+            self.engines[name, 0] = SimulatedRank(spec, block_tokens, self.clock, partial(self._stepped, (name, 0)))
             self._instances.append(
                 Instance(
                     id=name,
@@ -76,12 +76,12 @@ class Simulation:
         self.scheduler.set_fleet(self._instances, self.clock.now)
         self._poll()
 
-    def run(self, requests: Sequence[Request]) -> list[Answer]:
+    def run(self, requests: Sequence[TraceRequest]) -> list[Answer]:
         room = min(spec.cache_blocks for spec in self._scenario.ranks) * self._scenario.block_tokens
         for request in requests:
             if request.prompt_tokens < room:
                 self.clock.at(request.arrival_seconds + self._hop_seconds / 2, self._arrive, len(self.jobs))
-            self.jobs.append(Job(request))
+            self.jobs.append(SimulatedRequest(request))
         self.clock.run()
         return list(self.answers.values())
 
@@ -89,7 +89,7 @@ class Simulation:
         request, block_tokens = self.jobs[number].request, self._scenario.block_tokens
         hashes = array("Q", request.blocks[: request.prompt_tokens // block_tokens]).tobytes()
         keys = PromptKeys("", block_tokens, request.prompt_tokens, hashes)
-        demand = Demand(
+        demand = PlacementRequest(
             MODEL,
             request.prompt_tokens,
             (keys,),
@@ -119,10 +119,10 @@ class Simulation:
             self._poll_at = when
             self.clock.at(when, self._poll, when)
 
-    def _stepped(self, rank: RankId, events: list[Event], news: list[Report]) -> None:
+    def _stepped(self, rank: RankId, events: list[Event], news: list[TokenReport]) -> None:
         self.clock.after(self._hop_seconds, self._hear, rank, events, news)
 
-    def _hear(self, rank: RankId, events: list[Event], news: list[Report]) -> None:
+    def _hear(self, rank: RankId, events: list[Event], news: list[TokenReport]) -> None:
         now = self.clock.now
         if events and self.index.apply(rank, events, now):
             self.scheduler.blocks_stored(rank, now)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from coordinator.simulate.trace import Request
+from coordinator.simulate.trace import TraceRequest
 
 
 class Answer(NamedTuple):
@@ -45,7 +45,7 @@ def summarise(answers: Sequence[Answer], requests: int) -> Summary:
     )
 
 
-def pooled_share(requests: Sequence[Request], capacity_blocks: int, block_tokens: int) -> float:
+def pooled_share(requests: Sequence[TraceRequest], capacity_blocks: int, block_tokens: int) -> float:
     """The cached share of one LRU cache that sees every request."""
     cache: OrderedDict[int, None] = OrderedDict()
     cached_blocks = 0

@@ -9,7 +9,7 @@ from coordinator.config.schema import Policy, Scheduling
 from coordinator.simulate.engine import RankSpec
 from coordinator.simulate.simulation import Scenario, Simulation
 from coordinator.simulate.summary import Summary, pooled_share, summarise
-from coordinator.simulate.trace import Request, paced
+from coordinator.simulate.trace import TraceRequest, paced
 from engine_adapters.npu_worker.core.cost import CostModel
 from engine_adapters.profile import Role
 
@@ -52,7 +52,7 @@ class Targets(Struct, frozen=True, omit_defaults=True):
 
 @dataclass(frozen=True)
 class Sweep:
-    requests: Sequence[Request]
+    requests: Sequence[TraceRequest]
     block_tokens: int
     costs: Sequence[CostModel]
     """Ranks take these in turn."""

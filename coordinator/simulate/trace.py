@@ -19,7 +19,7 @@ class TraceError(ValueError):
     pass
 
 
-class Request(NamedTuple):
+class TraceRequest(NamedTuple):
     arrival_seconds: float
     prompt_tokens: int
     output_tokens: int
@@ -38,7 +38,7 @@ class _Row(msgspec.Struct):
     output_length: int | None = None
 
 
-def read_trace(path: Path, block_tokens: int = TRACE_BLOCK_TOKENS) -> list[Request]:
+def read_trace(path: Path, block_tokens: int = TRACE_BLOCK_TOKENS) -> list[TraceRequest]:
     """The requests in order of arrival, the first at time 0. The file may be gzipped, or one JSON array."""
     rows = []
     for where, value in _values(path):
@@ -58,11 +58,13 @@ def read_trace(path: Path, block_tokens: int = TRACE_BLOCK_TOKENS) -> list[Reque
             parent = numbers.setdefault((parent, block_id), len(numbers) + 1)
             blocks.append(parent)
         seconds = (row.timestamp - rows[0].timestamp) / 1000
-        requests.append(Request(seconds, row.input_length, max(row.output_length or 1, 1), blocks))
+        requests.append(TraceRequest(seconds, row.input_length, max(row.output_length or 1, 1), blocks))
     return requests
 
 
-def paced(requests: Sequence[Request], load: float, jitter_seconds: float = 0.0, seed: int = 0) -> list[Request]:
+def paced(
+    requests: Sequence[TraceRequest], load: float, jitter_seconds: float = 0.0, seed: int = 0
+) -> list[TraceRequest]:
     """Delays each arrival at random, for traces with a coarse clock, then multiplies the arrival rate by `load`."""
     draw = random.Random(seed)
     moved = [

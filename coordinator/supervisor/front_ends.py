@@ -11,17 +11,9 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from coordinator.core.records import MetricFamily, RankActivity
 from coordinator.ipc.channel import Call, Channel, Reply
-from coordinator.ipc.front_end import (
-    Configure,
-    GetMetrics,
-    Listening,
-    MetricFamily,
-    Metrics,
-    Pulse,
-    RankActivity,
-    from_front_end,
-)
+from coordinator.ipc.front_end import Configure, GetMetrics, Heartbeat, Listening, Metrics, from_front_end
 from coordinator.supervisor.child import Child
 from coordinator.supervisor.totals import add_families, cumulative, of_models
 
@@ -37,7 +29,7 @@ START_CHECKS = 36
 MAX_FAILED_STARTS = 3
 
 
-class FrontEnd(Child):
+class FrontEndProcess(Child):
     def __init__(self, index: int, pool: "FrontEnds") -> None:
         super().__init__(f"front end {index}")
         self.index = index
@@ -82,9 +74,9 @@ class FrontEnd(Child):
         if channel is self.channel:
             self.families = reply.families
 
-    def _on_message(self, message: Listening | Pulse) -> None:
+    def _on_message(self, message: Listening | Heartbeat) -> None:
         self.quiet_checks = 0
-        if isinstance(message, Pulse):
+        if isinstance(message, Heartbeat):
             self.activity, self.has_conductor = message.ranks, message.has_conductor
             self.pulses += 1
             if message.ranks:
@@ -109,7 +101,7 @@ class FrontEnds:
         self.retired: list[MetricFamily] = []
         self.has_listened = False
         self.was_busy = False
-        self.all = [FrontEnd(index, self) for index in range(count)]
+        self.all = [FrontEndProcess(index, self) for index in range(count)]
 
     @property
     def listening(self) -> int:

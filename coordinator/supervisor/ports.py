@@ -16,13 +16,13 @@ class PortError(OSError):
     pass
 
 
-class Claim(NamedTuple):
+class ClaimedPorts(NamedTuple):
     config: Config
     """With real ports in place of 0, and `conductor.urls` naming our own conductor if we run one."""
     admin_socket: socket.socket
 
 
-def claim_ports(config: Config) -> Claim:
+def claim_ports(config: Config) -> ClaimedPorts:
     listen, conductor = config.listen, config.conductor
     with contextlib.ExitStack() as held:
         # Front ends bind with SO_REUSEPORT, which would let a second coordinator share the port unnoticed.
@@ -37,7 +37,7 @@ def claim_ports(config: Config) -> Claim:
             admin=replace(config.admin, port=admin.getsockname()[1]),
             conductor=conductor,
         )
-        return Claim(config, admin.dup())
+        return ClaimedPorts(config, admin.dup())
 
 
 def listener_url(host: str, port: int, tls: bool = False) -> str:

@@ -11,13 +11,14 @@ from msgspec.structs import replace
 
 from coordinator.config.schema import Config
 from coordinator.core.fleet import EngineLoad
+from coordinator.core.records import RankActivity
 from coordinator.fleet.member import Member
 from coordinator.fleet.membership import Membership
 from coordinator.fleet.sources.kubernetes.discovery import PodDiscovery
-from coordinator.fleet.view import Snapshot, describe_changes
+from coordinator.fleet.view import FleetView, describe_changes
 from coordinator.fleet.watcher import Watcher
 from coordinator.ipc.conductor import ReportLoad, SetFleet
-from coordinator.ipc.front_end import Configure, GetRequests, RankActivity, Requests, Tokenize, Tokenized
+from coordinator.ipc.front_end import Configure, GetRequests, Requests, Tokenize, Tokenized
 from coordinator.supervisor.child import Child
 from coordinator.supervisor.conductors import ConductorProcess, Conductors
 from coordinator.supervisor.front_ends import FrontEnds
@@ -57,7 +58,7 @@ class Runtime:
         self._on_fatal = on_fatal
         self._publishing = False
         self._first_to_settle = asyncio.Lock()
-        self._published = Snapshot()
+        self._published = FleetView()
         self._watchers: dict[Member, tuple[Watcher, asyncio.Task[None]]] = {}
         self._draining: set[Member] = set()
         self._tasks: set[asyncio.Task[None]] = set()

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from coordinator.ipc.front_end import MetricFamily
+from coordinator.core.records import MetricFamily
 
 
 def add_families(families: Iterable[MetricFamily]) -> list[MetricFamily]:

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from coordinator.core.placement import MissCause, Reason
-from coordinator.ipc.front_end import MetricFamily
+from coordinator.core.records import MetricFamily
 from coordinator.proxy.forwarding.engine_response import Cause
 
 Fallback = Literal["no_conductor", "no_tokenizer", "tokenize_failed", "engine_tokenize_failed"]
@@ -19,7 +19,7 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80,
 class ModelMetrics:
     """One model's series, looked up once rather than for each request."""
 
-    def __init__(self, metrics: "Metrics", model: str) -> None:
+    def __init__(self, metrics: "FrontEndMetrics", model: str) -> None:
         self.first_token = metrics.first_token.labels(model)
         self.duration = metrics.duration.labels(model)
         self.queued = metrics.queued.labels(model)
@@ -31,7 +31,7 @@ class ModelMetrics:
         self.placements = {reason: metrics.placements.labels(model, reason) for reason in get_args(Reason)}
 
 
-class Metrics:
+class FrontEndMetrics:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         counter = partial(Counter, namespace="kv_coordinator", registry=registry)

@@ -4,9 +4,9 @@ import asyncio
 import logging
 from typing import NamedTuple
 
-from coordinator.ipc.front_end import RequestRecord
+from coordinator.core.records import RequestRecord
 from coordinator.proxy import routes
-from coordinator.telemetry.metrics import Metrics
+from coordinator.telemetry.metrics import FrontEndMetrics
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class Finished(NamedTuple):
 class Reporter:
     """It reports a few requests at a time: one alone finds this code out of the CPU's cache, and costs far more."""
 
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: FrontEndMetrics) -> None:
         self.logs_requests = True
         self._metrics = metrics
         self._waiting: list[Finished] = []
@@ -48,7 +48,7 @@ class Reporter:
                 _log(finished)
 
 
-def _count(metrics: Metrics, finished: Finished) -> None:
+def _count(metrics: FrontEndMetrics, finished: Finished) -> None:
     record = finished.record
     series = metrics.by_model.get(record.model or "")
     route = record.path if record.path in routes.POSTED else "other"

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from itertools import chain, islice
 
-from coordinator.ipc.front_end import RequestRecord
+from coordinator.core.records import RequestRecord
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.http.exchange import Exchange
 from coordinator.telemetry.reporting import Finished
@@ -13,7 +13,7 @@ RECENT_REQUESTS = 10_000
 CLIENT_LEFT = 499
 
 
-class Entry:
+class RequestContext:
     """A request in progress."""
 
     def __init__(self, exchange: Exchange) -> None:
@@ -33,17 +33,17 @@ class Entry:
         return now - self.exchange.received_at
 
 
-class Journal:
+class RequestLog:
     def __init__(self) -> None:
-        self.open: dict[Entry, None] = {}
+        self.open: dict[RequestContext, None] = {}
         self._recent: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)
 
-    def begin(self, exchange: Exchange) -> Entry:
-        entry = Entry(exchange)
+    def begin(self, exchange: Exchange) -> RequestContext:
+        entry = RequestContext(exchange)
         self.open[entry] = None
         return entry
 
-    def end(self, entry: Entry) -> Finished:
+    def end(self, entry: RequestContext) -> Finished:
         del self.open[entry]
         self._recent.append(entry.record)
         return Finished(entry.record, entry.enter("done"), entry.first_token_seconds, entry.fallback)

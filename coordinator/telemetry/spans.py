@@ -4,7 +4,7 @@ import logging
 import threading
 from typing import TYPE_CHECKING
 
-from coordinator.ipc.front_end import RequestRecord
+from coordinator.core.records import RequestRecord
 from coordinator.proxy.http.exchange import Exchange
 
 if TYPE_CHECKING:

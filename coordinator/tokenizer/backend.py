@@ -39,7 +39,7 @@ def use_one_thread() -> None:
         os.environ.setdefault(name, value)
 
 
-class Backend:
+class TokenizerBackend:
     def __init__(self, renderer: ChatRenderer) -> None:
         self._renderer = renderer
         self._fast = _checked_fastokens(renderer)

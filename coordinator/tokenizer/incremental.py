@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from weakref import ref
 
 from coordinator.core.blocks import pack_ids
-from coordinator.tokenizer.backend import Backend
+from coordinator.tokenizer.backend import TokenizerBackend
 from coordinator.tokenizer.cache import PieceCache
 from coordinator.tokenizer.prompt import Piece, Prompt
 from engine_adapters.chat.rendered import CHARS_PER_TOKEN, Rendered
@@ -22,7 +22,7 @@ _ENCODED_AT_ONCE_CHARS = 1 << 15
 
 
 @dataclass(slots=True)
-class Plan:
+class EncodingPlan:
     """A prompt whose cached start has been found."""
 
     rendered: Rendered
@@ -34,7 +34,9 @@ class Plan:
 class IncrementalEncoder:
     """Only a prompt's first segment is cached. A second one is the start of a reply that is to be continued."""
 
-    def __init__(self, backend: Backend, splitter: Splitter, cache: PieceCache, piece_chars: int = PIECE_CHARS) -> None:
+    def __init__(
+        self, backend: TokenizerBackend, splitter: Splitter, cache: PieceCache, piece_chars: int = PIECE_CHARS
+    ) -> None:
         self.backend = backend
         self.cache = cache
         self._splitter = splitter
@@ -42,9 +44,9 @@ class IncrementalEncoder:
         self._roots: dict[tuple[int, ...], Piece] = {}
         """Chains start with the tokenizer's leading special tokens or with none: there are two roots at most."""
 
-    def plan(self, rendered: Rendered) -> Plan:
+    def plan(self, rendered: Rendered) -> EncodingPlan:
         if not rendered.segments:
-            return Plan(rendered, new_chars=len(rendered.before))
+            return EncodingPlan(rendered, new_chars=len(rendered.before))
         before = tuple(rendered.before)
         chain, at = [self._roots.get(before) or self._roots.setdefault(before, Piece(pack_ids(before)))], 0
         text = rendered.segments[0]
@@ -55,9 +57,9 @@ class IncrementalEncoder:
             chain[-1].successor = ref(found)
             chain.append(found)
             at = end
-        return Plan(rendered, chain, at, sum(map(len, rendered.segments)) - at)
+        return EncodingPlan(rendered, chain, at, sum(map(len, rendered.segments)) - at)
 
-    def finish(self, plan: Plan, remember: bool, pause: Callable[[], None]) -> Prompt:
+    def finish(self, plan: EncodingPlan, remember: bool, pause: Callable[[], None]) -> Prompt:
         """`pause` is called between stretches of work, and may raise to abandon it."""
         rendered, chain = plan.rendered, plan.chain
         if not rendered.segments:

@@ -8,10 +8,10 @@ import msgspec
 
 from coordinator.config.schema import ModelConfig
 from coordinator.core.blocks import ID_BYTES, unpack_ids
-from coordinator.tokenizer.backend import Backend, use_one_thread
+from coordinator.tokenizer.backend import TokenizerBackend, use_one_thread
 from coordinator.tokenizer.cache import PieceCache
 from coordinator.tokenizer.divergence import RecentPrompts, find_divergence
-from coordinator.tokenizer.incremental import IncrementalEncoder, Plan
+from coordinator.tokenizer.incremental import EncodingPlan, IncrementalEncoder
 from coordinator.tokenizer.locate import Origin, origin_of
 from coordinator.tokenizer.offload import Lane
 from coordinator.tokenizer.prompt import Prompt, TokenizeError, no_pause
@@ -54,7 +54,7 @@ class ModelTokenizer:
         self.hybrid = is_hybrid(renderer.config)
         self._renderer = renderer
         splitter = safe_splitter(renderer.tokenizer, renderer.markers)
-        self._encoder = IncrementalEncoder(Backend(renderer), splitter, PieceCache(cache_bytes))
+        self._encoder = IncrementalEncoder(TokenizerBackend(renderer), splitter, PieceCache(cache_bytes))
         self._recent = RecentPrompts(recent_bytes)
         self._inline_new_chars = _INLINE_NEW_CHARS[self.backend]
         # Huge prompts take seconds, so they queue apart from those that take milliseconds.
@@ -144,11 +144,16 @@ class ModelTokenizer:
         except RenderError as error:
             raise TokenizeError(str(error)) from None
 
-    def _plan(self, route: Route, body: Body, dialect: str) -> list[Plan]:
+    def _plan(self, route: Route, body: Body, dialect: str) -> list[EncodingPlan]:
         return [self._encoder.plan(rendered) for rendered in self._render(route, body, dialect)]
 
     def _finish(
-        self, plans: list[Plan], dialect: str, block_sizes: Sequence[int], remember: bool, pause: Callable[[], None]
+        self,
+        plans: list[EncodingPlan],
+        dialect: str,
+        block_sizes: Sequence[int],
+        remember: bool,
+        pause: Callable[[], None],
     ) -> list[Prompt]:
         prompts = [self._encoder.finish(plan, remember, pause) for plan in plans]
         for prompt in prompts:

@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
-from coordinator.conductor.server.link import Link
-from coordinator.conductor.server.port_mux import Doorway
-from coordinator.conductor.server.service import Service
+from coordinator.conductor.server.link import ClientLink
+from coordinator.conductor.server.port_mux import PortMux
+from coordinator.conductor.server.service import ConductorService
 from coordinator.demo.launch import free_ports
 from coordinator.ipc import dial
 from tests.conductor.rig import Client, Engine
@@ -37,10 +37,10 @@ async def conductors():
     async with contextlib.AsyncExitStack() as stack:
 
         async def start(snapshot_file=None, api_key=None):
-            service = Service(snapshot_file)
+            service = ConductorService(snapshot_file)
             port = free_ports()
-            new_link = partial(Link, api_key, service.receive, service.link_closed)
-            server = await asyncio.get_running_loop().create_server(partial(Doorway, new_link), "127.0.0.1", port)
+            new_link = partial(ClientLink, api_key, service.receive, service.link_closed)
+            server = await asyncio.get_running_loop().create_server(partial(PortMux, new_link), "127.0.0.1", port)
             task = asyncio.create_task(service.run())
 
             async def stop():

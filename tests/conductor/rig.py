@@ -8,7 +8,7 @@ from xxhash import xxh3_64_intdigest
 from coordinator.config.schema import Conductor, Scheduling
 from coordinator.core.blocks import block_hashes
 from coordinator.core.fleet import EventSource, Instance, Rank
-from coordinator.core.placement import Demand, PromptKeys
+from coordinator.core.placement import PlacementRequest, PromptKeys
 from coordinator.demo.launch import free_ports
 from coordinator.ipc import conductor as m
 from coordinator.ipc.dial import dial
@@ -47,7 +47,7 @@ def wire_removed(ids, **fields):
 def demand(tokens, size=B, **fields):
     """One more token follows, so that every block can hit."""
     keys = PromptKeys("", size, len(tokens) + 1, block_hashes(tokens, size))
-    return Demand("m", len(tokens) + 1, (keys,), **fields)
+    return PlacementRequest("m", len(tokens) + 1, (keys,), **fields)
 
 
 def instance(name="e", ranks=1, sources=None, **fields):

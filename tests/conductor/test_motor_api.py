@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from coordinator.conductor.motor import api
 from coordinator.conductor.motor.registry import Registry
-from coordinator.conductor.motor.wire import Options
+from coordinator.conductor.motor.wire import MotorOptions
 from coordinator.demo.launch import free_ports
 from tests.conductor.rig import engine_ids, instance, prompt, until, wire_removed, wire_stored
 
@@ -21,7 +21,7 @@ OK = {"status": "ok"}
 class Motor:
     def __init__(self, conductor, **options):
         self.conductor = conductor
-        self.registry = Registry(conductor.service.index, conductor.service.feeds, Options(**options))
+        self.registry = Registry(conductor.service.index, conductor.service.feeds, MotorOptions(**options))
         conductor.service.before_fleet_change = self.registry.yield_to
         transport = httpx.ASGITransport(api.create_app(self.registry, None))
         self.http = httpx.AsyncClient(transport=transport, base_url="http://conductor")

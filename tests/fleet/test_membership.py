@@ -6,10 +6,10 @@ import msgspec
 import pytest
 
 from coordinator.config.schema import Config, Health, InstanceConfig
+from coordinator.core.records import RankActivity
 from coordinator.fleet.liveness import Liveness
 from coordinator.fleet.member import Wanted
 from coordinator.fleet.membership import Conflict, Membership
-from coordinator.ipc.front_end import RankActivity
 from engine_adapters.discovery.facts import EngineFacts
 
 HEALTH = Health()

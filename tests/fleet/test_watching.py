@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from coordinator.config.schema import Config, Health, InstanceConfig, ModelConfig
 from coordinator.core.fleet import EngineLoad
+from coordinator.core.records import RankActivity
 from coordinator.demo.launch import free_ports
 from coordinator.fleet import watcher as watcher_module
 from coordinator.fleet.membership import Membership
 from coordinator.fleet.watcher import Watcher
-from coordinator.ipc.front_end import RankActivity, Tokenized
+from coordinator.ipc.front_end import Tokenized
 
 
 class Scene:

@@ -5,12 +5,12 @@ import pytest
 from coordinator.config.schema import InstanceSettings, Kubernetes, KvEvents
 from coordinator.fleet.sources.kubernetes.marks import LEADER_WORKER_SET, PREFIX, STATEFUL_SET_INDEX
 from coordinator.fleet.sources.kubernetes.plan import plan_fleet
-from coordinator.fleet.sources.kubernetes.pod import Condition, Metadata, Pod, Status
+from coordinator.fleet.sources.kubernetes.pod import Condition, Metadata, Pod, PodStatus
 
 
 def pod(name, ip="10.0.0.1", labels=None, annotations=None, ready=True, deleted=None, phase="Running"):
     metadata = Metadata(name, "ns", "1", deleted, labels or {}, annotations or {})
-    return Pod(metadata, Status(phase, ip, (Condition("Ready", str(ready)),)))
+    return Pod(metadata, PodStatus(phase, ip, (Condition("Ready", str(ready)),)))
 
 
 def node(index, size, group="0", **options):

@@ -10,7 +10,7 @@ import yaml
 from coordinator.cli import main
 from coordinator.config.schema import Kubernetes
 from coordinator.fleet.sources.kubernetes.plan import plan_fleet
-from coordinator.fleet.sources.kubernetes.pod import Condition, Metadata, Pod, Status
+from coordinator.fleet.sources.kubernetes.pod import Condition, Metadata, Pod, PodStatus
 from tests.deploy.programs import DEPLOY, ROOT, attempt
 from tests.kubernetes.chart import CHART, helm
 
@@ -82,7 +82,9 @@ def test_example_engines_are_selected_and_publish_where_their_pods_say(file):
     for manifest in yaml.safe_load_all(file.read_text()):
         template = manifest["spec"].get("template") or manifest["spec"]["leaderWorkerTemplate"]["leaderTemplate"]
         (selector,) = [one for one in selectors if one == f"app={template['metadata']['labels']['app']}"]
-        pod = Pod(Metadata("a", "ns", **template["metadata"]), Status("Running", "::1", (Condition("Ready", "True"),)))
+        pod = Pod(
+            Metadata("a", "ns", **template["metadata"]), PodStatus("Running", "::1", (Condition("Ready", "True"),))
+        )
         (instance,) = plan_fleet([pod], Kubernetes(selector=selector), {}).instances
         container = template["spec"]["containers"][0]
         flags = dict(word.split("=", 1) for word in container.get("command") or container["args"] if "=" in word)

@@ -8,8 +8,8 @@ import httpx
 import msgspec
 import pytest
 
-from coordinator.conductor.server.link import Link
-from coordinator.conductor.server.service import Service
+from coordinator.conductor.server.link import ClientLink
+from coordinator.conductor.server.service import ConductorService
 from coordinator.config.schema import Config, ModelConfig
 from coordinator.core.fleet import Instance, Rank
 from coordinator.ipc import dial
@@ -25,7 +25,7 @@ from engine_adapters.chat.dialects import dialect_name
 DIALECT = dialect_name("vllm", None)
 
 
-class PastMagic(Link):
+class PastMagic(ClientLink):
     unskipped = len(MAGIC)
 
     def data_received(self, data):
@@ -38,7 +38,7 @@ class Rig:
 
     def __init__(self):
         self.shared = Shared()
-        self.conductor = Service()
+        self.conductor = ConductorService()
         self.scripts = []
         self.requests = []
         self.engine_connections = set()

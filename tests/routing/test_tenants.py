@@ -2,14 +2,14 @@ import pytest
 
 from coordinator.config.schema import ClientKey
 from coordinator.proxy.errors import ApiError
-from coordinator.routing.tenants import Access, effective_salt
+from coordinator.routing.tenants import ApiKeys, effective_salt
 
 KEY = ClientKey(name="team", key="secret", requests_per_second=2, burst=3, cache_salt="t")
 
 
 @pytest.fixture
 def access():
-    access = Access()
+    access = ApiKeys()
     access.configure([KEY])
     return access
 

@@ -6,7 +6,7 @@ from itertools import count
 from coordinator.conductor.index.index import Index
 from coordinator.config.schema import Scheduling
 from coordinator.core.fleet import EventSource, Instance, Rank
-from coordinator.core.placement import Demand, Outcome, PromptKeys
+from coordinator.core.placement import Outcome, PlacementRequest, PromptKeys
 from coordinator.scheduler.scheduler import Scheduler
 from engine_adapters.events import DEVICE, Removed, Stored
 
@@ -31,7 +31,7 @@ def keys(blocks, tail=1, dialect="", block_size=BLOCK):
 
 
 def demand(blocks, tail=1, **fields):
-    return Demand("m", len(blocks) * BLOCK + tail, (keys(blocks, tail),), **fields)
+    return PlacementRequest("m", len(blocks) * BLOCK + tail, (keys(blocks, tail),), **fields)
 
 
 class Rig:

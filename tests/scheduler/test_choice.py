@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from coordinator.config.schema import KvAffinity
 from coordinator.core.fleet import EngineLoad, Rank
-from coordinator.core.placement import Demand, Placement
+from coordinator.core.placement import Placement, PlacementRequest
 from engine_adapters.events import DISK, HOST
 from tests.scheduler.rig import BLOCK, Rig, demand, fresh, instance, keys
 
@@ -75,7 +75,7 @@ def test_matches_of_different_dialects_and_block_sizes_compare_in_tokens():
     rig.store(("old", 0), small[:25], block_size=10)
     rig.store(("new", 0), large[:3])
     rig.store(("other", 0), large)
-    placement = rig.explain(Demand("m", 1001, (keys(small, 1, "x", 10), keys(large, 1, "y"))))
+    placement = rig.explain(PlacementRequest("m", 1001, (keys(small, 1, "x", 10), keys(large, 1, "y"))))
     assert [(each.instance, each.cached_tokens) for each in placement.candidates] == [
         ("new", 300),
         ("old", 250),
@@ -115,8 +115,8 @@ def test_a_new_prefix_goes_where_the_evicted_blocks_are_oldest():
 def test_a_long_prefill_avoids_the_rank_with_many_decodes():
     rig = Rig(instance("a", 2))
     for number in range(6):
-        rig.scheduler.announce(number, Demand("m", 10), Placement(("a", 0), "load"), True, rig.now)
-    rig.scheduler.announce("busy", Demand("m", 3000), Placement(("a", 1), "load"), False, rig.now)
+        rig.scheduler.announce(number, PlacementRequest("m", 10), Placement(("a", 0), "load"), True, rig.now)
+    rig.scheduler.announce("busy", PlacementRequest("m", 3000), Placement(("a", 1), "load"), False, rig.now)
     assert rig.explain(demand(fresh(1))).rank == ("a", 0)
     assert rig.explain(demand(fresh(200))).rank == ("a", 1)
 
@@ -157,8 +157,8 @@ def test_motors_worked_example(load_tokens, winner):
     prompt = fresh(7)
     rig.store(("a", 0), prompt[:6], block_size=128)
     rig.store(("a", 0), prompt, HOST, block_size=128)
-    rig.scheduler.announce("load", Demand("m", load_tokens), Placement(("a", 0), "load"), True, rig.now)
-    assert rig.explain(Demand("m", 1000, (keys(prompt, 104, block_size=128),))).rank == (winner, 0)
+    rig.scheduler.announce("load", PlacementRequest("m", load_tokens), Placement(("a", 0), "load"), True, rig.now)
+    assert rig.explain(PlacementRequest("m", 1000, (keys(prompt, 104, block_size=128),))).rank == (winner, 0)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_motors_gate_and_threshold(settings, winner):
     rig, prompt = Rig(instance("a", 3), policy="kv_cache_affinity", kv_affinity=settings), fresh(10)
     for rank, blocks in ((1, 2), (2, 9)):
         rig.store(("a", rank), prompt[:blocks])
-        rig.scheduler.announce(rank, Demand("m", 10 * rank), Placement(("a", rank), "load"), True, rig.now)
+        rig.scheduler.announce(rank, PlacementRequest("m", 10 * rank), Placement(("a", rank), "load"), True, rig.now)
     assert rig.explain(demand(prompt)).rank == ("a", winner)
 
 
@@ -187,8 +187,10 @@ def test_each_miss_has_its_cause():
     assert rig.explain(demand(prompt + fresh(2))).miss_cause is None
     rig.evict(("a", 0), prompt[7:])
     assert rig.explain(demand(prompt)).miss_cause == "evicted"
-    assert Rig(instance("a", token_source="none")).explain(Demand("m", 9)).miss_cause == "tokenizer_disagreement"
-    assert Rig(instance("a")).explain(Demand("m", 9)).miss_cause is None
+    assert (
+        Rig(instance("a", token_source="none")).explain(PlacementRequest("m", 9)).miss_cause == "tokenizer_disagreement"
+    )
+    assert Rig(instance("a")).explain(PlacementRequest("m", 9)).miss_cause is None
     silent = Rig(replace(instance("a"), ranks=(Rank(0, 0),))).explain(demand(prompt))
     assert (silent.miss_cause, silent.candidates[0].approximate) == ("silent_rank", True)
 

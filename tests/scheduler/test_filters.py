@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from coordinator.core.fleet import Rank
-from coordinator.core.placement import Demand, Outcome, Refusal
+from coordinator.core.placement import Outcome, PlacementRequest, Refusal
 from coordinator.scheduler.local import LocalScheduler
 from tests.scheduler.rig import Rig, demand, fresh, instance
 
@@ -26,7 +26,7 @@ def test_a_failing_rank_is_left_out_without_its_siblings():
 
 def test_other_models_and_empty_fleets_are_refused():
     assert Rig(instance("a", model="other")).place(demand(fresh(1))) == Refusal("no_instance")
-    assert Rig().place(Demand("m", 5)) == Refusal("no_instance")
+    assert Rig().place(PlacementRequest("m", 5)) == Refusal("no_instance")
 
 
 def test_a_route_goes_to_engines_that_serve_it():

@@ -9,7 +9,7 @@ from coordinator.config.schema import Scheduling
 from coordinator.simulate.engine import RankSpec
 from coordinator.simulate.simulation import Scenario, Simulation
 from coordinator.simulate.summary import pooled_share, summarise
-from coordinator.simulate.trace import Request
+from coordinator.simulate.trace import TraceRequest
 from engine_adapters.npu_worker.core.cost import CostModel
 from tests.scheduler.rig import fresh
 
@@ -33,7 +33,7 @@ def poisson(rate, count, blocks_of, output_tokens=1, seed=0):
     for _ in range(count):
         now += draw.expovariate(rate)
         blocks = blocks_of(draw)
-        requests.append(Request(now, len(blocks) * BLOCK - 1, output_tokens, blocks))
+        requests.append(TraceRequest(now, len(blocks) * BLOCK - 1, output_tokens, blocks))
     return requests
 
 
@@ -132,7 +132,7 @@ def test_a_new_rank_is_warmed_without_being_flooded():
 @pytest.mark.parametrize("token_seconds", [2e-7, 1e-6])
 def test_short_prompts_are_not_held_back_where_a_decode_step_is_most_of_their_time(rate, token_seconds):
     fleet = [RankSpec(CostModel(0, token_seconds, 0, 0.025), 2000)] * 4
-    greeting = Request(0, 30, 2, fresh(1))
+    greeting = TraceRequest(0, 30, 2, fresh(1))
     later = poisson(rate, 400, lambda _: fresh(1), output_tokens=60)
     requests = [greeting, *(each._replace(arrival_seconds=each.arrival_seconds + 0.1) for each in later)]
     ours, blind = (

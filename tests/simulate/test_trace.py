@@ -4,14 +4,14 @@ import json
 import pytest
 
 from coordinator.simulate.summary import pooled_share
-from coordinator.simulate.trace import Request, TraceError, paced, read_trace
+from coordinator.simulate.trace import TraceError, TraceRequest, paced, read_trace
 
 ROWS = [
     {"timestamp": 5000, "input_length": 1100, "output_length": 7, "hash_ids": [10, 11, 12]},
     {"timestamp": 6500, "input_length": 1025, "output_length": 0, "hash_ids": [10, 13, 12]},
 ]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
-EXPECTED = [Request(0.0, 1100, 7, [1, 2, 3]), Request(1.5, 1025, 1, [1, 4, 5])]
+EXPECTED = [TraceRequest(0.0, 1100, 7, [1, 2, 3]), TraceRequest(1.5, 1025, 1, [1, 4, 5])]
 
 
 def read(tmp_path, data, **options):
@@ -76,5 +76,5 @@ def test_load_multiplies_the_arrival_rate():
 
 
 def test_the_pooled_cache_evicts_the_tail_of_the_oldest_prompt_first():
-    requests = [Request(0, 21, 1, blocks) for blocks in ([1, 2, 9], [3, 4, 9], [1, 2, 9])]
+    requests = [TraceRequest(0, 21, 1, blocks) for blocks in ([1, 2, 9], [3, 4, 9], [1, 2, 9])]
     assert [round(63 * pooled_share(requests, blocks, 10)) for blocks in (2, 3, 4)] == [0, 10, 20]

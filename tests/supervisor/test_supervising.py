@@ -13,8 +13,9 @@ import pytest
 import yaml
 
 from coordinator.config.schema import Config, ModelConfig
+from coordinator.core.records import MetricFamily
 from coordinator.demo.launch import free_ports, start_worker
-from coordinator.ipc.front_end import Configure, MetricFamily
+from coordinator.ipc.front_end import Configure
 from coordinator.supervisor.front_ends import FrontEnds
 from coordinator.supervisor.totals import add_families
 from tests.support.serving import Coordinator

@@ -1,8 +1,8 @@
 import asyncio
 import logging
 
-from coordinator.ipc.front_end import RequestRecord
-from coordinator.telemetry.metrics import Metrics
+from coordinator.core.records import RequestRecord
+from coordinator.telemetry.metrics import FrontEndMetrics
 from coordinator.telemetry.reporting import MOST_WAITING, Finished, Reporter
 
 
@@ -12,7 +12,7 @@ def finished(number):
 
 async def test_every_request_is_logged_once_in_order_with_the_time_of_its_end(caplog):
     caplog.set_level(logging.INFO, "coordinator")
-    reporter = Reporter(Metrics())
+    reporter = Reporter(FrontEndMetrics())
     for number in range(MOST_WAITING + 2):
         reporter.add(finished(number))
     assert len(caplog.records) == MOST_WAITING

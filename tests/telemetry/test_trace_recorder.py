@@ -7,7 +7,7 @@ import pytest
 
 from coordinator.core.blocks import block_hashes
 from coordinator.core.placement import PromptKeys
-from coordinator.simulate.trace import Request, read_trace
+from coordinator.simulate.trace import TraceRequest, read_trace
 from coordinator.telemetry.trace_recorder import TraceRecorder
 
 
@@ -39,9 +39,9 @@ def test_shared_prefixes_and_only_those_survive_recording(tmp_path, block_size):
 def test_format_1_is_still_read():
     """The file is as the recorder wrote it: in order of completion, and once with an unknown output length."""
     assert read_trace(Path(__file__).with_name("format-1.trace.jsonl")) == [
-        Request(0.0, 1100, 80, [1, 2, 3]),
-        Request(1.5, 1536, 7, [1, 2, 4]),
-        Request(2.25, 20, 1, [5]),
+        TraceRequest(0.0, 1100, 80, [1, 2, 3]),
+        TraceRequest(1.5, 1536, 7, [1, 2, 4]),
+        TraceRequest(2.25, 20, 1, [5]),
     ]
 
 

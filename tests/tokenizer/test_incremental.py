@@ -9,7 +9,7 @@ import xxhash
 
 from coordinator.core.blocks import pack_ids
 from coordinator.tokenizer import incremental, prompt
-from coordinator.tokenizer.backend import Backend
+from coordinator.tokenizer.backend import TokenizerBackend
 from coordinator.tokenizer.cache import PieceCache
 from coordinator.tokenizer.incremental import PIECE_CHARS, IncrementalEncoder
 from coordinator.tokenizer.model import ModelTokenizer
@@ -27,7 +27,7 @@ def renderer(request):
 
 @pytest.fixture(scope="module")
 def backend(renderer):
-    return Backend(renderer)
+    return TokenizerBackend(renderer)
 
 
 def naive_hashes(ids, block_size):
@@ -103,7 +103,7 @@ def test_fastokens_is_left_out_where_it_disagrees(smol_renderer, monkeypatch):
     fastokens = pytest.importorskip("fastokens")
     other = fastokens.Tokenizer.from_json_str(family_renderer("llama3").definition)
     monkeypatch.setattr(fastokens, "Tokenizer", type("Wrong", (), {"from_json_str": staticmethod(lambda _: other)}))
-    assert Backend(smol_renderer).name == "tokenizers"
+    assert TokenizerBackend(smol_renderer).name == "tokenizers"
 
 
 @pytest.mark.parametrize("route", ["chat", "completions"])
@@ -111,7 +111,7 @@ def test_fastokens_is_left_out_where_it_disagrees(smol_renderer, monkeypatch):
 def test_a_follow_up_tokenizes_and_hashes_only_its_end(route, model, request, monkeypatch):
     tokenizer = request.getfixturevalue(model)
     work = {"chars": 0, "ids": 0}
-    encode, hash_blocks = Backend.encode, prompt.packed_block_hashes
+    encode, hash_blocks = TokenizerBackend.encode, prompt.packed_block_hashes
 
     def counted_encode(self, texts):
         work["chars"] += sum(map(len, texts))
@@ -127,7 +127,7 @@ def test_a_follow_up_tokenizes_and_hashes_only_its_end(route, model, request, mo
         work.update(chars=0, ids=0)
         tokenizer.encode(route, body, WORKER_DIALECT)[0].hashes(16)
 
-    monkeypatch.setattr(Backend, "encode", counted_encode)
+    monkeypatch.setattr(TokenizerBackend, "encode", counted_encode)
     monkeypatch.setattr(prompt, "packed_block_hashes", counted_hashes)
     history = [prose(f"{route}{n}", 20_000) for n in range(5)]
     send(history)
@@ -152,7 +152,7 @@ def test_the_caches_stay_within_their_bytes(smol_renderer):
 
 def test_a_huge_prompt_does_not_push_the_others_out(smol_renderer):
     splitter = safe_splitter(smol_renderer.tokenizer, smol_renderer.markers)
-    encoder = IncrementalEncoder(Backend(smol_renderer), splitter, PieceCache(200_000))
+    encoder = IncrementalEncoder(TokenizerBackend(smol_renderer), splitter, PieceCache(200_000))
     small, huge = (smol_renderer.render("completions", {"prompt": prose(n, n)})[0] for n in (10_000, 500_000))
     for rendered in (small, huge):
         encoder.finish(encoder.plan(rendered), True, no_pause)

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from coordinator.core.blocks import block_hashes
-from coordinator.tokenizer.backend import Backend
+from coordinator.tokenizer.backend import TokenizerBackend
 from coordinator.tokenizer.offload import Lane
 from coordinator.tokenizer.prompt import TokenizeError
 from engine_adapters.chat.dialects import WORKER_DIALECT
@@ -20,7 +20,7 @@ class Calls:
         self.inline_chars, self.away_chars = [], []
         self.gate, self.entered = threading.Event(), threading.Event()
         self.gate.set()
-        loop_thread, encode = threading.current_thread(), Backend.encode
+        loop_thread, encode = threading.current_thread(), TokenizerBackend.encode
 
         def recorded(backend, texts):
             inline = threading.current_thread() is loop_thread
@@ -30,7 +30,7 @@ class Calls:
                 assert self.gate.wait(60)
             return encode(backend, texts)
 
-        monkeypatch.setattr(Backend, "encode", recorded)
+        monkeypatch.setattr(TokenizerBackend, "encode", recorded)
 
 
 def send(tokenizer, text):

@@ -10,9 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from coordinator.core.fleet import InstanceState
+from coordinator.core.records import MetricFamily
 from coordinator.fleet.sources.kubernetes.plan import PodState
 from coordinator.ipc.conductor import RankStatus, Status, StreamState
-from coordinator.ipc.front_end import MetricFamily
 from coordinator.supervisor.runtime import Runtime
 
 PREFIX = "kv_coordinator_"

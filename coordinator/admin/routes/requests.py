@@ -6,8 +6,9 @@ from fastapi import APIRouter, HTTPException, Query, Response
 from msgspec import Struct
 
 from coordinator.admin.documents import described, json_reply
+from coordinator.core.records import RequestRecord
 from coordinator.ipc.channel import Call
-from coordinator.ipc.front_end import CancelRequest, GetRequests, RequestRecord, Requests
+from coordinator.ipc.front_end import CancelRequest, GetRequests, Requests
 from coordinator.supervisor.runtime import Runtime
 
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from starlette.exceptions import HTTPException
 
 from coordinator.admin.guard import check_key, check_site
-from coordinator.fleet.sources.worker_link.links import Gateway
+from coordinator.fleet.sources.worker_link.links import WorkerLinks
 from coordinator.supervisor.runtime import Runtime
 from engine_adapters.npu_worker.link.frames import PATH
 
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 def router(runtime: Runtime) -> APIRouter:
     routes = APIRouter()
-    gateway = Gateway(runtime.membership)
+    gateway = WorkerLinks(runtime.membership)
 
     @routes.websocket(PATH)
     async def link(socket: WebSocket) -> None:

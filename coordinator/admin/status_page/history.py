@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from coordinator.ipc.front_end import MetricFamily
+from coordinator.core.records import MetricFamily
 
 STEP_SECONDS = 5.0
 POINTS = 360

@@ -13,7 +13,8 @@ from coordinator.admin.documents import described, json_reply
 from coordinator.admin.reports import InstanceReport, report_instances
 from coordinator.admin.routes.requests import newest_first
 from coordinator.admin.status_page.history import STEP_SECONDS, History, Point
-from coordinator.ipc.front_end import GetRequests, RequestRecord, Requests
+from coordinator.core.records import RequestRecord
+from coordinator.ipc.front_end import GetRequests, Requests
 from coordinator.supervisor.runtime import Runtime
 
 RECENT_REQUESTS = 15

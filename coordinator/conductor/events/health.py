@@ -3,7 +3,7 @@
 import logging
 import math
 
-from coordinator.conductor.events.rank_ingest import Feed
+from coordinator.conductor.events.rank_ingest import RankIngest
 from coordinator.conductor.index.index import RankEntry
 from coordinator.conductor.index.rank_cache import TIER_NAMES
 from coordinator.core.fleet import Instance
@@ -13,7 +13,7 @@ from engine_adapters.remedies import REMEDIES
 log = logging.getLogger(__name__)
 
 
-def stream_status(entry: RankEntry, feed: Feed | None, now: float) -> StreamStatus:
+def stream_status(entry: RankEntry, feed: RankIngest | None, now: float) -> StreamStatus:
     cache = entry.cache
     status = StreamStatus(
         state="off",
@@ -36,7 +36,7 @@ def stream_status(entry: RankEntry, feed: Feed | None, now: float) -> StreamStat
     return status
 
 
-def warn_of_silence(instance: Instance, entry: RankEntry, feed: Feed | None) -> None:
+def warn_of_silence(instance: Instance, entry: RankEntry, feed: RankIngest | None) -> None:
     fix = f"keep prefix caching on and {REMEDIES[instance.engine].events}"
     if not entry.cache.layout.traits.chained:
         cause, fix = "this release's events do not link blocks to their parents", "upgrade the engine"

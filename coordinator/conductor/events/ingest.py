@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from coordinator.conductor.events.rank_ingest import ApplyEvents, Feed
+from coordinator.conductor.events.rank_ingest import ApplyEvents, RankIngest
 from coordinator.conductor.events.sockets import FILES_PER_RANK, SPARE_FILES
 from coordinator.conductor.events.subscription import Subscribers
 from coordinator.conductor.index.index import Index
@@ -23,10 +23,10 @@ UNCLAIMED_SECONDS = 600.0
 """How long a snapshot's rank waits for a supervisor, or Motor, to name it."""
 
 
-class Feeds:
+class Ingest:
     def __init__(self, index: Index, snapshot_file: Path | None, can_wait: Callable[[RankId], bool]) -> None:
         """`can_wait` tells whether a rank's events may be applied a little late."""
-        self.by_rank: dict[RankId, Feed] = {}
+        self.by_rank: dict[RankId, RankIngest] = {}
         self.version = 0
         """Rises when a feed opens or closes."""
         self.shared = Subscribers()
@@ -39,14 +39,14 @@ class Feeds:
         self._warned_of_limit = False
         self._written: object = None
 
-    def open(self, rank: RankId, source: EventSource, apply_events: ApplyEvents) -> Feed:
+    def open(self, rank: RankId, source: EventSource, apply_events: ApplyEvents) -> RankIngest:
         """A rank that was followed elsewhere keeps its blocks if the new source's replay confirms them."""
         old = self.by_rank.get(rank)
         position = old.position() if old else None
         self.close(rank)
         saved = self._unclaimed.pop(rank, None)
         can_wait = partial(self._can_wait, rank)
-        feed = self.by_rank[rank] = Feed(self.shared, self._index, rank, source, apply_events, can_wait, saved)
+        feed = self.by_rank[rank] = RankIngest(self.shared, self._index, rank, source, apply_events, can_wait, saved)
         if position is not None:
             feed.subscription.stream.last = position
         if FILES_PER_RANK * len(self.by_rank) + SPARE_FILES > self._file_limit and not self._warned_of_limit:

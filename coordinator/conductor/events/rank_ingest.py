@@ -24,7 +24,7 @@ def rank_name(rank: RankId) -> str:
     return f"{rank[0]} rank {rank[1]}"
 
 
-class Feed:
+class RankIngest:
     def __init__(
         self,
         shared: Subscribers,
@@ -67,7 +67,7 @@ class Feed:
         """The rank's state at one point of its stream, if it has one."""
         dumped: asyncio.Future[SavedRank | None] = asyncio.get_running_loop().create_future()
         self._dumped = dumped
-        self.subscription.interject(self._dump())
+        self.subscription.run_exclusive(self._dump())
         return await dumped
 
     def apply(self, payload: bytes) -> None:
@@ -100,7 +100,7 @@ class Feed:
     def confirm(self) -> None:
         saved, self.saved = self.saved, None
         if saved is not None:
-            self.subscription.interject(self._restore(saved, self.entry.cache.clears))
+            self.subscription.run_exclusive(self._restore(saved, self.entry.cache.clears))
 
     def set_trusted(self, trusted: bool) -> None:
         self._index.set_trusted(self.rank, trusted)

@@ -24,7 +24,7 @@ class Sink(Protocol):
         """The engine is the one that sent the last batch applied."""
 
 
-class Stream:
+class Sequencer:
     """While `wants_replay`, call `start_replay` and feed the answer in place of live messages."""
 
     def __init__(self, sink: Sink) -> None:

@@ -12,9 +12,9 @@ from typing import Protocol
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from coordinator.conductor.events.sequencer import Sink, Stream
+from coordinator.conductor.events.sequencer import Sequencer, Sink
 from coordinator.conductor.events.sockets import CONNECT_SECONDS, Reader, find_listener, new_context
-from coordinator.conductor.events.time_slicer import Pump
+from coordinator.conductor.events.time_slicer import TimeSlicer
 from coordinator.core.fleet import EventSource
 from engine_adapters.events import END_OF_REPLAY, split_message
 
@@ -44,7 +44,7 @@ class Subscribers:
 
     def __init__(self) -> None:
         self.context = new_context()
-        self.pump = Pump()
+        self.pump = TimeSlicer()
         self.totals: Counter[str] = Counter()
         self.replay_slots = asyncio.Semaphore(CONCURRENT_REPLAYS)
 
@@ -58,9 +58,9 @@ class Subscription:
         consumer: Consumer,
         can_wait: Callable[[], bool] = lambda: False,
     ) -> None:
-        """While `can_wait` holds, live messages are left to gather for a moment. Call `hasten` when it may end."""
+        """While `can_wait` holds, live messages are left to gather for a moment. Call `flush` when it may end."""
         self.source = source
-        self.stream = Stream(consumer)
+        self.stream = Sequencer(consumer)
         self.connected = False
         self.connected_at = -math.inf
         self.connections = 0
@@ -91,7 +91,7 @@ class Subscription:
         self._chores.clear()
         self._hang_up()
 
-    def interject(self, chore: Iterator[None]) -> None:
+    def run_exclusive(self, chore: Iterator[None]) -> None:
         """Runs the chore in slices. No message is applied until it is done."""
         self._chores.append(chore)
         self._wake()
@@ -101,9 +101,9 @@ class Subscription:
         self._failing_since = time.monotonic()
         self._retry_now.set()
 
-    def hasten(self) -> None:
+    def flush(self) -> None:
         """A socket signals only its first unread message, so a later, urgent one cannot end the wait by itself."""
-        self._shared.pump.hasten(self._step)
+        self._shared.pump.flush(self._step)
 
     def doubt(self) -> None:
         self._consumer.set_trusted(False)

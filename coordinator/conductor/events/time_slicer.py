@@ -16,7 +16,7 @@ Step = Callable[[], bool]
 """Does a little work, and returns whether there is more."""
 
 
-class Pump:
+class TimeSlicer:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._ready: deque[Step] = deque()
@@ -33,7 +33,7 @@ class Pump:
         if self._timer is None:
             self._timer = self._loop.call_later(POSTPONE_SECONDS, self._wake_postponed)
 
-    def hasten(self, step: Step) -> None:
+    def flush(self, step: Step) -> None:
         """If it was postponed, it runs in the loop's next turn."""
         if step in self._postponed:
             del self._postponed[step]

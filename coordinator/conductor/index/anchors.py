@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
-from coordinator.conductor.index.tier_blocks import HOLE, Shelf, unpack_ids
+from coordinator.conductor.index.tier_blocks import HOLE, TierBlocks, unpack_ids
 from coordinator.conductor.index.tree import Root, Run
 
 MAX_PROMPTS = 256
@@ -21,27 +21,27 @@ def is_inferred(block_id: int) -> bool:
     return block_id >> 40 == _INFERRED
 
 
-class Sent(Struct, gc=False):
+class SentPrompt(Struct, gc=False):
     at: float
     held_blocks: int
     """How many of its blocks the tree showed on the rank at that time."""
     expires_at: float
 
 
-class RecentPrompts:
+class SentPrompts:
     def __init__(self) -> None:
-        self._prompts: dict[tuple[Root, bytes], Sent] = {}
+        self._prompts: dict[tuple[Root, bytes], SentPrompt] = {}
         self._bytes = 0
 
     def add(self, root: Root, hashes: bytes, held_blocks: int, now: float) -> None:
         prompts = self._prompts
         if prompts.pop((root, hashes), None) is None:
             self._bytes += len(hashes)
-        prompts[root, hashes] = Sent(now, held_blocks, now + OPEN_SECONDS)
+        prompts[root, hashes] = SentPrompt(now, held_blocks, now + OPEN_SECONDS)
         while len(prompts) > MAX_PROMPTS or (self._bytes > MAX_PROMPT_BYTES and len(prompts) > 1):
             self._forget(next(iter(prompts)))
 
-    def served(self, root: Root, hashes: bytes, now: float) -> Sent | None:
+    def served(self, root: Root, hashes: bytes, now: float) -> SentPrompt | None:
         sent = self._prompts.get((root, hashes))
         if sent is not None:
             sent.expires_at = now + SERVED_SECONDS
@@ -86,7 +86,7 @@ class Anchor(Struct):
 class Anchors:
     """An engine stores a block only while it holds all that come before, so those last while a stored child does."""
 
-    def __init__(self, shelf: Shelf) -> None:
+    def __init__(self, shelf: TierBlocks) -> None:
         self._shelf = shelf
         self.by_parent: dict[int, Anchor] = {}
         self._parent_of: dict[int, int] = {}

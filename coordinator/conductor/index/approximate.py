@@ -1,15 +1,15 @@
 """What a rank without events probably holds: the prompts that it served, least recently used first."""
 
-from coordinator.conductor.index.tier_blocks import Shelf, unpack_ids
+from coordinator.conductor.index.tier_blocks import TierBlocks, unpack_ids
 from coordinator.conductor.index.tree import Root, Tree
 from engine_adapters.events import DEVICE
 
 DEFAULT_CAPACITY_TOKENS = 1 << 18
 
 
-class Guesses:
+class ApproximateCache:
     def __init__(self, tree: Tree, bit: int) -> None:
-        self.shelf = Shelf(tree, DEVICE, bit, counts_copies=False)
+        self.shelf = TierBlocks(tree, DEVICE, bit, counts_copies=False)
         self._next_id = 0
 
     def add(self, root: Root, hashes: bytes, capacity_tokens: int | None, now: float) -> None:

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from coordinator.conductor.index.approximate import Guesses
+from coordinator.conductor.index.approximate import ApproximateCache
 from coordinator.conductor.index.drift import Drift, Shortfall
 from coordinator.conductor.index.evictions import EvictedBlocks
-from coordinator.conductor.index.layout import DEFAULT_TENANT, Layout
+from coordinator.conductor.index.layout import DEFAULT_TENANT, BlockLayout
 from coordinator.conductor.index.rank_cache import RankCache
 from coordinator.conductor.index.tree import Path, Root, Tree, longest, reach, reach_beyond
 from coordinator.core.fleet import Instance, RankId
-from coordinator.core.placement import Demand, PromptKeys
+from coordinator.core.placement import PlacementRequest, PromptKeys
 from coordinator.scheduler.cache_view import Match, Steps
 from engine_adapters.events import DEVICE, DISK, HOST, Event, EventTraits, event_traits
 
@@ -27,7 +27,7 @@ NEVER_HEARD_SECONDS = 3.0
 @dataclass(slots=True)
 class RankEntry:
     cache: RankCache
-    guesses: Guesses
+    guesses: ApproximateCache
     drift: Drift
     publishes: bool = True
     trusted: bool = True
@@ -47,7 +47,7 @@ class Index:
     def __init__(self) -> None:
         self.tree = Tree()
         self.ranks: dict[RankId, RankEntry] = {}
-        self.layouts: dict[str, Layout] = {}
+        self.layouts: dict[str, BlockLayout] = {}
         self.block_size_changes = 0
         """Rises whenever `block_size` changes for some instance."""
         self.untrusted_slots = 0
@@ -78,7 +78,7 @@ class Index:
         self._shortfalls = {model: self._shortfalls.get(model) or Shortfall() for model in models}
         self._regroup()
 
-    def add_rank(self, layout: Layout, dp_rank: int) -> RankEntry:
+    def add_rank(self, layout: BlockLayout, dp_rank: int) -> RankEntry:
         """Ranks that are added here and not by `set_fleet` are hidden from the scheduler."""
         if not self._free_slots:
             self._free_slots.append(len(self.by_slot))
@@ -89,7 +89,7 @@ class Index:
         rank = (layout.instance, dp_rank)
         cache = RankCache(rank, slot, layout, self.tree, self._evicted, self.layout_changed)
         entry = self.ranks[rank] = self.by_slot[slot] = RankEntry(
-            cache, Guesses(self._guessed, cache.bit), Drift(cache)
+            cache, ApproximateCache(self._guessed, cache.bit), Drift(cache)
         )
         self.layouts[layout.instance] = layout
         self._members.setdefault(layout.instance, {})[dp_rank] = entry
@@ -108,7 +108,7 @@ class Index:
         if not self._members[rank[0]]:
             del self._members[rank[0]], self.layouts[rank[0]]
 
-    def layout_changed(self, layout: Layout) -> None:
+    def layout_changed(self, layout: BlockLayout) -> None:
         for entry in self._members.get(layout.instance, {}).values():
             if entry.cache.block_size != layout.block_size:
                 entry.cache.block_size = layout.block_size
@@ -165,7 +165,7 @@ class Index:
     def block_size(self, instance: str) -> int:
         return self.layouts[instance].block_size
 
-    def match(self, demand: Demand, keys: PromptKeys) -> Match:
+    def match(self, demand: PlacementRequest, keys: PromptKeys) -> Match:
         root = _root(demand, keys)
         trusted = self._fleet_slots & ~self.untrusted_slots if self.untrusted_slots else self._fleet_slots
         if root.adapter is None and root.salt is None:
@@ -189,12 +189,12 @@ class Index:
     def approximate_slots(self) -> int:
         return self._approximate_slots
 
-    def was_evicted(self, demand: Demand, keys: PromptKeys, block: int) -> bool:
+    def was_evicted(self, demand: PlacementRequest, keys: PromptKeys, block: int) -> bool:
         block_hash = keys.hashes[8 * block : 8 * block + 8]
         roots = self._as_announced(_root(demand, keys))
         return bool(block_hash) and any(self._evicted.has(root, block, block_hash) for root in roots)
 
-    def routed(self, rank: RankId, demand: Demand, keys: PromptKeys, now: float) -> None:
+    def routed(self, rank: RankId, demand: PlacementRequest, keys: PromptKeys, now: float) -> None:
         entry = self._entry_for(rank, keys)
         if entry is not None:
             cache = entry.cache
@@ -206,7 +206,7 @@ class Index:
     def served(
         self,
         rank: RankId,
-        demand: Demand,
+        demand: PlacementRequest,
         keys: PromptKeys,
         promised_tokens: int,
         cached_tokens: int | None,
@@ -269,7 +269,7 @@ class Index:
             self._approximate_slots |= bit
 
     def _update(self, instance: Instance, old: Instance | None) -> None:
-        layout = self.layouts.get(instance.id) or Layout(instance.id, instance.model, instance.block_size)
+        layout = self.layouts.get(instance.id) or BlockLayout(instance.id, instance.model, instance.block_size)
         if (
             instance.id not in self.layouts
             or old is None
@@ -309,5 +309,5 @@ def match_tiers(tree: Tree, path: Path, ranks: int) -> Match:
     return Match(device, host, reach_beyond(path, DISK, ranks, reached))
 
 
-def _root(demand: Demand, keys: PromptKeys) -> Root:
+def _root(demand: PlacementRequest, keys: PromptKeys) -> Root:
     return Root(demand.model, DEFAULT_TENANT, keys.block_size, demand.adapter, demand.salt or None)

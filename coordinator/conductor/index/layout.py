@@ -13,7 +13,7 @@ DEFAULT_TENANT = "default"
 
 
 @dataclass(slots=True)
-class Layout:
+class BlockLayout:
     instance: str
     model: str
     configured_block_size: int

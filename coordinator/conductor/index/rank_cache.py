@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 from xxhash import xxh3_64_digest
 
-from coordinator.conductor.index.anchors import Anchors, RecentPrompts
+from coordinator.conductor.index.anchors import Anchors, SentPrompts
 from coordinator.conductor.index.evictions import EvictedBlocks
-from coordinator.conductor.index.layout import Layout
-from coordinator.conductor.index.tier_blocks import Holding, Shelf
+from coordinator.conductor.index.layout import BlockLayout
+from coordinator.conductor.index.tier_blocks import RunBlocks, TierBlocks
 from coordinator.conductor.index.tree import Root, Run, Tree
 from coordinator.core.blocks import block_hashes
 from coordinator.core.fleet import RankId
@@ -27,22 +27,22 @@ class RankCache:
         self,
         rank: RankId,
         slot: int,
-        layout: Layout,
+        layout: BlockLayout,
         tree: Tree,
         evicted: EvictedBlocks,
-        on_layout_change: Callable[[Layout], None],
+        on_layout_change: Callable[[BlockLayout], None],
     ) -> None:
         self.rank = rank
         self.slot = slot
         self.bit = 1 << slot
         self.layout = layout
         self.tree = tree
-        self.shelves = [Shelf(tree, tier, self.bit, counts_copies=True) for tier in range(OFFERED + 1)]
+        self.shelves = [TierBlocks(tree, tier, self.bit, counts_copies=True) for tier in range(OFFERED + 1)]
         self.retired = False
         """It has left the index, and its bit may be another rank's."""
         self.device = self.shelves[DEVICE]
         self.anchors = Anchors(self.device)
-        self.prompts = RecentPrompts()
+        self.prompts = SentPrompts()
         self.counts = dict.fromkeys(EVENT_KINDS, 0)
         """Of blocks, except `cleared` and `garbled`, which count events."""
         self.block_size = layout.block_size
@@ -122,7 +122,7 @@ class RankCache:
         if self.anchors.by_parent:
             self.anchors.removed(event.hashes)
 
-    def _note_eviction(self, holding: Holding, start: int, end: int) -> None:
+    def _note_eviction(self, holding: RunBlocks, start: int, end: int) -> None:
         self.evicted_last_use = holding.last_use(start) if holding.uses else holding.stored_at
         self._evicted.add(holding.run, start, end)
 

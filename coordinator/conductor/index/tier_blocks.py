@@ -22,7 +22,7 @@ def unpack_ids(packed: bytes) -> tuple[int, ...]:
     return struct.unpack(f"<{len(packed) >> 3}Q", packed)
 
 
-class Holding(Struct, gc=False, eq=False):
+class RunBlocks(Struct, gc=False, eq=False):
     """A shelf's part of one run."""
 
     run: Run
@@ -46,10 +46,10 @@ class Holding(Struct, gc=False, eq=False):
         return self.stored_at
 
 
-OnGone = Callable[[Holding, int, int], None]
+OnGone = Callable[[RunBlocks, int, int], None]
 
 
-class Shelf:
+class TierBlocks:
     """Whole stores and removals take a few dictionary operations in C; only odd cases go block by block."""
 
     __slots__ = ("bit", "copies", "counts_copies", "holdings", "tier", "tree", "twin_offsets", "twins", "where")
@@ -59,8 +59,8 @@ class Shelf:
         self.tier = tier
         self.bit = bit
         self.counts_copies = counts_copies
-        self.holdings: dict[Run, Holding] = {}
-        self.where: dict[int, Holding] = {}
+        self.holdings: dict[Run, RunBlocks] = {}
+        self.where: dict[int, RunBlocks] = {}
         self.copies: dict[int, int] = {}
         """How many more times than once an id is held."""
         self.twins: dict[tuple[Run, int], list[int]] = {}
@@ -110,7 +110,7 @@ class Shelf:
             done += count
             holding = self.holdings.get(run)
             if holding is None:
-                holding = self.holdings[run] = Holding(run, b"", now)
+                holding = self.holdings[run] = RunBlocks(run, b"", now)
             else:
                 holding.stored_at, holding.uses = now, ()
             if self._hold_new(holding, offset, part):
@@ -172,7 +172,7 @@ class Shelf:
             ids += [twin for offset in range(start, end) for twin in self.twins.get((run, offset), ())]
         return ids
 
-    def _hold_new(self, holding: Holding, offset: int, ids: Sequence[int]) -> bool:
+    def _hold_new(self, holding: RunBlocks, offset: int, ids: Sequence[int]) -> bool:
         """Only if the ids are all new, and come after what the holding has."""
         where, packed = self.where, pack_ids(ids)
         gap, before = offset - (len(holding.ids) >> 3), len(where)
@@ -187,7 +187,7 @@ class Shelf:
         holding.ids += _HOLE * gap + packed
         return True
 
-    def _put_singly(self, holding: Holding, first_offset: int, ids: Sequence[int]) -> None:
+    def _put_singly(self, holding: RunBlocks, first_offset: int, ids: Sequence[int]) -> None:
         run = holding.run
         held = bytearray(holding.ids)
         for offset, block_id in enumerate(ids, first_offset):
@@ -207,7 +207,7 @@ class Shelf:
         if not held:
             del self.holdings[run]
 
-    def _take_from(self, holding: Holding, ids: Sequence[int], on_gone: OnGone | None) -> None:
+    def _take_from(self, holding: RunBlocks, ids: Sequence[int], on_gone: OnGone | None) -> None:
         if self.twins and not (ids := [each for each in ids if not self._take_twin(holding, each)]):
             return
         held = holding.ids
@@ -226,7 +226,7 @@ class Shelf:
             self.copies[block_id] = copies - 1
         return copies > 0
 
-    def _take_twin(self, holding: Holding, block_id: int) -> bool:
+    def _take_twin(self, holding: RunBlocks, block_id: int) -> bool:
         """Whether the place stays held under another id."""
         is_twin = block_id in self.twin_offsets
         offset = self.twin_offsets.pop(block_id) if is_twin else holding.offset_of(block_id)
@@ -243,7 +243,7 @@ class Shelf:
             del self.twins[holding.run, offset]
         return True
 
-    def _vacate(self, holding: Holding, start: int, end: int, on_gone: OnGone | None) -> None:
+    def _vacate(self, holding: RunBlocks, start: int, end: int, on_gone: OnGone | None) -> None:
         if on_gone is not None:
             on_gone(holding, start, end)
         run, held = holding.run, holding.ids

@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from coordinator.conductor.motor.metrics import Metrics
+from coordinator.conductor.motor.metrics import MotorMetrics
 from coordinator.conductor.motor.posted import apply_posted
 from coordinator.conductor.motor.query import answer_query, list_workers
 from coordinator.conductor.motor.registry import Registry
@@ -72,7 +72,7 @@ async def _read_command(request: Request, shape: type[T]) -> T:
 
 
 def create_app(registry: Registry, api_key: str | None) -> FastAPI:
-    metrics = Metrics(registry)
+    metrics = MotorMetrics(registry)
     totals = registry.feeds.shared.totals
     identified = registry.options.identity_mode == "v1"
     headers = {"X-KV-Identity-Protocol": "1"} if identified else None

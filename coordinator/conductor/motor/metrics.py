@@ -10,7 +10,7 @@ from coordinator.conductor.index.rank_cache import TIER_NAMES
 from coordinator.conductor.motor.registry import Registry
 
 
-class Metrics(Collector):
+class MotorMetrics(Collector):
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._collectors = CollectorRegistry()

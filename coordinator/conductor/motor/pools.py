@@ -4,7 +4,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 
 from coordinator.conductor.index.rank_cache import OFFERED, RankCache
-from coordinator.conductor.motor.wire import Options
+from coordinator.conductor.motor.wire import MotorOptions
 
 MAX_OFFERED_BLOCKS = 1 << 21
 MAX_PENDING_BLOCKS = 1 << 19
@@ -15,7 +15,7 @@ _Pending = tuple[float, int, Sequence[RankCache]]
 class PooledBlocks:
     """Joins the two halves, in whichever order they come."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: MotorOptions) -> None:
         self._options = options
         self._offered_by: dict[int, tuple[RankCache, ...]] = {}
         self._offers: dict[float, deque[tuple[float, RankCache, Sequence[int]]]] = {}

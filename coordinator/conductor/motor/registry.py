@@ -7,15 +7,15 @@ import time
 from collections.abc import Iterable, Sequence
 from urllib.parse import urlsplit
 
-from coordinator.conductor.events.ingest import Feeds
+from coordinator.conductor.events.ingest import Ingest
 from coordinator.conductor.events.sockets import check_endpoint
 from coordinator.conductor.index.index import Index
-from coordinator.conductor.index.layout import Layout
+from coordinator.conductor.index.layout import BlockLayout
 from coordinator.conductor.index.rank_cache import OFFERED, RankCache
 from coordinator.conductor.motor import wire
 from coordinator.conductor.motor.pool_feed import PoolFeed
 from coordinator.conductor.motor.pools import PooledBlocks
-from coordinator.conductor.motor.wire import MotorError, Options, Registration
+from coordinator.conductor.motor.wire import MotorError, MotorOptions, Registration
 from coordinator.core.fleet import EventSource, RankId
 from engine_adapters.events import DEVICE, HOST, TIERS, Cleared, Event, Stored, counts_duplicates
 
@@ -26,7 +26,7 @@ _is_pool = re.compile(r"(mooncake|memcache|yuanrong)-pool(-|$)", re.IGNORECASE).
 
 
 class Registry:
-    def __init__(self, index: Index, feeds: Feeds, options: Options) -> None:
+    def __init__(self, index: Index, feeds: Ingest, options: MotorOptions) -> None:
         self.index = index
         self.feeds = feeds
         self.options = options
@@ -82,7 +82,7 @@ class Registry:
 
     def _add_worker(self, new: Registration, source: EventSource | None) -> None:
         index, rank = self.index, (new.instance_id, new.dp_rank)
-        layout = index.layouts.get(new.instance_id) or Layout(
+        layout = index.layouts.get(new.instance_id) or BlockLayout(
             new.instance_id, new.modelname, new.block_size, new.tenant
         )
         entry = index.ranks.get(rank) or index.add_rank(layout, new.dp_rank)

@@ -17,7 +17,7 @@ class MotorError(Exception):
         self.status = status
 
 
-class Options(Struct, frozen=True):
+class MotorOptions(Struct, frozen=True):
     """Motor's command-line flags."""
 
     identity_mode: Literal["legacy", "v1"] = "legacy"

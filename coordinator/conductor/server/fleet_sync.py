@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 
 from coordinator.conductor.events.health import warn_of_silence
-from coordinator.conductor.events.ingest import Feeds
-from coordinator.conductor.events.rank_ingest import ApplyEvents, Feed
+from coordinator.conductor.events.ingest import Ingest
+from coordinator.conductor.events.rank_ingest import ApplyEvents, RankIngest
 from coordinator.conductor.index.index import Index
 from coordinator.core.fleet import Instance, RankId
 
@@ -16,8 +16,8 @@ OVERDUE_SECONDS = 1.0
 _RANKS_PER_SLICE = 64
 
 
-class FleetWatch:
-    def __init__(self, index: Index, feeds: Feeds, apply_events: ApplyEvents) -> None:
+class FleetSync:
+    def __init__(self, index: Index, feeds: Ingest, apply_events: ApplyEvents) -> None:
         self.instances: dict[str, Instance] = {}
         self._index = index
         self._feeds = feeds
@@ -81,7 +81,7 @@ class FleetWatch:
         if restarted:
             self._started_at[instance.id] = now
 
-    def _already_dropped(self, feed: Feed, now: float) -> bool:
+    def _already_dropped(self, feed: RankIngest, now: float) -> bool:
         """Without replay a doubt costs every block, and those that came over a new connection are good."""
         subscription = feed.subscription
         since = max(self._started_at[feed.rank[0]], now - RESTART_NEWS_SECONDS)

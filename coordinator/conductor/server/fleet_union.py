@@ -10,7 +10,7 @@ GRACE_SECONDS = 120.0
 """How long a departed supervisor's instances are kept, so that restarting it does not cost the index."""
 
 
-class Fleets:
+class FleetUnion:
     def __init__(self) -> None:
         self._live: dict[Hashable, Sequence[Instance]] = {}
         self._left_behind: dict[str, tuple[Instance, float]] = {}

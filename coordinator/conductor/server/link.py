@@ -17,11 +17,14 @@ def key_matches(expected: str | None, given: str | None) -> bool:
     return expected is None or hmac.compare_digest(expected.encode(), (given or "").encode(errors="replace"))
 
 
-class Link(Channel):
+class ClientLink(Channel):
     """Passes messages on once Hello has shown the key, starting with that Hello."""
 
     def __init__(
-        self, api_key: str | None, on_message: Callable[["Link", Any], None], on_close: Callable[["Link"], None]
+        self,
+        api_key: str | None,
+        on_message: Callable[["ClientLink", Any], None],
+        on_close: Callable[["ClientLink"], None],
     ) -> None:
         super().__init__(to_conductor, self._receive, lambda: on_close(self))
         self.frames.max_frame_bytes = MAX_HELLO_BYTES

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from coordinator.conductor.server.link import Link
+from coordinator.conductor.server.link import ClientLink
 from coordinator.ipc.conductor import MAGIC
 
 GREETING_SECONDS = 10.0
@@ -42,14 +42,14 @@ class _Http(HttpToolsProtocol):
             self._header_bytes = 0
 
 
-class Doorway(asyncio.Protocol):
+class PortMux(asyncio.Protocol):
     """uvicorn makes one for each connection, with the arguments that its own protocol takes."""
 
-    def __init__(self, new_link: Callable[[], Link], **http_arguments: Any) -> None:
+    def __init__(self, new_link: Callable[[], ClientLink], **http_arguments: Any) -> None:
         self._new_link = new_link
         self._http_arguments = http_arguments
         self._head = b""
-        self._heir: Link | _Http | None = None
+        self._heir: ClientLink | _Http | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

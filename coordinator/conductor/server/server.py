@@ -13,10 +13,10 @@ from pathlib import Path
 
 from coordinator.conductor.motor.api import create_app
 from coordinator.conductor.motor.registry import Registry
-from coordinator.conductor.motor.wire import Options
-from coordinator.conductor.server.link import Link
-from coordinator.conductor.server.port_mux import Doorway
-from coordinator.conductor.server.service import Service
+from coordinator.conductor.motor.wire import MotorOptions
+from coordinator.conductor.server.link import ClientLink
+from coordinator.conductor.server.port_mux import PortMux
+from coordinator.conductor.server.service import ConductorService
 from coordinator.config.schema import Tls
 from engine_adapters.asgi_server import AsgiServer
 
@@ -40,16 +40,16 @@ async def serve(
     tls: Tls | None,
     snapshot_file: Path | None,
     parent_fd: int | None,
-    options: Options,
+    options: MotorOptions,
 ) -> None:
     loop = asyncio.get_running_loop()
-    service = Service(snapshot_file)
+    service = ConductorService(snapshot_file)
     registry = Registry(service.index, service.feeds, options)
     service.before_fleet_change = registry.yield_to
-    new_link = partial(Link, api_key, service.receive, service.link_closed)
+    new_link = partial(ClientLink, api_key, service.receive, service.link_closed)
     server = AsgiServer(
         create_app(registry, api_key),
-        http=partial(Doorway, new_link),
+        http=partial(PortMux, new_link),
         ws="none",
         lifespan="off",
         date_header=False,

@@ -9,12 +9,12 @@ from time import monotonic
 from typing import Any, cast
 
 from coordinator.conductor.events.health import stream_status
-from coordinator.conductor.events.ingest import Feeds
+from coordinator.conductor.events.ingest import Ingest
 from coordinator.conductor.events.rank_ingest import rank_name
 from coordinator.conductor.index.index import Index
-from coordinator.conductor.server.fleet_sync import FleetWatch
-from coordinator.conductor.server.fleet_union import Fleets
-from coordinator.conductor.server.link import Link
+from coordinator.conductor.server.fleet_sync import FleetSync
+from coordinator.conductor.server.fleet_union import FleetUnion
+from coordinator.conductor.server.link import ClientLink
 from coordinator.config.schema import Scheduling
 from coordinator.core.fleet import RankId
 from coordinator.core.placement import Outcome, Placement, Refusal
@@ -30,23 +30,23 @@ MAX_TICKETS_PER_LINK = 1 << 18
 _STATUSES_PER_SLICE = 32
 
 
-class Service:
+class ConductorService:
     def __init__(self, snapshot_file: Path | None = None) -> None:
         self.index = Index()
         self.scheduler = Scheduler(Scheduling(), self.index)
-        self.feeds = Feeds(self.index, snapshot_file, self.scheduler.only_decodes)
-        self.watch = FleetWatch(self.index, self.feeds, self._apply_events)
+        self.feeds = Ingest(self.index, snapshot_file, self.scheduler.only_decodes)
+        self.watch = FleetSync(self.index, self.feeds, self._apply_events)
         self.before_fleet_change: Callable[[set[str]], None] = lambda instance_ids: None
         self._stopped = False
         self._loop = asyncio.get_running_loop()
-        self._fleets = Fleets()
-        self._links: set[Link] = set()
-        self._front_ends: set[Link] = set()
+        self._fleets = FleetUnion()
+        self._links: set[ClientLink] = set()
+        self._front_ends: set[ClientLink] = set()
         self._layouts = m.Layouts({})
         self._block_size_changes = 0
         self._alarm: asyncio.Handle | None = None
         self._alarm_at = math.inf
-        self._handlers: dict[type, Callable[[Link, Any], object]] = {
+        self._handlers: dict[type, Callable[[ClientLink, Any], object]] = {
             m.Hello: self._hello,
             m.Ping: lambda link, ping: link.send(m.Done(ping.id)),
             m.Place: self._place,
@@ -78,7 +78,7 @@ class Service:
         for link in list(self._links):
             link.close()
 
-    def receive(self, link: Link, message: Any) -> None:
+    def receive(self, link: ClientLink, message: Any) -> None:
         try:
             self._handlers[type(message)](link, message)
         except Exception as error:
@@ -89,7 +89,7 @@ class Service:
                 link.send(m.Done(message.id, f"the conductor failed: {error!r}"))
         self._poll()
 
-    def link_closed(self, link: Link) -> None:
+    def link_closed(self, link: ClientLink) -> None:
         self._links.discard(link)
         self._front_ends.discard(link)
         for ticket in list(link.tickets):
@@ -101,7 +101,7 @@ class Service:
             self._fleet_changed()
         self._poll()
 
-    def _hello(self, link: Link, hello: m.Hello) -> None:
+    def _hello(self, link: ClientLink, hello: m.Hello) -> None:
         if self._stopped:
             link.abort()
             return
@@ -111,7 +111,7 @@ class Service:
             self._front_ends.add(link)
             link.send(self._layouts)
 
-    def _place(self, link: Link, place: m.Place) -> None:
+    def _place(self, link: ClientLink, place: m.Place) -> None:
         if len(link.tickets) >= MAX_TICKETS_PER_LINK:
             link.send(m.Refused(place.ticket, Refusal("queue_full")))
             return
@@ -119,45 +119,45 @@ class Service:
         if (answer := self.scheduler.place((link, place.ticket), place.demand, monotonic())) is not None:
             self._answer(link, place.ticket, answer)
 
-    def _answer(self, link: Link, ticket: int, answer: Placement | Refusal) -> None:
+    def _answer(self, link: ClientLink, ticket: int, answer: Placement | Refusal) -> None:
         if isinstance(answer, Placement):
             link.send(m.Placed(ticket, answer))
-            self._hasten_events(answer.rank)
+            self._flush_events(answer.rank)
         else:
             link.tickets.discard(ticket)
             link.send(m.Refused(ticket, answer))
 
-    def _release(self, link: Link, release: m.Release) -> None:
+    def _release(self, link: ClientLink, release: m.Release) -> None:
         link.tickets.discard(release.ticket)
         key = (link, release.ticket)
         # The conversation's next turn will look for this reply's last blocks.
-        self._hasten_events(self.scheduler.generating_rank(key))
+        self._flush_events(self.scheduler.generating_rank(key))
         self.scheduler.release(key, release.outcome, monotonic())
 
-    def _hasten_events(self, rank: RankId | None) -> None:
+    def _flush_events(self, rank: RankId | None) -> None:
         if rank is not None and (feed := self.feeds.by_rank.get(rank)) is not None:
-            feed.subscription.hasten()
+            feed.subscription.flush()
 
-    def _announce(self, link: Link, news: m.Announce) -> None:
+    def _announce(self, link: ClientLink, news: m.Announce) -> None:
         if len(link.tickets) < MAX_TICKETS_PER_LINK:
             link.tickets.add(news.ticket)
             self.scheduler.announce((link, news.ticket), news.demand, news.placement, news.prefilled, monotonic())
-            self._hasten_events(news.placement.rank)
+            self._flush_events(news.placement.rank)
 
-    def _explain(self, link: Link, explain: m.Explain) -> None:
+    def _explain(self, link: ClientLink, explain: m.Explain) -> None:
         link.send(m.Explained(explain.id, self.scheduler.explain(explain.demand, monotonic())))
 
-    def _pass_notice(self, link: Link, notice: m.Notice) -> None:
+    def _pass_notice(self, link: ClientLink, notice: m.Notice) -> None:
         for other in self._front_ends:
             if other is not link:
                 other.send(notice)
 
-    def _set_fleet(self, link: Link, fleet: m.SetFleet) -> None:
+    def _set_fleet(self, link: ClientLink, fleet: m.SetFleet) -> None:
         self._fleets.set(link, fleet.instances)
         self.scheduler.configure(fleet.scheduling)
         self._fleet_changed()
 
-    def _resync(self, link: Link, resync: m.Resync) -> None:
+    def _resync(self, link: ClientLink, resync: m.Resync) -> None:
         if resync.rank not in self.index.ranks:
             link.send(m.Done(resync.id, f"there is no {rank_name(resync.rank)}"))
             return
@@ -167,7 +167,7 @@ class Service:
             self.index.drop(resync.rank)
         link.send(m.Done(resync.id))
 
-    def _get_status(self, link: Link, call: m.GetStatus) -> None:
+    def _get_status(self, link: ClientLink, call: m.GetStatus) -> None:
         left = [(each, rank.dp_rank) for each in self.watch.instances.values() for rank in each.ranks][::-1]
         statuses: list[m.RankStatus] = []
 
@@ -225,7 +225,7 @@ class Service:
     def _poll(self) -> None:
         try:
             for key, answer in self.scheduler.poll(monotonic()):
-                self._answer(*cast(tuple[Link, int], key), answer)
+                self._answer(*cast(tuple[ClientLink, int], key), answer)
             when = self.scheduler.next_poll()
         except Exception:
             log.exception("could not serve the queue")

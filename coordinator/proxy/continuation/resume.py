@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from coordinator.core.fleet import Instance
-from coordinator.proxy.continuation.stream_writers import NotContinuable, Usage, Wrapper, wrapper_for
+from coordinator.proxy.continuation.stream_writers import NotContinuable, StreamWriter, Usage, wrapper_for
 from coordinator.proxy.http import sse
 from engine_adapters import reply_fields, request_fields
 from engine_adapters.profile import Route
@@ -140,7 +140,7 @@ class StreamContinuation(Continuation):
         self, route: Route, body: Fields, prompt_ids: list[int], encode: Callable[[str], list[int]], transcript: bytes
     ) -> None:
         events = [fields for fields in map(sse.payload, sse.each_event(transcript)) if fields]
-        self._wrapper: Wrapper = wrapper_for(route, body, events, encode)
+        self._wrapper: StreamWriter = wrapper_for(route, body, events, encode)
         super().__init__(route, body, prompt_ids, encode, self._wrapper.sent_text)
         self.finish_reason = self._wrapper.finish_reason
 

@@ -28,7 +28,7 @@ class Usage(NamedTuple):
         return usage
 
 
-class Wrapper(Protocol):
+class StreamWriter(Protocol):
     sent_text: str
     """What the client had been sent when the stream broke."""
     finish_reason: str | None
@@ -39,22 +39,22 @@ class Wrapper(Protocol):
     def end(self, whole_text: str, finish_reason: str, stop_reason: object, usage: Usage) -> bytes: ...
 
 
-def wrapper_for(route: Route, body: Event, events: Sequence[Event], encode: Callable[[str], list[int]]) -> Wrapper:
+def wrapper_for(route: Route, body: Event, events: Sequence[Event], encode: Callable[[str], list[int]]) -> StreamWriter:
     if any(map(reply_fields.closes_as_aborted, events)):
         raise NotContinuable("the engine had already closed it")
     try:
         if route == "messages":
-            return MessagesWrapper(events)
+            return MessagesWriter(events)
         if route == "responses":
-            return ResponsesWrapper(events)
+            return ResponsesWriter(events)
         if route == "generate":
-            return GenerateWrapper(events, encode)
-        return ChunkWrapper(route == "chat", body, events)
+            return GenerateWriter(events, encode)
+        return ChunkWriter(route == "chat", body, events)
     except (LookupError, TypeError, ValueError, AttributeError):
         raise NotContinuable("its events have an unexpected form") from None
 
 
-class ChunkWrapper:
+class ChunkWriter:
     """Completions and chat."""
 
     def __init__(self, is_chat: bool, body: Event, events: Sequence[Event]) -> None:
@@ -85,7 +85,7 @@ class ChunkWrapper:
         return sse.data_event(self._head | {"choices": [], "usage": usage.openai()}) + sse.DONE
 
 
-class MessagesWrapper:
+class MessagesWriter:
     def __init__(self, events: Sequence[Event]) -> None:
         _require_only(events, "message_start", "ping", "content_block_start", "content_block_delta")
         deltas = [event for event in events if event["type"] == "content_block_delta"]
@@ -116,7 +116,7 @@ class MessagesWrapper:
         return b"".join(map(sse.named_event, events))
 
 
-class ResponsesWrapper:
+class ResponsesWriter:
     _DELTA = "response.output_text.delta"
 
     def __init__(self, events: Sequence[Event]) -> None:
@@ -152,7 +152,7 @@ class ResponsesWrapper:
         return sse.named_event({"type": kind, "sequence_number": self._sequence, **fields})
 
 
-class GenerateWrapper:
+class GenerateWriter:
     """Each event holds all the output so far, or with a server flag only what is new."""
 
     def __init__(self, events: Sequence[Event], encode: Callable[[str], list[int]]) -> None:

@@ -8,19 +8,19 @@ from urllib.parse import quote
 import msgspec
 
 from coordinator.core.fleet import Instance
-from coordinator.core.placement import Demand, Outcome, Placement
-from coordinator.ipc.front_end import AttemptRecord
+from coordinator.core.placement import Outcome, Placement, PlacementRequest
+from coordinator.core.records import AttemptRecord
 from coordinator.proxy.errors import ApiError, no_instance
 from coordinator.proxy.forwarding.delivery import Delivery
-from coordinator.proxy.forwarding.engine_response import LegFailure, Reply
+from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.forwarding.legs import Legs
 from coordinator.proxy.forwarding.retries import RetryPlan
 from coordinator.proxy.job import Job
 from coordinator.proxy.shared import Shared
-from coordinator.routing.conductor_client import Ticket
+from coordinator.routing.conductor_client import Lease
 from coordinator.routing.tenants import tenant_of
 from coordinator.telemetry.metrics import Fallback
-from coordinator.telemetry.request_log import Entry
+from coordinator.telemetry.request_log import RequestContext
 from coordinator.tokenizer.prompt import Prompt
 from engine_adapters import reply_fields
 
@@ -32,7 +32,7 @@ _in_header = lru_cache(4096)(partial(quote, safe=":[]/@+=,"))
 
 
 class Attempts:
-    def __init__(self, shared: Shared, entry: Entry, job: Job) -> None:
+    def __init__(self, shared: Shared, entry: RequestContext, job: Job) -> None:
         self.output_tokens: int | None = None
         self._shared = shared
         self._entry = entry
@@ -98,7 +98,7 @@ class Attempts:
                 await self._deliver(reply, legs, ticket, instance)
         return True
 
-    def _demand(self) -> Demand:
+    def _demand(self) -> PlacementRequest:
         demand = self._job.demand()
         if self._plan.failures:
             demand = msgspec.structs.replace(demand, avoid=self._plan.avoid)
@@ -108,7 +108,7 @@ class Attempts:
             demand = msgspec.structs.replace(demand, only_instance=holder[0], avoid=demand.avoid or tuple(siblings))
         return demand
 
-    async def _deliver(self, reply: Reply, legs: Legs, ticket: Ticket, instance: Instance) -> None:
+    async def _deliver(self, reply: EngineResponse, legs: Legs, ticket: Lease, instance: Instance) -> None:
         entry, job, continuation = self._entry, self._job, self._delivery.continuation
         if status := reply.error_status():
             if continuation is not None:
@@ -149,7 +149,7 @@ class Attempts:
         else:
             raise ApiError(502, "engine_failed", last.detail)
 
-    def _record(self, placement: Placement, demand: Demand) -> int:
+    def _record(self, placement: Placement, demand: PlacementRequest) -> int:
         """Returns the attempt's number."""
         shared, entry, record = self._shared, self._entry, self._entry.record
         entry.enter("prefill")

@@ -8,20 +8,20 @@ from coordinator.core.fleet import Instance
 from coordinator.proxy.continuation.resume import StreamContinuation, WholeContinuation, obstacle
 from coordinator.proxy.continuation.stream_writers import NotContinuable
 from coordinator.proxy.errors import ApiError
-from coordinator.proxy.forwarding.engine_response import LegFailure, Reply
+from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.forwarding.relay import Relay
 from coordinator.proxy.http import sse
 from coordinator.proxy.job import Job
 from coordinator.proxy.shared import Shared
 from coordinator.routing.body import JsonBody
 from coordinator.routing.prompts import Untokenized
-from coordinator.telemetry.request_log import Entry
+from coordinator.telemetry.request_log import RequestContext
 from coordinator.tokenizer.prompt import Prompt
 from engine_adapters import reply_fields, request_fields
 
 
 class Delivery:
-    def __init__(self, shared: Shared, entry: Entry, job: Job) -> None:
+    def __init__(self, shared: Shared, entry: RequestContext, job: Job) -> None:
         self.prompts: dict[str, Prompt] = {}
         """The client's prompt, by dialect."""
         self.continuation: StreamContinuation | WholeContinuation | None = None
@@ -32,7 +32,7 @@ class Delivery:
         self._max_model_len: int | None = None
         self._dead_end: str | None = None
 
-    async def send(self, reply: Reply, instance: Instance) -> bytes:
+    async def send(self, reply: EngineResponse, instance: Instance) -> bytes:
         """Returns the end of the engine's reply, where its usage is. Raises LegFailure."""
         continuation = self.continuation
         if continuation is None:
@@ -58,7 +58,7 @@ class Delivery:
         self._finish(continuation)
         return tail
 
-    def pass_on(self, reply: Reply) -> None:
+    def pass_on(self, reply: EngineResponse) -> None:
         # An error that came as the first event of a 200 reply is logged and counted as that error.
         self._entry.record.status = reply.error_status()
         self._exchange.respond(reply.status, reply.headers + self._entry.routing_headers, reply.held())
@@ -79,7 +79,7 @@ class Delivery:
             return None
         return replace(self._job, route="completions", target=b"/v1/completions", body=JsonBody.of(fields), keys=())
 
-    async def _relay(self, reply: Reply, instance: Instance) -> bytes:
+    async def _relay(self, reply: EngineResponse, instance: Instance) -> bytes:
         relay = Relay(
             self._exchange, reply, len(self._shared.journal.open), keep=self._shared.config.retries.continue_streams
         )
@@ -98,7 +98,7 @@ class Delivery:
         self._exchange.end()
         return relay.tail()
 
-    def _check_end(self, reply: Reply, relay: Relay) -> None:
+    def _check_end(self, reply: EngineResponse, relay: Relay) -> None:
         """Raises LegFailure for a stream that only looks complete."""
         job = self._job
         if self._closes_as_aborted(reply, relay.tail):
@@ -108,7 +108,7 @@ class Delivery:
         if several and not reply_fields.ends_stream(relay.tail()):
             raise LegFailure(reply.rank, "broken", "the engine's stream ended before its last event")
 
-    def _closes_as_aborted(self, reply: Reply, read: Callable[[], bytes]) -> bool:
+    def _closes_as_aborted(self, reply: EngineResponse, read: Callable[[], bytes]) -> bool:
         # A background response can be cancelled by its own client.
         if self._job.route not in ("messages", "responses") or self._job.body.fields.get("background"):
             return False
@@ -117,7 +117,7 @@ class Delivery:
         events = filter(reply_fields.may_close_as_aborted, sse.each_event(read()))
         return any(reply_fields.closes_as_aborted(sse.payload(event)) for event in events)
 
-    def _send_whole(self, reply: Reply, instance: Instance) -> bytes:
+    def _send_whole(self, reply: EngineResponse, instance: Instance) -> bytes:
         body = reply.held()
         if reply_fields.is_recomputed(self._job.route, body):
             # If it cannot be continued it simply starts again, since the client has seen nothing yet.
@@ -158,5 +158,5 @@ class Delivery:
             self._exchange.respond(200, headers, continuation.whole_reply())
 
 
-def _given_back(reply: Reply) -> LegFailure:
+def _given_back(reply: EngineResponse) -> LegFailure:
     return LegFailure(reply.rank, "recomputed", "the decode instance gave the request back")

@@ -16,7 +16,7 @@ Cause = Literal["refused", "broken", "timeout", "down", "error_reply", "busy", "
 
 
 class LegFailure(Exception):
-    def __init__(self, rank: RankId, cause: Cause, detail: str, reply: "Reply | None" = None) -> None:
+    def __init__(self, rank: RankId, cause: Cause, detail: str, reply: "EngineResponse | None" = None) -> None:
         """`detail` is logged, so it never quotes the engine, whose errors can quote the prompt."""
         super().__init__(detail)
         self.rank = rank
@@ -26,7 +26,7 @@ class LegFailure(Exception):
         """The engine's own error, for the client if nothing better comes."""
 
 
-class Reply:
+class EngineResponse:
     """Holds bytes until the reply is `ready`: whole, or for a stream, at its first token. Then a sink may take over."""
 
     def __init__(self, rank: RankId, token_marker: bytes | None, deadline: float) -> None:

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
 from coordinator.config.schema import Timeouts
-from coordinator.core.fleet import Instance, RankId
-from coordinator.ipc.front_end import EngineAccess, RankActivity
-from coordinator.proxy.forwarding.engine_response import LegFailure, Reply
-from coordinator.proxy.http.client import Pool, Request
+from coordinator.core.fleet import EngineAccess, Instance, RankId
+from coordinator.core.records import RankActivity
+from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
+from coordinator.proxy.http.client import ConnectionPool, Request
 
 _DOWN = "the instance stopped answering"
 
@@ -17,9 +17,9 @@ class Engines:
     def __init__(self) -> None:
         self.on_failure: Callable[[], None] = lambda: None
         self._timeouts = Timeouts()
-        self._pools: dict[str, Pool] = {}
+        self._pools: dict[str, ConnectionPool] = {}
         self._down: set[str] = set()
-        self._open: set[Reply] = set()
+        self._open: set[EngineResponse] = set()
         self._activity: dict[RankId, RankActivity] = {}
 
     def configure(self, instances: Iterable[Instance], access: Mapping[str, EngineAccess], timeouts: Timeouts) -> None:
@@ -30,7 +30,7 @@ class Engines:
             wanted = (instance.url, access.get(instance.id, EngineAccess()))
             pool = old.get(instance.id)
             reusable = pool is not None and (pool.url, pool.access) == wanted
-            self._pools[instance.id] = old.pop(instance.id) if reusable else Pool(*wanted)
+            self._pools[instance.id] = old.pop(instance.id) if reusable else ConnectionPool(*wanted)
             if instance.state == "down":
                 down.add(instance.id)
         for pool in old.values():
@@ -39,12 +39,14 @@ class Engines:
             if reply.rank[0] in down and reply.transport is not None:
                 reply.fail("down", _DOWN)
 
-    def pool(self, rank: RankId) -> Pool:
+    def pool(self, rank: RankId) -> ConnectionPool:
         if (pool := self._pools.get(rank[0])) is None:
             raise LegFailure(rank, "refused", "the instance has left the fleet")
         return pool
 
-    async def call(self, rank: RankId, request: Request, token_marker: bytes | None, one_token: bool = False) -> Reply:
+    async def call(
+        self, rank: RankId, request: Request, token_marker: bytes | None, one_token: bool = False
+    ) -> EngineResponse:
         """Returns once the reply is ready; the caller must then `close` it. Raises LegFailure."""
         pool = self.pool(rank)
         timeouts = self._timeouts
@@ -57,7 +59,7 @@ class Engines:
                 # It went down since the placement, as during the other leg. A frozen engine still takes connections.
                 connection.transport.abort()
                 raise LegFailure(rank, "down", _DOWN)
-            reply = Reply(rank, token_marker, time.monotonic() + seconds)
+            reply = EngineResponse(rank, token_marker, time.monotonic() + seconds)
             self._open.add(reply)
             try:
                 connection.send(request, reply)
@@ -77,7 +79,7 @@ class Engines:
         pool.idle[connection] = time.monotonic()
         return str(connection.transport.get_extra_info("sockname")[0])
 
-    def close(self, reply: Reply) -> None:
+    def close(self, reply: EngineResponse) -> None:
         reply.close()
         self._open.discard(reply)
         if reply.moved and reply.status == 200 and reply.failure is None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Self
 
 from coordinator.core.fleet import RankId
-from coordinator.proxy.forwarding.engine_response import LegFailure, Reply
+from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.job import Job
 from coordinator.proxy.shared import Shared
 from engine_adapters import handoff, reply_fields
@@ -25,7 +25,7 @@ class Legs:
         self, shared: Shared, job: Job, request_id: str, on_prefilled: Callable[[], None] = lambda: None
     ) -> None:
         self.handed_over = False
-        self._prefill_reply: Reply | None = None
+        self._prefill_reply: EngineResponse | None = None
         self._has_two_legs = False
         self._job = job
         self._on_prefilled = on_prefilled
@@ -33,8 +33,8 @@ class Legs:
         self._catalog = shared.catalog
         self._engines = shared.engines
         self._callbacks = shared.callbacks
-        self._replies: list[Reply] = []
-        self._tasks: list[asyncio.Task[Reply]] = []
+        self._replies: list[EngineResponse] = []
+        self._tasks: list[asyncio.Task[EngineResponse]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -45,7 +45,7 @@ class Legs:
         for reply in self._replies:
             self._engines.close(reply)
 
-    async def open(self, rank: RankId, decode_rank: RankId | None) -> Reply:
+    async def open(self, rank: RankId, decode_rank: RankId | None) -> EngineResponse:
         """The reply for the client, once it is ready. It may be a 4xx of either leg. Raises LegFailure."""
         if decode_rank is None:
             return await self._call(rank, {}, self._job.streamed)
@@ -69,7 +69,7 @@ class Legs:
             return reply_fields.cached_tokens(self._prefill_reply.held())
         return None if self._has_two_legs else reply_fields.cached_tokens(reply_tail)
 
-    async def _prefill_first(self, rank: RankId, decode_rank: RankId) -> Reply:
+    async def _prefill_first(self, rank: RankId, decode_rank: RankId) -> EngineResponse:
         prefill = await self._prefill(rank, self._prefill_edits(rank))
         if prefill.error_status():
             return prefill
@@ -77,7 +77,7 @@ class Legs:
         self.handed_over = bool(edits)
         return await self._call(decode_rank, edits, self._job.streamed)
 
-    async def _decode_first(self, rank: RankId, decode_rank: RankId) -> Reply:
+    async def _decode_first(self, rank: RankId, decode_rank: RankId) -> EngineResponse:
         try:
             url = await self._callbacks.url(await self._engines.local_address(decode_rank))
         except OSError as error:
@@ -92,7 +92,7 @@ class Legs:
             prefill = self._start(self._prefill(rank, self._prefill_edits(rank, callback.result())))
             return await _both(prefill, decode)
 
-    async def _together(self, rank: RankId, decode_rank: RankId) -> Reply:
+    async def _together(self, rank: RankId, decode_rank: RankId) -> EngineResponse:
         instance = self._catalog.instances[rank[0]]
         edits = handoff.bootstrap_edits(
             instance.bootstrap_host or self._engines.pool(rank).host,
@@ -109,7 +109,7 @@ class Legs:
         kind = self._catalog.instances[rank[0]].handoff
         return handoff.prefill_edits(kind, self._job.route, self._job.body.fields, callback)
 
-    async def _prefill(self, rank: RankId, edits: Edits) -> Reply:
+    async def _prefill(self, rank: RankId, edits: Edits) -> EngineResponse:
         reply = await self._call(rank, edits, streamed=False, is_prefill=True)
         if not reply.error_status():
             self._prefill_reply = reply
@@ -117,7 +117,7 @@ class Legs:
             self._on_prefilled()
         return reply
 
-    async def _call(self, rank: RankId, edits: Edits, streamed: bool, is_prefill: bool = False) -> Reply:
+    async def _call(self, rank: RankId, edits: Edits, streamed: bool, is_prefill: bool = False) -> EngineResponse:
         job, instance = self._job, self._catalog.instances[rank[0]]
         pool = self._engines.pool(rank)
         headers = b"%bx-request-id: %b\r\n" % (job.headers, self._request_id.encode())
@@ -146,7 +146,7 @@ class Legs:
                 raise LegFailure(rank, "aborted", "the engine aborted the request", reply)
         return reply
 
-    def _start(self, leg: Coroutine[Any, Any, Reply]) -> "asyncio.Task[Reply]":
+    def _start(self, leg: Coroutine[Any, Any, EngineResponse]) -> "asyncio.Task[EngineResponse]":
         task = asyncio.create_task(leg)
         # A leg that fails after the other has settled the attempt is of no further interest.
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -154,7 +154,7 @@ class Legs:
         return task
 
 
-async def _both(prefill: "asyncio.Task[Reply]", decode: "asyncio.Task[Reply]") -> Reply:
+async def _both(prefill: "asyncio.Task[EngineResponse]", decode: "asyncio.Task[EngineResponse]") -> EngineResponse:
     """Each half waits for the other, so the first to fail ends the attempt."""
     await asyncio.wait([prefill, decode], return_when=asyncio.FIRST_COMPLETED)
     if not decode.done() and prefill.result().error_status():

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 
 from coordinator.proxy import routes
-from coordinator.proxy.forwarding.engine_response import LegFailure, Reply
+from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.http import sse
 from coordinator.proxy.http.exchange import Exchange
 from engine_adapters import reply_fields
@@ -29,7 +29,7 @@ class Relay:
     def __init__(
         self,
         exchange: Exchange,
-        reply: Reply,
+        reply: EngineResponse,
         streams: int,
         keep: bool,
         translate: Callable[[bytes], bytes] | None = None,

@@ -8,9 +8,8 @@ from urllib.parse import urlsplit
 
 import httptools
 
-from coordinator.core.fleet import RankId
-from coordinator.ipc.front_end import EngineAccess
-from coordinator.proxy.forwarding.engine_response import LegFailure, Reply
+from coordinator.core.fleet import EngineAccess, RankId
+from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.http.sse import EventTooLarge
 from engine_adapters.tls import client_context
 
@@ -28,7 +27,7 @@ HOP_HEADERS = frozenset(
 )
 
 
-class Pool:
+class ConnectionPool:
     def __init__(self, url: str, access: EngineAccess) -> None:
         self.url = url
         self.access = access
@@ -80,14 +79,14 @@ class Pool:
 
 
 class EngineConnection(asyncio.Protocol):
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: ConnectionPool) -> None:
         self.answered = False
         """Whether any byte of the current reply has come."""
         self._pool = pool
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
-        self._reply: Reply | None = None
+        self._reply: EngineResponse | None = None
         self._headers: list[tuple[bytes, bytes]] = []
         self._head_bytes = 0
         self._has_length = False
@@ -96,7 +95,7 @@ class EngineConnection(asyncio.Protocol):
         self._shortcut: Callable[[bytes], bool] | None = None
         """The reply's, while the parser stands between two chunks and no event is half read."""
 
-    def send(self, request: Request, reply: Reply) -> None:
+    def send(self, request: Request, reply: EngineResponse) -> None:
         self.answered = self._complete = False
         self._head_bytes = 0
         self._reply = reply

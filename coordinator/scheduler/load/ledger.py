@@ -4,19 +4,19 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 
 from coordinator.core.fleet import Instance, RankId
-from coordinator.scheduler.load.rank_state import DETACHED, Account, Columns, Ticket
-from coordinator.scheduler.load.speed import Curve, Pace, Stopwatch
+from coordinator.scheduler.load.rank_state import DETACHED, LoadTable, RankState, Reservation
+from coordinator.scheduler.load.speed import PrefillModel, PrefillSampler, Slowdown
 
 REPORT_LIFE_SECONDS = 30.0
 
 
 class Ledger:
     def __init__(self) -> None:
-        self.columns = Columns(1)
-        self.accounts: dict[RankId, Account] = {}
-        self.by_slot: dict[int, Account] = {}
-        self.curves: dict[str, Curve] = {}
-        self.tickets: dict[Hashable, Ticket] = {}
+        self.columns = LoadTable(1)
+        self.accounts: dict[RankId, RankState] = {}
+        self.by_slot: dict[int, RankState] = {}
+        self.curves: dict[str, PrefillModel] = {}
+        self.tickets: dict[Hashable, Reservation] = {}
         self._turns = 0
         self._next_sweep = 0.0
 
@@ -25,8 +25,8 @@ class Ledger:
         return len(self.columns.turn)
 
     def set_fleet(self, instances: Sequence[Instance], slots: Mapping[RankId, int]) -> None:
-        self.columns = Columns(max(slots.values(), default=-1) + 2)
-        self.curves = {each.model: self.curves.get(each.model) or Curve() for each in instances}
+        self.columns = LoadTable(max(slots.values(), default=-1) + 2)
+        self.curves = {each.model: self.curves.get(each.model) or PrefillModel() for each in instances}
         self.by_slot = {}
         for account in self.accounts.values():
             account.slot, account.columns = DETACHED, self.columns
@@ -35,12 +35,12 @@ class Ledger:
                 account = self.account((instance.id, rank.dp_rank), instance.model)
                 if account.curve is not self.curves[instance.model]:
                     account.curve = self.curves[instance.model]
-                    account.stopwatch = Stopwatch(account.curve)
+                    account.stopwatch = PrefillSampler(account.curve)
                 if account.instance is None:
                     # First turns go across instances before they go across one instance's ranks.
                     account.turn = -1 / (1 + rank.dp_rank + position / len(instances))
                 elif account.instance.started != instance.started:
-                    account.stopwatch.pace = Pace()
+                    account.stopwatch.pace = Slowdown()
                 account.instance, account.slot = instance, slots[account.rank]
                 self.by_slot[account.slot] = account
                 account.capacity_tokens = instance.capacity_tokens or math.inf
@@ -48,16 +48,16 @@ class Ledger:
         for account in list(self.accounts.values()):
             self.close_if_gone(account)
 
-    def account(self, rank: RankId, model: str) -> Account:
+    def account(self, rank: RankId, model: str) -> RankState:
         if rank not in self.accounts:
-            self.accounts[rank] = Account(rank, self.curves.get(model) or Curve(), self.columns)
+            self.accounts[rank] = RankState(rank, self.curves.get(model) or PrefillModel(), self.columns)
         return self.accounts[rank]
 
-    def close_if_gone(self, account: Account) -> None:
+    def close_if_gone(self, account: RankState) -> None:
         if account.slot == DETACHED and not account.in_flight:
             self.accounts.pop(account.rank, None)
 
-    def take_turn(self, account: Account) -> None:
+    def take_turn(self, account: RankState) -> None:
         self._turns += 1
         account.turn = self._turns
         account.publish()

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from coordinator.core.blocks import HASH_BYTES
 from coordinator.core.fleet import RankId
-from coordinator.core.placement import Demand, PromptKeys
+from coordinator.core.placement import PlacementRequest, PromptKeys
 from coordinator.scheduler.prefixes import shared_bytes
 
 GRACE_SECONDS = 1.0
@@ -17,42 +17,42 @@ GRACE_SECONDS = 1.0
 
 NEIGHBOURS = 6
 
-Root = tuple[str, str | None, str | None, str, int]
-Entry = tuple[bytes, int, RankId, Root]
+PromptScope = tuple[str, str | None, str | None, str, int]
+PendingPrompt = tuple[bytes, int, RankId, PromptScope]
 
 
 def shared_blocks(first: bytes, second: bytes) -> int:
     return shared_bytes(first, second, 0) // HASH_BYTES
 
 
-def _root(demand: Demand, keys: PromptKeys) -> Root:
+def _root(demand: PlacementRequest, keys: PromptKeys) -> PromptScope:
     return demand.model, demand.adapter, demand.salt, keys.dialect, keys.block_size
 
 
-class Overlay:
+class PendingBlocks:
     """Prompts are kept sorted, so those that share the most with a new one are its neighbours."""
 
     def __init__(self) -> None:
-        self._prompts: dict[Root, list[Entry]] = {}
-        self._fading: dict[RankId, deque[tuple[float, Entry]]] = {}
+        self._prompts: dict[PromptScope, list[PendingPrompt]] = {}
+        self._fading: dict[RankId, deque[tuple[float, PendingPrompt]]] = {}
         self._next_sweep = 0.0
         self._serial = count()
 
     def __len__(self) -> int:
         return sum(map(len, self._prompts.values()))
 
-    def add(self, rank: RankId, demand: Demand, keys: PromptKeys) -> Entry:
+    def add(self, rank: RankId, demand: PlacementRequest, keys: PromptKeys) -> PendingPrompt:
         entry = (keys.hashes, next(self._serial), rank, _root(demand, keys))
         insort(self._prompts.setdefault(entry[3], []), entry)
         return entry
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: PendingPrompt) -> None:
         prompts = self._prompts[entry[3]]
         del prompts[bisect_left(prompts, entry)]
         if not prompts:
             del self._prompts[entry[3]]
 
-    def fade(self, entry: Entry, now: float) -> None:
+    def fade(self, entry: PendingPrompt, now: float) -> None:
         """The prefill is over. The entry goes with the rank's next events, or after the grace period."""
         self._fading.setdefault(entry[2], deque()).append((now + GRACE_SECONDS, entry))
 
@@ -73,7 +73,9 @@ class Overlay:
             if not fading:
                 del self._fading[rank]
 
-    def extend(self, cached: NDArray[np.float64], slots: dict[RankId, int], demand: Demand, keys: PromptKeys) -> int:
+    def extend(
+        self, cached: NDArray[np.float64], slots: dict[RankId, int], demand: PlacementRequest, keys: PromptKeys
+    ) -> int:
         """Raises `cached`, tokens by slot, to what is in flight on those ranks. Returns the highest value written."""
         prompts = self._prompts.get(_root(demand, keys))
         if not prompts:

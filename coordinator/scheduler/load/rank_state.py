@@ -7,9 +7,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from coordinator.core.fleet import EngineLoad, Instance, RankId
-from coordinator.core.placement import Demand, PromptKeys, RankLoad
-from coordinator.scheduler.load.pending_blocks import Entry
-from coordinator.scheduler.load.speed import Curve, Stopwatch
+from coordinator.core.placement import PlacementRequest, PromptKeys, RankLoad
+from coordinator.scheduler.load.pending_blocks import PendingPrompt
+from coordinator.scheduler.load.speed import PrefillModel, PrefillSampler
 
 SEQUENCE_SHARE = 0.25
 """What one running sequence adds to a newcomer's wait, as a share of the rank's fixed time for a prefill."""
@@ -22,11 +22,11 @@ DETACHED = -1
 
 
 @dataclass(slots=True, eq=False)
-class Ticket:
+class Reservation:
     """One attempt that has been given a rank."""
 
-    demand: Demand
-    account: "Account"
+    demand: PlacementRequest
+    account: "RankState"
     keys: PromptKeys | None
     new_tokens: int
     pairs: float
@@ -34,11 +34,11 @@ class Ticket:
     kv_tokens: int
     sent: float
     pinned: bool
-    signals: bool
+    reports_first_token: bool
     """Whether the front end will say when its prefill is done."""
     promised_tokens: int = 0
-    decoder: "Account | None" = None
-    expected: Entry | None = None
+    decoder: "RankState | None" = None
+    expected: PendingPrompt | None = None
     """Its blocks in the overlay."""
     watched: bool = False
     """Whether the end of its prefill will show in the rank's events."""
@@ -46,7 +46,7 @@ class Ticket:
     prefilled: bool = False
 
 
-class Columns:
+class LoadTable:
     def __init__(self, width: int) -> None:
         self.busy_until = np.full(width, -math.inf)
         """When the prefills that were sent should be done."""
@@ -67,15 +67,15 @@ class Columns:
         """Lowest for the rank that has waited longest for a request."""
 
 
-class Account:
-    def __init__(self, rank: RankId, curve: Curve, columns: Columns) -> None:
+class RankState:
+    def __init__(self, rank: RankId, curve: PrefillModel, columns: LoadTable) -> None:
         self.rank = rank
         self.instance: Instance | None = None
         self.slot = DETACHED
         self.columns = columns
         self.curve = curve
-        self.stopwatch = Stopwatch(curve)
-        self.prefilling: dict[Ticket, None] = {}
+        self.stopwatch = PrefillSampler(curve)
+        self.prefilling: dict[Reservation, None] = {}
         self.in_flight = 0
         self.prefill_tokens = 0
         self.active_tokens = 0
@@ -98,7 +98,7 @@ class Account:
         return self.stopwatch.pace.factor * self.curve.a
 
     @property
-    def dry_at(self) -> float:
+    def idle_at(self) -> float:
         """When its prefills will be done if they share one step, as they do on an engine that batches."""
         return self.busy_until - self.overhead_seconds * len(self.prefilling)
 
@@ -113,17 +113,17 @@ class Account:
         self.kv_tokens -= kv_tokens
         self.active_tokens -= active_tokens
 
-    def start_prefill(self, ticket: Ticket, now: float) -> None:
+    def start_prefill(self, ticket: Reservation, now: float) -> None:
         # While a first token is awaited, work counts from when that was due: lateness is reckoned apart.
         start = self.busy_until if self.late_after < math.inf else max(self.busy_until, now)
         self.busy_until = start + self.seconds(ticket.new_tokens, ticket.pairs)
-        if not self.prefilling and ticket.signals and self.curve.trusted:
+        if not self.prefilling and ticket.reports_first_token and self.curve.trusted:
             self.late_after = self.busy_until
         self.prefilling[ticket] = None
         self.prefill_tokens += ticket.new_tokens
         self._pairs += ticket.pairs
 
-    def end_prefill(self, ticket: Ticket, now: float, *, seen: bool) -> None:
+    def end_prefill(self, ticket: Reservation, now: float, *, seen: bool) -> None:
         """`seen` means that the rank finished it just now; otherwise it failed, or its end is only inferred."""
         del self.prefilling[ticket]
         ticket.prefilled = True
@@ -139,7 +139,7 @@ class Account:
         left = self._prefill_seconds()
         self.busy_until = now + left if seen else min(self.busy_until, now + left)
         head = next(iter(self.prefilling))
-        punctual = head.signals and self.curve.trusted
+        punctual = head.reports_first_token and self.curve.trusted
         self.late_after = now + self.seconds(head.new_tokens, head.pairs) if punctual else math.inf
         if not seen and self.busy_until > now:
             # Part of the next gap between first tokens went on this ticket.

@@ -4,21 +4,21 @@ from collections.abc import Hashable
 from itertools import takewhile
 
 from coordinator.core.blocks import HASH_BYTES
-from coordinator.core.placement import Demand, Outcome, Placement, PromptKeys
+from coordinator.core.placement import Outcome, Placement, PlacementRequest, PromptKeys
 from coordinator.scheduler.cache_view import CacheView
 from coordinator.scheduler.load.ledger import Ledger
-from coordinator.scheduler.load.pending_blocks import Overlay
-from coordinator.scheduler.load.rank_state import DETACHED, TYPICAL_OUTPUT_TOKENS, Account, Ticket
+from coordinator.scheduler.load.pending_blocks import PendingBlocks
+from coordinator.scheduler.load.rank_state import DETACHED, TYPICAL_OUTPUT_TOKENS, RankState, Reservation
 from coordinator.scheduler.load.speed import attention_pairs
 
 
-class Bookings:
-    def __init__(self, ledger: Ledger, overlay: Overlay, cache: CacheView) -> None:
+class Reservations:
+    def __init__(self, ledger: Ledger, overlay: PendingBlocks, cache: CacheView) -> None:
         self._ledger = ledger
         self._overlay = overlay
         self._cache = cache
 
-    def keys_for(self, account: Account, demand: Demand) -> PromptKeys | None:
+    def keys_for(self, account: RankState, demand: PlacementRequest) -> PromptKeys | None:
         if demand.keys and account.instance is not None and account.slot != DETACHED:
             block_size = self._cache.block_size(account.instance.id)
             for keys in demand.keys:
@@ -26,14 +26,16 @@ class Bookings:
                     return keys
         return None
 
-    def open(self, key: Hashable, demand: Demand, placement: Placement, credit_tokens: int, now: float) -> Ticket:
+    def open(
+        self, key: Hashable, demand: PlacementRequest, placement: Placement, credit_tokens: int, now: float
+    ) -> Reservation:
         """Reserves both legs. `credit_tokens` of the prompt do not count as load."""
         ledger = self._ledger
         account = ledger.account(placement.rank, demand.model)
         keys = self.keys_for(account, demand)
         total = max(demand.prompt_tokens, placement.cached_tokens + 1)
         pinned = account.instance is not None and account.instance.can_pin(demand.route)
-        ticket = ledger.tickets[key] = Ticket(
+        ticket = ledger.tickets[key] = Reservation(
             demand,
             account,
             keys,
@@ -43,14 +45,14 @@ class Bookings:
             kv_tokens=total + max(min(demand.max_output_tokens or TYPICAL_OUTPUT_TOKENS, TYPICAL_OUTPUT_TOKENS), 0),
             sent=now,
             pinned=pinned,
-            signals=demand.streamed or placement.decode_rank is not None,
+            reports_first_token=demand.streamed or placement.decode_rank is not None,
             timed=pinned and demand.route != "other",
         )
         if keys is not None and keys.hashes:
             self._cache.routed(account.rank, demand, keys, now)
             ticket.expected = self._overlay.add(account.rank, demand, keys)
             stores = len(keys.hashes) // HASH_BYTES * keys.block_size > placement.cached_tokens + keys.block_size
-            if stores and pinned and not ticket.signals:
+            if stores and pinned and not ticket.reports_first_token:
                 ticket.watched = not self._cache.approximate_slots() >> account.slot & 1
         self.settle(account, now)
         account.hold(ticket.kv_tokens, ticket.active_tokens)
@@ -62,7 +64,7 @@ class Bookings:
             ledger.take_turn(ticket.decoder)
         return ticket
 
-    def prefilled(self, ticket: Ticket, now: float, *, seen: bool) -> None:
+    def prefilled(self, ticket: Reservation, now: float, *, seen: bool) -> None:
         if ticket.prefilled:
             return
         account = ticket.account
@@ -70,7 +72,7 @@ class Bookings:
         if seen and next(iter(account.prefilling)) is not ticket:
             # Engines prefill in order, so earlier requests that will never say so are done too.
             for earlier in list(takewhile(lambda other: other is not ticket, account.prefilling)):
-                if not earlier.signals:
+                if not earlier.reports_first_token:
                     ticket.timed = False
                     self._end_prefill(earlier, now, seen=False)
         self._end_prefill(ticket, now, seen=seen)
@@ -80,7 +82,7 @@ class Bookings:
                 if other.curve is account.curve:
                     other.reckon_afresh()
 
-    def blocks_stored(self, account: Account, now: float) -> None:
+    def blocks_stored(self, account: RankState, now: float) -> None:
         """A reply that is not streamed has no first token, but its prefill is over when its last block is stored."""
         self._overlay.forget_faded(account.rank)
         while ticket := next((each for each in account.prefilling if each.watched), None):
@@ -93,17 +95,19 @@ class Bookings:
             self._drop_expected(ticket)
             self.prefilled(ticket, now, seen=True)
 
-    def awaits_blocks(self, account: Account) -> bool:
+    def awaits_blocks(self, account: RankState) -> bool:
         return bool(account.prefilling) or self._overlay.is_fading(account.rank)
 
-    def settle(self, account: Account, now: float) -> None:
+    def settle(self, account: RankState, now: float) -> None:
         """Ends, by the estimate, the prefills whose end nothing will show."""
         if account.prefilling and account.busy_until <= now:
-            for ticket in list(takewhile(lambda each: not (each.signals or each.watched), account.prefilling)):
+            for ticket in list(
+                takewhile(lambda each: not (each.reports_first_token or each.watched), account.prefilling)
+            ):
                 self._end_prefill(ticket, now, seen=False)
             account.publish()
 
-    def close(self, ticket: Ticket, outcome: Outcome, now: float) -> None:
+    def close(self, ticket: Reservation, outcome: Outcome, now: float) -> None:
         account, demand = ticket.account, ticket.demand
         if not outcome.succeeded:
             self._drop_expected(ticket)
@@ -119,7 +123,7 @@ class Bookings:
         last.publish()
         self._ledger.close_if_gone(last)
 
-    def _end_prefill(self, ticket: Ticket, now: float, *, seen: bool) -> None:
+    def _end_prefill(self, ticket: Reservation, now: float, *, seen: bool) -> None:
         ticket.account.end_prefill(ticket, now, seen=seen)
         if ticket.expected is not None:
             self._overlay.fade(ticket.expected, now)
@@ -128,7 +132,7 @@ class Bookings:
             ticket.account.let_go(ticket.kv_tokens, ticket.active_tokens)
             self._ledger.close_if_gone(ticket.account)
 
-    def _drop_expected(self, ticket: Ticket) -> None:
+    def _drop_expected(self, ticket: Reservation) -> None:
         if ticket.expected is not None:
             self._overlay.remove(ticket.expected)
             ticket.expected = None

@@ -23,7 +23,7 @@ def attention_pairs(total_tokens: float, cached_tokens: float) -> float:
     return (total_tokens - cached_tokens) * (total_tokens + cached_tokens)
 
 
-class Curve:
+class PrefillModel:
     """seconds = a + b * new + c * new * (total + cached), by least squares on the relative error.
 
     A prefill among decoding sequences also waits for their step. That is fitted apart, or the tokens would be blamed
@@ -94,7 +94,7 @@ class Curve:
         self.a, self.b, self.c = a + self._decoding_share * step, b, c
 
 
-class Pace:
+class Slowdown:
     """One rank's time as a multiple of its model's curve. It is exactly 1 until the rank clearly differs."""
 
     __slots__ = ("_mean", "_samples", "_variance", "factor")
@@ -114,7 +114,7 @@ class Pace:
         self.factor = math.exp(self._mean) if differs else 1.0
 
 
-class Stopwatch:
+class PrefillSampler:
     """Turns the first tokens of one rank into samples of work done against time taken.
 
     An engine that batches answers several prompts at once, so first tokens that come close together are one sample.
@@ -124,9 +124,9 @@ class Stopwatch:
 
     SAME_BATCH_SHARE = 0.1
 
-    def __init__(self, curve: Curve) -> None:
+    def __init__(self, curve: PrefillModel) -> None:
         self.curve = curve
-        self.pace = Pace()
+        self.pace = Slowdown()
         self.last_finish = -math.inf
         self._new_tokens = self._pairs = self._seconds = self._first_gap = 0.0
         self._decoding = False

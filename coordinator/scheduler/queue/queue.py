@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import count
 
 from coordinator.core.fleet import RankId
-from coordinator.core.placement import Demand
-from coordinator.scheduler.filters import Floats, Pool
+from coordinator.core.placement import PlacementRequest
+from coordinator.scheduler.filters import EligibleRanks, Floats
 from coordinator.scheduler.load.pending_blocks import shared_blocks
-from coordinator.scheduler.load.rank_state import Account
+from coordinator.scheduler.load.rank_state import RankState
 
 AGEING = 0.1
 """Each second waited counts as this many seconds less work, so a long prompt cannot starve."""
@@ -30,13 +30,13 @@ Place = tuple[int, float, int, "Waiter"]
 @dataclass(slots=True, eq=False)
 class Waiter:
     key: Hashable
-    demand: Demand
+    demand: PlacementRequest
     arrived: float
-    home: Account
+    home: RankState
     """The rank that it will go to unless another is ready first."""
     seconds: float
     """Its predicted prefill there."""
-    pool: Pool
+    pool: EligibleRanks
     cached: Floats
     congestion: float
     doubt_at: float
@@ -44,7 +44,7 @@ class Waiter:
     place: Place | None = None
 
 
-def ready_at(account: Account, seconds: float, queued_seconds: float) -> float:
+def ready_at(account: RankState, seconds: float, queued_seconds: float) -> float:
     """When the rank should be sent a prefill of this length.
 
     That is a round trip before it runs dry, or sooner while the prefill fits in a batch with those already sent.
@@ -52,12 +52,12 @@ def ready_at(account: Account, seconds: float, queued_seconds: float) -> float:
     """
     overhead = account.overhead_seconds
     batch = BATCH_OVERHEADS * overhead + math.sqrt(BATCH_OVERHEADS * overhead * queued_seconds)
-    when = account.dry_at - max(LEAD_OVERHEADS * overhead, batch - seconds)
+    when = account.idle_at - max(LEAD_OVERHEADS * overhead, batch - seconds)
     # Past the time of the next first token, its absence would show that the rank is not keeping to the prediction.
     return when + LATE_SLOWDOWN * max(when - account.late_after, 0.0)
 
 
-def _hashes(demand: Demand) -> bytes:
+def _hashes(demand: PlacementRequest) -> bytes:
     return demand.keys[0].hashes if demand.keys else b""
 
 
@@ -81,10 +81,10 @@ class Queue:
     def oldest(self) -> Waiter:
         return next(iter(self.waiters.values()))
 
-    def next_for(self, account: Account, model: str, passed_over: Container[Hashable], now: float) -> Waiter | None:
+    def next_for(self, account: RankState, model: str, passed_over: Container[Hashable], now: float) -> Waiter | None:
         """The most urgent waiter that is this rank's own, or that gains more by moving here than others lose."""
         own = self.of_rank(account.rank)
-        ahead: dict[Account, tuple[int, float]] = {}
+        ahead: dict[RankState, tuple[int, float]] = {}
         for *_, waiter in self._by_model.get(model, [])[:LOOK_AHEAD]:
             home = waiter.home
             if home is account:
@@ -102,7 +102,7 @@ class Queue:
                 return waiter
         return own[0][3] if own else None
 
-    def helped_by(self, demand: Demand, cached_tokens: int, account: Account) -> Iterator[Waiter]:
+    def helped_by(self, demand: PlacementRequest, cached_tokens: int, account: RankState) -> Iterator[Waiter]:
         """The waiters that will find more on this rank than they think, now that it computes this prompt."""
         hashes = _hashes(demand)
         if not hashes:

@@ -6,7 +6,7 @@ import math
 from coordinator.core.fleet import RankId
 
 
-class Alarms:
+class Timers:
     """A rank has at most one alarm: the earliest that was asked for."""
 
     def __init__(self) -> None:

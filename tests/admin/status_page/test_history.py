@@ -1,11 +1,11 @@
 import pytest
 
 from coordinator.admin.status_page.history import History
-from coordinator.telemetry.metrics import Metrics
+from coordinator.telemetry.metrics import FrontEndMetrics
 
 
 def test_each_point_describes_only_its_own_step():
-    metrics, history = Metrics(), History()
+    metrics, history = FrontEndMetrics(), History()
     series = metrics.of("m")
     series.first_token.observe(100)
     series.prompt_tokens.inc(1000)

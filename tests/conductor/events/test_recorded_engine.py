@@ -4,7 +4,7 @@ import json
 from coordinator.conductor.index.index import Index
 from coordinator.core.blocks import block_hashes
 from coordinator.core.fleet import EventSource, Instance, Rank
-from coordinator.core.placement import Demand, PromptKeys
+from coordinator.core.placement import PlacementRequest, PromptKeys
 from engine_adapters.events import decode_batch
 
 
@@ -21,7 +21,7 @@ def test_the_index_predicts_every_cached_token_count_of_a_real_vllm(vectors):
         elif line["kind"] == "request":
             ids = line["prompt_token_ids"]
             keys = PromptKeys("", size, len(ids), block_hashes(ids, size))
-            steps = index.match(Demand("smol", len(ids), salt=line["body"].get("cache_salt")), keys).device
+            steps = index.match(PlacementRequest("smol", len(ids), salt=line["body"].get("cache_salt")), keys).device
             blocks = next((n for n, mask in steps if mask >> index.slot(("e", line["rank"])) & 1), 0)
             predicted.append(min(blocks, (len(ids) - 1) // size) * size)
             reported.append(line["cached_tokens"])

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from coordinator.conductor.events.sequencer import Stream
+from coordinator.conductor.events.sequencer import Sequencer
 
 
 class Log(list):
@@ -42,7 +42,7 @@ def payloads(history):
 
 
 def test_live_messages_that_a_replay_overtook_are_not_applied_again():
-    history, stream = batches("a", 9), Stream(log := Log())
+    history, stream = batches("a", 9), Sequencer(log := Log())
     stream.reconnected()
     settle(stream, history[:7])
     feed(stream, history[3:], history)
@@ -52,14 +52,14 @@ def test_live_messages_that_a_replay_overtook_are_not_applied_again():
 @pytest.mark.parametrize("replay", [True, False])
 @pytest.mark.parametrize("first_heard", [0, 1, 2, 4, 7])
 def test_a_restart_without_a_reconnection_is_noticed(first_heard, replay):
-    stream, new = Stream(log := Log()), batches("b", first_heard + 1)
+    stream, new = Sequencer(log := Log()), batches("b", first_heard + 1)
     feed(stream, batches("a", 3), None)
     feed(stream, new[-1:], new if replay else None)
     assert log == payloads(new if replay else new[-1:])
 
 
 def test_a_hole_in_an_answer_is_asked_for_again():
-    history, stream = batches("a", 6), Stream(log := Log())
+    history, stream = batches("a", 6), Sequencer(log := Log())
     stream.reconnected()
     stream.start_replay()
     assert [stream.replayed(*history[seq]) for seq in (0, 1, 4)] == [True, True, False]
@@ -68,7 +68,7 @@ def test_a_hole_in_an_answer_is_asked_for_again():
 
 
 def test_a_replay_port_of_another_rank_is_not_believed():
-    ours, theirs, stream = batches("a", 5), batches("b", 50), Stream(log := Log())
+    ours, theirs, stream = batches("a", 5), batches("b", 50), Sequencer(log := Log())
     stream.reconnected()
     settle(stream, theirs)
     feed(stream, ours[3:], theirs)
@@ -76,7 +76,7 @@ def test_a_replay_port_of_another_rank_is_not_believed():
 
 
 def test_a_failed_catch_up_costs_nothing():
-    stream = Stream(log := Log())
+    stream = Sequencer(log := Log())
     feed(stream, batches("a", 3), None)
     stream.catch_up()
     settle(stream, None)
@@ -87,7 +87,7 @@ def test_a_failed_catch_up_costs_nothing():
 def test_what_counts_is_always_an_unbroken_stretch_of_the_present_life(seed):
     rng = random.Random(seed)
     buffer_steps, lossy = rng.choice([0, 1, 5, 1000]), rng.choice([None, rng])
-    stream = Stream(log := Log())
+    stream = Sequencer(log := Log())
     for life in range(4):
         history = batches(life, rng.randrange(60))
         sent = heard = rng.randint(0, min(len(history), 10))

@@ -8,10 +8,10 @@ import ssl
 import pytest
 import trustme
 
-from coordinator.ipc.front_end import EngineAccess
+from coordinator.core.fleet import EngineAccess
 from coordinator.proxy.forwarding.engine_response import LegFailure
 from coordinator.proxy.http import sse
-from coordinator.proxy.http.client import Pool
+from coordinator.proxy.http.client import ConnectionPool
 from tests.proxy.wire import END, STREAM_HEAD, STREAMED, chunk, completion, events_of, stream, text_of, token, whole
 
 OLD_HEAD = b"HTTP/1.0 200 OK\r\ncontent-type: %b\r\n\r\n"
@@ -124,7 +124,7 @@ async def test_a_replaced_ca_file_is_read_again(tmp_path):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     new.issue_cert("127.0.0.1").configure_cert(tls)
     listener = await asyncio.get_running_loop().create_server(asyncio.Protocol, "127.0.0.1", ssl=tls)
-    pool = Pool(f"https://127.0.0.1:{listener.sockets[0].getsockname()[1]}", EngineAccess(ca_file=str(path)))
+    pool = ConnectionPool(f"https://127.0.0.1:{listener.sockets[0].getsockname()[1]}", EngineAccess(ca_file=str(path)))
     old.cert_pem.write_to_path(path)
     os.utime(path, (1, 1))
     with pytest.raises(LegFailure, match="CERTIFICATE_VERIFY_FAILED"):

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import h11
 import pytest
 
-from coordinator.ipc.front_end import EngineAccess
-from coordinator.proxy.forwarding.engine_response import LegFailure, Reply
+from coordinator.core.fleet import EngineAccess
+from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.forwarding.relay import Relay
 from coordinator.proxy.http import sse
-from coordinator.proxy.http.client import EngineConnection, Pool
+from coordinator.proxy.http.client import ConnectionPool, EngineConnection
 from coordinator.proxy.http.exchange import Exchange
 from tests.proxy.wire import END, STREAM_HEAD, chunk
 
@@ -53,9 +53,9 @@ async def test_a_stream_arrives_whole_however_it_is_chunked_and_read(chunked):
         events = [*rng.choices(kinds, [9, 1, 1, 1], k=20), sse.DONE]
         wire = [STREAM_HEAD, *map(chunk, [b"".join(events)] if rng.random() < 0.1 else cut(rng, events)), END]
         reads = cut(rng, [part for each in wire for part in ([each] if rng.random() < 0.7 else PARTS(each))])
-        client, connection = Wire(), EngineConnection(Pool("http://engine", EngineAccess()))
+        client, connection = Wire(), EngineConnection(ConnectionPool("http://engine", EngineAccess()))
         connection.connection_made(Wire())
-        connection.send((), reply := Reply(("engine", 0), b"data:", math.inf))
+        connection.send((), reply := EngineResponse(("engine", 0), b"data:", math.inf))
         while not reply.ready:
             connection.data_received(reads.pop(0))
         relay = Relay(exchange := Exchange(client, chunked=chunked), reply, 1, keep=True)
@@ -74,7 +74,7 @@ async def test_a_stream_arrives_whole_however_it_is_chunked_and_read(chunked):
 async def test_a_long_stream_is_kept_whole_however_often_it_was_packed(streams):
     written = []
     exchange = SimpleNamespace(status=200, blocked=False, write=written.append, chunk_transport=lambda: None)
-    reply = Reply(("engine", 0), b"data:", math.inf)
+    reply = EngineResponse(("engine", 0), b"data:", math.inf)
     reply.status, reply.is_event_stream = 200, True
     relay = Relay(exchange, reply, streams, keep=True)
     running = asyncio.create_task(relay.run(b""))
@@ -91,10 +91,10 @@ async def test_a_long_stream_is_kept_whole_however_often_it_was_packed(streams):
 
 @pytest.mark.parametrize("keep", [True, False])
 async def test_large_events_do_not_pile_up_in_memory(keep):
-    client, connection = Wire(), EngineConnection(Pool("http://engine", EngineAccess()))
+    client, connection = Wire(), EngineConnection(ConnectionPool("http://engine", EngineAccess()))
     client.write = len
     connection.connection_made(Wire())
-    connection.send((), reply := Reply(("engine", 0), b"data:", math.inf))
+    connection.send((), reply := EngineResponse(("engine", 0), b"data:", math.inf))
     connection.data_received(STREAM_HEAD)
     relay = Relay(Exchange(client), reply, 1, keep)
     running = asyncio.create_task(relay.run(b""))

@@ -24,7 +24,7 @@ WATCH_SECONDS = 60
 """The server ends each watch after this long, so a connection that died in silence is noticed soon after."""
 
 
-class ApiError(Exception):
+class KubernetesError(Exception):
     def __init__(self, code: int, message: str) -> None:
         advice = {401: "; check the token or the kubeconfig", 403: '; grant "list" and "watch" on pods'}.get(code, "")
         super().__init__(f"the API server answered {code}: {message[:500]}{advice}")
@@ -78,7 +78,7 @@ class Pods:
         )
         with contextlib.closing(reply):
             if reply.status != 200:
-                raise ApiError(reply.status, _failure(await reply.read()).message or reply.reason or "")
+                raise KubernetesError(reply.status, _failure(await reply.read()).message or reply.reason or "")
             yield reply
 
 
@@ -86,7 +86,7 @@ def _change(line: bytes) -> tuple[str, Pod]:
     event = msgspec.json.decode(line, type=_Event)
     if event.type == "ERROR":
         failure = _failure(bytes(event.object))
-        raise ApiError(failure.code, failure.message)
+        raise KubernetesError(failure.code, failure.message)
     return event.type, msgspec.json.decode(event.object, type=Pod)
 
 

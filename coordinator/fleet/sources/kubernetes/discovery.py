@@ -10,7 +10,7 @@ from coordinator.config.schema import Kubernetes, ModelConfig
 from coordinator.fleet.member import Wanted
 from coordinator.fleet.membership import Membership
 from coordinator.fleet.sources.kubernetes.follower import Follower
-from coordinator.fleet.sources.kubernetes.plan import Plan, plan_fleet
+from coordinator.fleet.sources.kubernetes.plan import PodPlan, plan_fleet
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class PodSource:
     def __init__(self, name: str, model: ModelConfig, settings: Kubernetes, membership: Membership) -> None:
         self.model = model
         self.label = f"kubernetes:{name}"
-        self.plan = Plan()
+        self.plan = PodPlan()
         self._name = name
         self._settings = settings
         self._membership = membership

@@ -31,7 +31,7 @@ class BadMark(ValueError):
 
 
 @dataclass(frozen=True)
-class Place:
+class PodPosition:
     """A pod's position in an instance that spans several."""
 
     instance: str
@@ -39,7 +39,7 @@ class Place:
     index: int = field(compare=False)
 
 
-def place_of(pod: Pod) -> Place | None:
+def place_of(pod: Pod) -> PodPosition | None:
     marks = pod.marks()
     if PREFIX + "instance" in marks:
         instance, nodes = marks[PREFIX + "instance"].strip(), PREFIX + "nodes"
@@ -54,7 +54,7 @@ def place_of(pod: Pod) -> Place | None:
         if key not in marks:
             raise BadMark(f"{key} is missing; every pod of a multi-node instance needs it")
     size = _whole(nodes, marks[nodes], 1, MAX_NODES)
-    return Place(instance, size, _whole(index, marks[index], 0, size - 1))
+    return PodPosition(instance, size, _whole(index, marks[index], 0, size - 1))
 
 
 def instances_of(pod: Pod, settings: Kubernetes) -> list[InstanceConfig]:

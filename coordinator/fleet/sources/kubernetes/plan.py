@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from coordinator.config.checks import instance_problems
 from coordinator.config.schema import InstanceConfig, Kubernetes, RankRange
-from coordinator.fleet.sources.kubernetes.marks import BadMark, Place, instances_of, place_of
+from coordinator.fleet.sources.kubernetes.marks import BadMark, PodPosition, instances_of, place_of
 from coordinator.fleet.sources.kubernetes.pod import Pod
 
 PodState = Literal["joined", "not_ready", "terminating", "incomplete", "invalid"]
@@ -21,7 +21,7 @@ ToldRanks = Mapping[str, Sequence[int]]
 
 
 @dataclass
-class Plan:
+class PodPlan:
     instances: list[InstanceConfig] = field(default_factory=list)
     pods: Counter[PodState] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)
@@ -32,9 +32,9 @@ class Plan:
             self.problems.append(f"pod {pods[0].name} is left out: {reason}")
 
 
-def plan_fleet(pods: Iterable[Pod], settings: Kubernetes, told: ToldRanks) -> Plan:
-    plan = Plan()
-    groups: defaultdict[Place, list[tuple[int, Pod]]] = defaultdict(list)
+def plan_fleet(pods: Iterable[Pod], settings: Kubernetes, told: ToldRanks) -> PodPlan:
+    plan = PodPlan()
+    groups: defaultdict[PodPosition, list[tuple[int, Pod]]] = defaultdict(list)
     for pod in sorted(pods, key=lambda pod: pod.name):
         try:
             place = None if settings.every_pod_serves else place_of(pod)
@@ -51,7 +51,7 @@ def plan_fleet(pods: Iterable[Pod], settings: Kubernetes, told: ToldRanks) -> Pl
 
 
 def _admit_group(
-    plan: Plan, place: Place, entries: list[tuple[int, Pod]], settings: Kubernetes, told: ToldRanks
+    plan: PodPlan, place: PodPosition, entries: list[tuple[int, Pod]], settings: Kubernetes, told: ToldRanks
 ) -> None:
     staying = sorted((entry for entry in entries if not entry[1].is_leaving), key=lambda entry: entry[0])
     indexes, pods = [index for index, _ in staying], [pod for _, pod in staying]
@@ -69,7 +69,7 @@ def _admit_group(
         plan.leave_out(pods, "incomplete", reason)
 
 
-def _admit(plan: Plan, pods: list[Pod], settings: Kubernetes, told: ToldRanks) -> None:
+def _admit(plan: PodPlan, pods: list[Pod], settings: Kubernetes, told: ToldRanks) -> None:
     """The first pod serves HTTP for them all."""
     if any(pod.is_leaving for pod in pods):
         return plan.leave_out(pods, "terminating")

@@ -18,7 +18,7 @@ class Condition(Struct, frozen=True):
     status: str
 
 
-class Status(Struct, frozen=True):
+class PodStatus(Struct, frozen=True):
     phase: str = ""
     ip: str = field(default="", name="podIP")
     conditions: tuple[Condition, ...] = ()
@@ -26,7 +26,7 @@ class Status(Struct, frozen=True):
 
 class Pod(Struct, frozen=True):
     metadata: Metadata
-    status: Status = Status()
+    status: PodStatus = PodStatus()
 
     @property
     def name(self) -> str:

@@ -6,7 +6,7 @@ import logging
 from coordinator.config.urls import url_host
 from coordinator.fleet.member import Member, Wanted
 from coordinator.fleet.membership import Conflict, Membership
-from coordinator.fleet.sources.worker_link.ports import Ports
+from coordinator.fleet.sources.worker_link.ports import LinkPorts
 from engine_adapters.discovery.addresses import is_loopback
 from engine_adapters.npu_worker.link import frames
 from engine_adapters.npu_worker.link.frames import Drain, Frame, LinkError, Receive, Refused, Register, Registered, Send
@@ -18,7 +18,7 @@ SOURCE = "link"
 _DRAIN_CHECK_SECONDS = 0.05
 
 
-class Gateway:
+class WorkerLinks:
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
         self._links: dict[str, _Link] = {}
@@ -55,7 +55,7 @@ class _Link:
         self.member: Member | None = None
         self._membership = membership
         self._tunnel = Tunnel(self._on_frame)
-        self._ports = Ports(self._tunnel)
+        self._ports = LinkPorts(self._tunnel)
         self._leaving = asyncio.Event()
         self._closed = False
 

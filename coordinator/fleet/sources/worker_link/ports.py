@@ -12,7 +12,7 @@ ID_PREFIX = "link-"
 _BACKLOG = 4096
 
 
-class Ports:
+class LinkPorts:
     def __init__(self, tunnel: Tunnel) -> None:
         self._tunnel = tunnel
         self._stream_ids = itertools.count()
