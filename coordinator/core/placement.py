@@ -46,6 +46,8 @@ class PlacementRequest(Struct, frozen=True, omit_defaults=True):
     only_instance: str | None = None
     handoff: bool = True
     """False if the request cannot be split between a prefill and a decode instance."""
+    sliceable: bool = False
+    """Whether its sender has the prompt's exact ids for every dialect in `keys`, and will send slices of them."""
 
 
 class Candidate(Struct, frozen=True):
@@ -70,6 +72,14 @@ class Placement(Struct, frozen=True, omit_defaults=True):
     queued_seconds: float = 0.0
     candidates: tuple[Candidate, ...] = ()
     """The best few in a real placement; every rank that could take the prompt in an explanation."""
+
+
+class Slice(Struct, frozen=True, array_like=True):
+    """The start of a waiting request's prompt, to be sent to a rank as a one-token completion that fills its cache."""
+
+    rank: RankId
+    tokens: int
+    """Counted from the prompt's first token."""
 
 
 class Refusal(Struct, frozen=True):

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from coordinator.config.schema import Scheduling
 from coordinator.core.fleet import EngineLoad, Instance, RankId
-from coordinator.core.placement import Outcome, Placement, PlacementRequest, RankLoad, Refusal
+from coordinator.core.placement import Outcome, Placement, PlacementRequest, RankLoad, Refusal, Slice
 from coordinator.ipc.channel import Call, Message, Reply
 
 MAGIC = b"\x00KVC1"
@@ -47,6 +47,21 @@ class Placed(Message):
 class Refused(Message):
     ticket: int
     refusal: Refusal
+
+
+class SendSlice(Message):
+    """Comes only for a sliceable request, any number of times before its answer. Each is answered by SliceDone."""
+
+    ticket: int
+    slice: Slice
+
+
+class SliceDone(Message):
+    """It can come after Placed, since the next send does not always wait for a slice. Release stands for any left."""
+
+    ticket: int
+    slice: Slice
+    outcome: Outcome
 
 
 class PrefillDone(Message):
@@ -168,6 +183,7 @@ ToConductor = (
     Hello
     | Ping
     | Place
+    | SliceDone
     | PrefillDone
     | Release
     | Announce
@@ -178,7 +194,7 @@ ToConductor = (
     | Resync
     | GetStatus
 )
-FromConductor = Welcome | Done | Placed | Refused | Layouts | Explained | Notice | Status
+FromConductor = Welcome | Done | Placed | Refused | SendSlice | Layouts | Explained | Notice | Status
 
 to_conductor = msgspec.msgpack.Decoder(ToConductor)
 from_conductor = msgspec.msgpack.Decoder(FromConductor)
