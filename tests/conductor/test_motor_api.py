@@ -313,7 +313,7 @@ class Pool:
         return self
 
     async def _send(self, counter, send):
-        totals = self.motor.registry.feeds.shared.totals
+        totals = self.motor.registry.ingest.shared.totals
         before = totals[counter]
         send()
         await until(lambda: totals[counter], before + 1)

@@ -1,4 +1,4 @@
-"""All the ranks' feeds, and their snapshots."""
+"""Follows every rank's event stream, and saves their state in snapshots."""
 
 import asyncio
 import logging
@@ -10,6 +10,7 @@ from pathlib import Path
 from coordinator.conductor.events.rank_ingest import ApplyEvents, RankIngest
 from coordinator.conductor.events.sockets import FILES_PER_RANK, SPARE_FILES
 from coordinator.conductor.events.subscription import Subscribers
+from coordinator.conductor.events.time_slicer import Step
 from coordinator.conductor.index.index import Index
 from coordinator.conductor.snapshot.file import SnapshotWriter, read_snapshot
 from coordinator.core.fleet import EventSource, RankId
@@ -24,11 +25,13 @@ UNCLAIMED_SECONDS = 600.0
 
 
 class Ingest:
+    """Opens and closes the ranks' event streams, and writes their snapshots."""
+
     def __init__(self, index: Index, snapshot_file: Path | None, can_wait: Callable[[RankId], bool]) -> None:
         """`can_wait` tells whether a rank's events may be applied a little late."""
         self.by_rank: dict[RankId, RankIngest] = {}
         self.version = 0
-        """Rises when a feed opens or closes."""
+        """Rises whenever a rank is opened or closed."""
         self.shared = Subscribers()
         self._index = index
         self._can_wait = can_wait
@@ -46,9 +49,11 @@ class Ingest:
         self.close(rank)
         saved = self._unclaimed.pop(rank, None)
         can_wait = partial(self._can_wait, rank)
-        feed = self.by_rank[rank] = RankIngest(self.shared, self._index, rank, source, apply_events, can_wait, saved)
+        rank_ingest = self.by_rank[rank] = RankIngest(
+            self.shared, self._index, rank, source, apply_events, can_wait, saved
+        )
         if position is not None:
-            feed.subscription.stream.last = position
+            rank_ingest.subscription.sequencer.last = position
         if FILES_PER_RANK * len(self.by_rank) + SPARE_FILES > self._file_limit and not self._warned_of_limit:
             self._warned_of_limit = True
             log.error(
@@ -59,14 +64,18 @@ class Ingest:
                 FILES_PER_RANK,
                 SPARE_FILES,
             )
-        return feed
+        return rank_ingest
 
     def close(self, rank: RankId) -> None:
         self.version += 1
-        if (feed := self.by_rank.pop(rank, None)) is not None:
-            if feed.saved is not None:
-                self._unclaimed[rank] = feed.saved
-            feed.close()
+        if (rank_ingest := self.by_rank.pop(rank, None)) is not None:
+            if rank_ingest.saved is not None:
+                self._unclaimed[rank] = rank_ingest.saved
+            rank_ingest.close()
+
+    def run_sliced(self, step: Step) -> None:
+        """Calls `step` until it returns False, taking turns with the events and leaving time for placements."""
+        self.shared.slicer.wake(step)
 
     async def keep_snapshots(self) -> None:
         took_seconds = 0.0
@@ -79,15 +88,18 @@ class Ingest:
     async def write_snapshot(self) -> None:
         if time.monotonic() > self._unclaimed_until:
             self._unclaimed.clear()
-        state = [(rank, feed.position(), feed.entry.cache.changes) for rank, feed in self.by_rank.items()]
+        state = [
+            (rank, rank_ingest.position(), rank_ingest.entry.cache.changes)
+            for rank, rank_ingest in self.by_rank.items()
+        ]
         if self._snapshot_file is None or not state or state == self._written:
             return
         try:
             writer = await asyncio.to_thread(SnapshotWriter, self._snapshot_file)
             try:
                 for rank in [*self.by_rank, *self._unclaimed]:
-                    feed = self.by_rank.get(rank)
-                    if (saved := await feed.save() if feed else self._unclaimed.get(rank)) is not None:
+                    rank_ingest = self.by_rank.get(rank)
+                    if (saved := await rank_ingest.save() if rank_ingest else self._unclaimed.get(rank)) is not None:
                         await asyncio.to_thread(writer.add, saved)
                 await asyncio.to_thread(writer.commit)
             except BaseException:

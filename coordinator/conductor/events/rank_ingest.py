@@ -25,6 +25,8 @@ def rank_name(rank: RankId) -> str:
 
 
 class RankIngest:
+    """Decodes one rank's batches, applies them to the index, and saves or restores the rank."""
+
     def __init__(
         self,
         shared: Subscribers,
@@ -43,20 +45,22 @@ class RankIngest:
         self._totals = shared.totals
         self._failed = False
         self.saved: SavedRank | None = None
-        """From a snapshot, until replay confirms or refutes it."""
+        """The rank's record from a snapshot, kept until a replay shows whether it is still true."""
         self._dumped: asyncio.Future[SavedRank | None] | None = None
         layout = self.entry.cache.layout
-        if saved is not None and (saved.model, saved.tenant) == (layout.model, layout.tenant):
+        if saved is not None and (saved.model, saved.tenant) == (layout.model, layout.namespace):
             self.saved = saved
-            self.subscription.stream.last = Position(saved.seq, saved.digest)
+            self.subscription.sequencer.last = Position(saved.seq, saved.digest)
 
     def position(self) -> Position | None:
-        """Of the blocks that are in the index."""
-        return self.subscription.stream.last if self.saved is None else None
+        """The last batch whose blocks are in the index, if any."""
+        return self.subscription.sequencer.last if self.saved is None else None
 
     def close(self) -> None:
         self.subscription.close()
-        self._totals.update(past_gaps=self.subscription.stream.gaps, past_restarts=self.subscription.stream.restarts)
+        self._totals.update(
+            past_gaps=self.subscription.sequencer.gaps, past_restarts=self.subscription.sequencer.restarts
+        )
         self._finish_dump(None)
 
     def resync(self) -> None:
@@ -111,7 +115,7 @@ class RankIngest:
             return
         try:
             dump = msgspec.msgpack.decode(saved.dump, type=RankDump)
-            if dump.holdings and (dump.block_size != cache.block_size or dump.hybrid > cache.layout.hybrid):
+            if dump.by_run and (dump.block_size != cache.block_size or dump.hybrid > cache.layout.hybrid):
                 cache.layout.hybrid |= dump.hybrid
                 cache.layout.adopt(dump.block_size)
                 self._index.layout_changed(cache.layout)
@@ -122,18 +126,18 @@ class RankIngest:
         self._apply_events(self.rank, ())
 
     def _dump(self) -> Iterator[None]:
-        saved, position, cache = self.saved, self.subscription.stream.last, self.entry.cache
+        saved, position, cache = self.saved, self.subscription.sequencer.last, self.entry.cache
         try:
-            # The scheduler's corrections can get in between two slices; the last try leaves them no chance.
+            # A drift correction between two slices spoils the dump, so the last try is made in one piece.
             for sliced in (True, True, False):
-                if saved is not None or position is None or position != self.subscription.stream.last:
+                if saved is not None or position is None or position != self.subscription.sequencer.last:
                     break
                 result: list[bytes] = []
                 for _ in dump_rank(cache, result):
                     if sliced:
                         yield
                 if result:
-                    saved = SavedRank(self.rank, cache.layout.model, cache.layout.tenant, *position, result[0])
+                    saved = SavedRank(self.rank, cache.layout.model, cache.layout.namespace, *position, result[0])
         finally:
             self._finish_dump(saved)
 

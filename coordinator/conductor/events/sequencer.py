@@ -10,11 +10,15 @@ from xxhash import xxh3_64_intdigest
 
 
 class Position(NamedTuple):
+    """A batch's place in its stream: its sequence number and a digest of its bytes."""
+
     seq: int
     digest: int
 
 
 class Sink(Protocol):
+    """Receives a sequencer's batches, in order."""
+
     def apply(self, payload: bytes) -> None: ...
 
     def drop(self) -> None:
@@ -25,24 +29,25 @@ class Sink(Protocol):
 
 
 class Sequencer:
-    """While `wants_replay`, call `start_replay` and feed the answer in place of live messages."""
+    """Passes one rank's batches on in order, and asks for a replay when some may be missing."""
 
     def __init__(self, sink: Sink) -> None:
         self.last: Position | None = None
         self.wants_replay = False
+        """While this is set, call `start_replay` and pass the answer to `replayed`, in place of live messages."""
         self.gaps = 0
         self.restarts = 0
         self._sink = sink
         self._last_live: int | None = None
         self._held: tuple[Position, bytes] | None = None
-        """The live message that called for the replay."""
+        """The out-of-order live message that made a replay necessary. It is applied after the replay."""
         self._contradicted = False
         self._in_doubt = False
         self._confirming = False
         self._progress = False
         self._hole_after: Position | None = None
         self._abandoned_seq = -1
-        """Where the stream stood when a doubt that could not be settled cost its blocks."""
+        """The last sequence number before the blocks were dropped for lack of a replay. A lower one is a restart."""
 
     def live(self, seq: int, payload: bytes) -> None:
         position = Position(seq, xxh3_64_intdigest(payload))

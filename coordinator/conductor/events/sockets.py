@@ -61,7 +61,7 @@ async def find_listener(endpoint: str) -> str:
 
 
 class Reader:
-    """Calls `on_readable` when messages begin to wait, and not again until `receive` has emptied the socket."""
+    """Reads a ZMQ socket from the event loop, and calls `on_readable` once each time that messages begin to wait."""
 
     def __init__(self, zmq_socket: zmq.Socket[bytes], on_readable: Callable[[], None]) -> None:
         self.socket = zmq_socket

@@ -25,7 +25,7 @@ LIVE_QUEUE_LENGTH = 256
 REPLAY_QUEUE_LENGTH = 10_000
 CONCURRENT_REPLAYS = 16
 REPLAY_SECONDS = 3.0
-"""The longest pause in an answer."""
+"""A replay has failed if the engine sends nothing for this long."""
 REPLAY_REST_SECONDS = 5.0
 MAX_REPLAY_ROUNDS = 64
 RETRY_SECONDS = (0.05, 5.0)
@@ -33,6 +33,8 @@ RETRY_SECONDS = (0.05, 5.0)
 
 
 class Consumer(Sink, Protocol):
+    """Receives a subscription's batches, and news of whether they can be trusted."""
+
     def garbled(self) -> None: ...
 
     def set_trusted(self, trusted: bool) -> None:
@@ -40,16 +42,18 @@ class Consumer(Sink, Protocol):
 
 
 class Subscribers:
-    """What all subscriptions share."""
+    """The ZMQ context, time slicer, counters and replay limit that all subscriptions share."""
 
     def __init__(self) -> None:
         self.context = new_context()
-        self.pump = TimeSlicer()
+        self.slicer = self.pump = TimeSlicer()
         self.totals: Counter[str] = Counter()
         self.replay_slots = asyncio.Semaphore(CONCURRENT_REPLAYS)
 
 
 class Subscription:
+    """Stays connected to one ZMQ event stream, and fetches the replays that its sequencer asks for."""
+
     def __init__(
         self,
         shared: Subscribers,
@@ -60,7 +64,7 @@ class Subscription:
     ) -> None:
         """While `can_wait` holds, live messages are left to gather for a moment. Call `flush` when it may end."""
         self.source = source
-        self.stream = Sequencer(consumer)
+        self.sequencer = Sequencer(consumer)
         self.connected = False
         self.connected_at = -math.inf
         self.connections = 0
@@ -75,7 +79,7 @@ class Subscription:
         self._answer: Reader | None = None
         self._answered = asyncio.Event()
         self._steps = 0
-        self._chores: list[Iterator[None]] = []
+        self._exclusive_work: list[Iterator[None]] = []
         self._rest_until = 0.0
         self._failing_since = time.monotonic()
         self._retry_now = asyncio.Event()
@@ -88,12 +92,12 @@ class Subscription:
 
     def close(self) -> None:
         self._task.cancel()
-        self._chores.clear()
-        self._hang_up()
+        self._exclusive_work.clear()
+        self._disconnect()
 
-    def run_exclusive(self, chore: Iterator[None]) -> None:
-        """Runs the chore in slices. No message is applied until it is done."""
-        self._chores.append(chore)
+    def run_exclusive(self, work: Iterator[None]) -> None:
+        """Runs the work in slices. No message is applied until it is done."""
+        self._exclusive_work.append(work)
         self._wake()
 
     def retry_connection(self) -> None:
@@ -102,23 +106,23 @@ class Subscription:
         self._retry_now.set()
 
     def flush(self) -> None:
-        """A socket signals only its first unread message, so a later, urgent one cannot end the wait by itself."""
-        self._shared.pump.flush(self._step)
+        """Reads the messages that were left to gather. A new message cannot do that: only the first one signals."""
+        self._shared.slicer.flush(self._step)
 
     def doubt(self) -> None:
         self._consumer.set_trusted(False)
-        self.stream.doubt()
+        self.sequencer.doubt()
         self._replay_afresh()
 
     def resync(self) -> None:
-        self._chores.clear()
-        self.stream.resync()
+        self._exclusive_work.clear()
+        self.sequencer.resync()
         self._rest_until = 0.0
         self._replay_afresh()
 
     def catch_up(self) -> None:
         if self.connected and self.replay_works and self._replaying is None:
-            self.stream.catch_up()
+            self.sequencer.catch_up()
             self._replay_afresh()
 
     async def _follow(self) -> None:
@@ -131,7 +135,7 @@ class Subscription:
             except Exception:
                 log.exception("%s: following the event stream failed", self._name)
             finally:
-                self._hang_up()
+                self._disconnect()
             if self.connected_at >= began:
                 log.info("%s: the event stream at %s was cut", self._name, self.source.endpoint)
                 self._consumer.set_trusted(False)
@@ -143,7 +147,7 @@ class Subscription:
                     await self._retry_now.wait()
 
     async def _stay_connected(self) -> None:
-        """Each connection gets a new socket, so that nothing from an engine's past life is left in its queue."""
+        """Each connection gets a new socket, so that no message from before a restart is left in its queue."""
         bind = self.source.bind
         endpoint = self.source.endpoint if bind else await find_listener(self.source.endpoint)
         live = self._live = Reader(self._shared.context.socket(zmq.SUB), self._live_arrived)
@@ -178,10 +182,10 @@ class Subscription:
         self.connected, self.connected_at, self.problem, self._rest_until = True, time.monotonic(), None, 0.0
         self._shared.totals["reconnects"] += self.connections > 0
         self.connections += 1
-        self.stream.reconnected()
+        self.sequencer.reconnected()
         self._replay_afresh()
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         self.connected = False
         self._stop_replay()
         if self._live is not None:
@@ -190,19 +194,19 @@ class Subscription:
             self._live = None
 
     def _live_arrived(self) -> None:
-        pump = self._shared.pump
-        (pump.postpone if self._can_wait() else pump.wake)(self._step)
+        slicer = self._shared.slicer
+        (slicer.postpone if self._can_wait() else slicer.wake)(self._step)
 
     def _wake(self) -> None:
-        self._shared.pump.wake(self._step)
+        self._shared.slicer.wake(self._step)
 
     def _step(self) -> bool:
         self._steps += 1
-        if self._chores:
+        if self._exclusive_work:
             try:
-                next(self._chores[0])
+                next(self._exclusive_work[0])
             except Exception as error:
-                del self._chores[0]
+                del self._exclusive_work[0]
                 if not isinstance(error, StopIteration):
                     log.exception("%s: work on its snapshot failed", self._name)
             return True
@@ -213,13 +217,13 @@ class Subscription:
         if message is None:
             self._consumer.garbled()
         elif reader is self._live:
-            self.stream.live(*message)
-            if self.stream.wants_replay:
+            self.sequencer.live(*message)
+            if self.sequencer.wants_replay:
                 self._replay_afresh()
         elif message[0] == END_OF_REPLAY:
-            self.stream.replay_ended()
+            self.sequencer.replay_ended()
             self._close_answer()
-        elif not self.stream.replayed(*message):
+        elif not self.sequencer.replayed(*message):
             self._close_answer()
         return True
 
@@ -242,10 +246,10 @@ class Subscription:
                 self.replay_works = True
             except (OSError, ValueError, zmq.ZMQError) as error:
                 self._close_answer()
-                self.stream.replay_failed()
-                if not self.stream.wants_replay:
+                self.sequencer.replay_failed()
+                if not self.sequencer.wants_replay:
                     self._note_failure(endpoint, error)
-            if not self.stream.wants_replay:
+            if not self.sequencer.wants_replay:
                 break
         self._do_without_replay()
         self._replaying = None
@@ -255,7 +259,7 @@ class Subscription:
         self._answered.clear()
         answer = self._answer = Reader(self._shared.context.socket(zmq.DEALER), self._wake)
         answer.attach(address, REPLAY_QUEUE_LENGTH)
-        answer.socket.send_multipart([b"", self.stream.start_replay().to_bytes(8)], zmq.NOBLOCK)
+        answer.socket.send_multipart([b"", self.sequencer.start_replay().to_bytes(8)], zmq.NOBLOCK)
         while not self._answered.is_set():
             steps = self._steps
             try:
@@ -279,8 +283,8 @@ class Subscription:
         self.replay_works = False
 
     def _do_without_replay(self) -> None:
-        while self.stream.wants_replay:
-            self.stream.replay_failed()
+        while self.sequencer.wants_replay:
+            self.sequencer.replay_failed()
 
     def _settled(self) -> None:
         self._consumer.set_trusted(True)

@@ -17,6 +17,8 @@ Step = Callable[[], bool]
 
 
 class TimeSlicer:
+    """Runs steps of background work in turn, and returns to the event loop after each short slice."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._ready: deque[Step] = deque()
@@ -28,7 +30,7 @@ class TimeSlicer:
         self._timer: asyncio.TimerHandle | None = None
 
     def postpone(self, step: Step) -> None:
-        """Work that is done together costs a fraction, since the code is then in the CPU's cache."""
+        """Runs the step within POSTPONE_SECONDS, with other postponed ones: in a batch they cost far less CPU."""
         self._postponed[step] = None
         if self._timer is None:
             self._timer = self._loop.call_later(POSTPONE_SECONDS, self._wake_postponed)
@@ -45,7 +47,7 @@ class TimeSlicer:
             self._queued.add(step)
             self._ready.append(step)
             if not self._busy:
-                # Time spent on other things earns budget back, so only a crowd of wake-ups in one turn uses it up.
+                # The budget refills while the loop does other work, so it runs out only if many steps wake at once.
                 self._run(min(SLICE_SECONDS, self._budget_seconds + (perf_counter() - self._stopped_at) / 2))
 
     def _wake_postponed(self) -> None:

@@ -1,4 +1,9 @@
-"""Places stores whose parent was announced before we listened, by finding their blocks in a prompt that we sent."""
+"""Recovers the prefixes of blocks whose parent we never saw.
+
+If we subscribe to a warm engine, a BlockStored event can name a parent that was announced before we listened. We find
+the event's blocks in a prompt recently sent to that rank, and take the blocks before them as held too: an engine stores
+a block only while it holds its whole prefix.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -6,6 +11,7 @@ from msgspec import Struct
 
 from coordinator.conductor.index.tier_blocks import HOLE, TierBlocks, unpack_ids
 from coordinator.conductor.index.tree import Root, Run
+from coordinator.core.blocks import HASH_BYTES
 
 MAX_PROMPTS = 256
 MAX_PROMPT_BYTES = 4 << 20
@@ -14,14 +20,17 @@ SERVED_SECONDS = 10.0
 """A prompt's events can arrive a little after its reply."""
 
 _INFERRED = 0xA11C_E5
-"""The top 24 bits of the ids that we make up for inferred blocks."""
+_COUNTER_BITS = 40
+"""An inferred block gets a made-up id: the marker `_INFERRED`, followed by a counter of this many bits."""
 
 
 def is_inferred(block_id: int) -> bool:
-    return block_id >> 40 == _INFERRED
+    return block_id >> _COUNTER_BITS == _INFERRED
 
 
 class SentPrompt(Struct, gc=False):
+    """When a prompt was sent to a rank, and how much of it the rank held then."""
+
     at: float
     held_blocks: int
     """How many of its blocks the tree showed on the rank at that time."""
@@ -29,6 +38,8 @@ class SentPrompt(Struct, gc=False):
 
 
 class SentPrompts:
+    """The block hashes of the prompts that were recently sent to one rank."""
+
     def __init__(self) -> None:
         self._prompts: dict[tuple[Root, bytes], SentPrompt] = {}
         self._bytes = 0
@@ -53,7 +64,10 @@ class SentPrompts:
                 self._forget(key)
 
     def prefix_of(self, hashes: bytes, block_size: int) -> tuple[Root, bytes] | None:
-        """What comes before these blocks, if the prompts leave no doubt. The blocks may run on into the output."""
+        """The root and hashes that precede these blocks in the sent prompts, or None unless there is one answer.
+
+        The blocks may go on past the end of the prompt, into its output.
+        """
         found = None
         for root, prompt in self._prompts:
             if root.block_size == block_size:
@@ -69,14 +83,16 @@ class SentPrompts:
 
 
 def _positions(prompt: bytes, hashes: bytes) -> Iterator[int]:
-    position = prompt.find(hashes[:8], 8)
+    position = prompt.find(hashes[:HASH_BYTES], HASH_BYTES)
     while position > 0:
-        if not position & 7 and hashes.startswith(memoryview(prompt)[position : position + len(hashes)]):
+        if position % HASH_BYTES == 0 and hashes.startswith(memoryview(prompt)[position : position + len(hashes)]):
             yield position
-        position = prompt.find(hashes[:8], position + 1)
+        position = prompt.find(hashes[:HASH_BYTES], position + 1)
 
 
 class Anchor(Struct):
+    """The prefix that was inferred for one unknown parent block, and the stored blocks that follow it."""
+
     root: Root
     prefix: bytes
     inferred_ids: list[int]
@@ -84,19 +100,19 @@ class Anchor(Struct):
 
 
 class Anchors:
-    """An engine stores a block only while it holds all that come before, so those last while a stored child does."""
+    """A rank's inferred prefixes, each kept for as long as a block that was stored after it."""
 
-    def __init__(self, shelf: TierBlocks) -> None:
-        self._shelf = shelf
+    def __init__(self, device: TierBlocks) -> None:
+        self._device = device
         self.by_parent: dict[int, Anchor] = {}
         self._parent_of: dict[int, int] = {}
         self._users: dict[int, int] = {}
-        """By inferred id: how many anchors rest on it."""
-        self._last_id = _INFERRED << 40
+        """By inferred id: how many anchors' prefixes include it."""
+        self._last_id = _INFERRED << _COUNTER_BITS
 
     def attach(self, parent: int, children: Iterable[int], root: Root, prefix: bytes, now: float) -> tuple[Run, int]:
         """Returns the run and offset at which the children go."""
-        tree = self._shelf.tree
+        tree = self._device.tree
         spans = tree.grow(tree.plant(root), 0, prefix)
         anchor = self.by_parent.get(parent)
         if anchor is None:
@@ -110,9 +126,9 @@ class Anchors:
         return run, count
 
     def removed(self, ids: Sequence[int]) -> None:
-        """Call after the shelf has taken them."""
+        """Call after these blocks have been removed from the device tier."""
         for block_id in self._parent_of.keys() & ids:
-            if block_id not in self._shelf.where:
+            if block_id not in self._device.by_id:
                 parent = self._parent_of.pop(block_id)
                 if (anchor := self.by_parent.get(parent)) is not None:
                     anchor.children.discard(block_id)
@@ -122,13 +138,13 @@ class Anchors:
             self._release(parent)
 
     def _infer(self, run: Run, count: int, now: float) -> list[int]:
-        holding = self._shelf.holdings.get(run)
-        ids = list(unpack_ids(holding.ids[: 8 * count])) if holding else []
+        part = self._device.by_run.get(run)
+        ids = list(unpack_ids(part.ids[: HASH_BYTES * count])) if part else []
         ids += [HOLE] * (count - len(ids))
         for offset, block_id in enumerate(ids):
             if block_id == HOLE:
                 ids[offset] = self._last_id = self._last_id + 1
-                self._shelf.put([(run, offset, 1)], [self._last_id], now)
+                self._device.put([(run, offset, 1)], [self._last_id], now)
         inferred = list(filter(is_inferred, ids))
         for block_id in inferred:
             self._users[block_id] = self._users.get(block_id, 0) + 1
@@ -144,4 +160,4 @@ class Anchors:
             if not self._users[block_id]:
                 del self._users[block_id]
                 unused.append(block_id)
-        self._shelf.take(unused)
+        self._device.take(unused)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from coordinator.conductor.index.tree import Root, Run
+from coordinator.core.blocks import HASH_BYTES
 
 _SLOTS = 1 << 20
 _FLUSH_BYTES = 1 << 13
@@ -10,7 +11,7 @@ _UNSIGNED = (1 << 64) - 1
 
 
 class EvictedBlocks:
-    """A table of fingerprints of (root, position, hash), in which newer ones overwrite older ones."""
+    """Remembers recently evicted blocks in a fixed table of fingerprints, where new ones overwrite old ones."""
 
     def __init__(self) -> None:
         self._table = np.zeros(_SLOTS, np.uint32)
@@ -20,9 +21,9 @@ class EvictedBlocks:
         self._counts: list[int] = []
 
     def add(self, run: Run, start: int, end: int) -> None:
-        self._bases.append((hash(run.root) + run.depth + start - (len(self._hashes) >> 3)) & _UNSIGNED)
+        self._bases.append((hash(run.root) + run.depth + start - len(self._hashes) // HASH_BYTES) & _UNSIGNED)
         self._counts.append(end - start)
-        self._hashes += run.hashes[8 * start : 8 * end]
+        self._hashes += run.hashes[HASH_BYTES * start : HASH_BYTES * end]
         if len(self._hashes) >= _FLUSH_BYTES:
             self._flush()
 

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from coordinator.conductor.index.approximate import ApproximateCache
 from coordinator.conductor.index.drift import Drift, Shortfall
 from coordinator.conductor.index.evictions import EvictedBlocks
-from coordinator.conductor.index.layout import DEFAULT_TENANT, BlockLayout
+from coordinator.conductor.index.layout import DEFAULT_NAMESPACE, BlockLayout
 from coordinator.conductor.index.rank_cache import RankCache
 from coordinator.conductor.index.tree import Path, Root, Tree, longest, reach, reach_beyond
+from coordinator.core.blocks import HASH_BYTES
 from coordinator.core.fleet import Instance, RankId
 from coordinator.core.placement import PlacementRequest, PromptKeys
 from coordinator.scheduler.cache_view import Match, Steps
@@ -26,8 +27,10 @@ NEVER_HEARD_SECONDS = 3.0
 
 @dataclass(slots=True)
 class RankEntry:
+    """One rank in the index: its blocks, and how far its events can be trusted."""
+
     cache: RankCache
-    guesses: ApproximateCache
+    approximation: ApproximateCache
     drift: Drift
     publishes: bool = True
     trusted: bool = True
@@ -44,6 +47,8 @@ class RankEntry:
 
 
 class Index:
+    """Applies the ranks' events to the tree, and tells the scheduler how much of a prompt each rank holds."""
+
     def __init__(self) -> None:
         self.tree = Tree()
         self.ranks: dict[RankId, RankEntry] = {}
@@ -54,7 +59,7 @@ class Index:
         self.by_slot: list[RankEntry | None] = []
         self._instances: dict[str, Instance] = {}
         self._members: dict[str, dict[int, RankEntry]] = {}
-        self._guessed = Tree()
+        self._approximate_tree = Tree()
         self._evicted = EvictedBlocks()
         self._evicted_last_use = np.full(16, math.nan)
         self._free_slots: list[int] = []
@@ -76,7 +81,7 @@ class Index:
                 self._update(instance, before.get(instance.id))
         models = {instance.model for instance in instances}
         self._shortfalls = {model: self._shortfalls.get(model) or Shortfall() for model in models}
-        self._regroup()
+        self._group_slots()
 
     def add_rank(self, layout: BlockLayout, dp_rank: int) -> RankEntry:
         """Ranks that are added here and not by `set_fleet` are hidden from the scheduler."""
@@ -89,7 +94,7 @@ class Index:
         rank = (layout.instance, dp_rank)
         cache = RankCache(rank, slot, layout, self.tree, self._evicted, self.layout_changed)
         entry = self.ranks[rank] = self.by_slot[slot] = RankEntry(
-            cache, ApproximateCache(self._guessed, cache.bit), Drift(cache)
+            cache, ApproximateCache(self._approximate_tree, cache.bit), Drift(cache)
         )
         self.layouts[layout.instance] = layout
         self._members.setdefault(layout.instance, {})[dp_rank] = entry
@@ -100,7 +105,7 @@ class Index:
         entry.cache.clear()
         entry.cache.retired = True
         entry.publishes, entry.trusted, entry.silent = True, True, False
-        self._restate(entry)
+        self._update_masks(entry)
         self._evicted_last_use[entry.cache.slot] = math.nan
         self.by_slot[entry.cache.slot] = None
         heapq.heappush(self._free_slots, entry.cache.slot)
@@ -113,9 +118,9 @@ class Index:
             if entry.cache.block_size != layout.block_size:
                 entry.cache.block_size = layout.block_size
                 entry.cache.clear()
-                entry.guesses.shelf.clear()
+                entry.approximation.blocks.clear()
                 self.block_size_changes += 1
-        self._regroup()
+        self._group_slots()
 
     # What the streams say
 
@@ -129,14 +134,14 @@ class Index:
         self._evicted_last_use[cache.slot] = cache.evicted_last_use
         if (entry.unanswered or not entry.publishes) and cache.last_event_at == now:
             entry.unanswered, entry.silent, entry.publishes = 0, False, True
-            self._restate(entry)
+            self._update_masks(entry)
         return stored
 
     def drop(self, rank: RankId) -> None:
         """The rank has restarted, or we have lost track of it."""
         entry = self.ranks[rank]
         entry.cache.forget()
-        entry.guesses.shelf.clear()
+        entry.approximation.blocks.clear()
         self._evicted_last_use[entry.cache.slot] = math.nan
         layout = entry.cache.layout
         layout.unconfirm()
@@ -148,7 +153,7 @@ class Index:
         entry = self.ranks[rank]
         if entry.trusted != trusted:
             entry.trusted = trusted
-            self._restate(entry)
+            self._update_masks(entry)
 
     def tick(self, rank: RankId, now: float) -> None:
         """Call about once a second."""
@@ -178,7 +183,9 @@ class Index:
             match = Match(*(longest(step for steps in tier for step in steps) for tier in zip(*parts, strict=True)))
         device = match.device
         if self._approximate_slots:
-            device = longest([*device, *reach(self._guessed.walk(root, keys.hashes), DEVICE, self._approximate_slots)])
+            device = longest(
+                [*device, *reach(self._approximate_tree.walk(root, keys.hashes), DEVICE, self._approximate_slots)]
+            )
         if self._hybrid_slots and (shortfall := self._shortfalls.get(demand.model)) and shortfall.blocks:
             device = shortfall.discount(device, self._hybrid_slots, keys.max_hit_blocks)
         return match if device is match.device else match._replace(device=device)
@@ -190,7 +197,7 @@ class Index:
         return self._approximate_slots
 
     def was_evicted(self, demand: PlacementRequest, keys: PromptKeys, block: int) -> bool:
-        block_hash = keys.hashes[8 * block : 8 * block + 8]
+        block_hash = keys.hashes[HASH_BYTES * block : HASH_BYTES * (block + 1)]
         roots = self._as_announced(_root(demand, keys))
         return bool(block_hash) and any(self._evicted.has(root, block, block_hash) for root in roots)
 
@@ -228,7 +235,7 @@ class Index:
             self._judge_silence(entry, now)
         if entry.approximate or entry.unanswered:
             capacity_tokens = self._instances[rank[0]].capacity_tokens
-            entry.guesses.add(_root(demand, keys), keys.hashes, capacity_tokens, now)
+            entry.approximation.add(_root(demand, keys), keys.hashes, capacity_tokens, now)
         if hit is None or not held or entry.ambiguous or not entry.trusted:
             return
         if cache.layout.hybrid:
@@ -257,14 +264,14 @@ class Index:
             never_heard or (entry.unanswered >= SILENT_PROMPTS and waited_seconds >= SILENT_SECONDS)
         ):
             entry.silent = True
-            self._restate(entry)
+            self._update_masks(entry)
 
-    def _restate(self, entry: RankEntry) -> None:
+    def _update_masks(self, entry: RankEntry) -> None:
         bit = entry.cache.bit
         self.untrusted_slots = self.untrusted_slots & ~bit | (0 if entry.trusted else bit)
         self._approximate_slots &= ~bit
         if not entry.approximate:
-            entry.guesses.shelf.clear()
+            entry.approximation.blocks.clear()
         elif entry.cache.rank[0] in self._instances:
             self._approximate_slots |= bit
 
@@ -283,13 +290,13 @@ class Index:
             entry = self.ranks.get((instance.id, rank.dp_rank)) or self.add_rank(layout, rank.dp_rank)
             entry.cache.count_copies(instance.profile.counts_duplicates)
             if old is not None and instance.started not in (None, old.started):
-                entry.guesses.shelf.clear()
+                entry.approximation.blocks.clear()
             entry.publishes = layout.traits.chained and (rank.events is not None or len(entry.cache.device) > 0)
-            self._restate(entry)
+            self._update_masks(entry)
         if any(entry.cache.block_size != layout.block_size for entry in self._members.get(instance.id, {}).values()):
             self.layout_changed(layout)
 
-    def _regroup(self) -> None:
+    def _group_slots(self) -> None:
         self._fleet_slots = self._hybrid_slots = 0
         self._slots_by_traits = {}
         for name in self._instances.keys() & self._members.keys():
@@ -310,4 +317,4 @@ def match_tiers(tree: Tree, path: Path, ranks: int) -> Match:
 
 
 def _root(demand: PlacementRequest, keys: PromptKeys) -> Root:
-    return Root(demand.model, DEFAULT_TENANT, keys.block_size, demand.adapter, demand.salt or None)
+    return Root(demand.model, DEFAULT_NAMESPACE, keys.block_size, demand.adapter, demand.salt or None)

@@ -9,15 +9,17 @@ from engine_adapters.events import UNNAMED_ADAPTER, EventTraits, Stored
 
 log = logging.getLogger(__name__)
 
-DEFAULT_TENANT = "default"
+DEFAULT_NAMESPACE = "default"
 
 
 @dataclass(slots=True)
 class BlockLayout:
+    """An instance's model, block size and event traits, which all its ranks share."""
+
     instance: str
     model: str
     configured_block_size: int
-    tenant: str = DEFAULT_TENANT
+    namespace: str = DEFAULT_NAMESPACE
     traits: EventTraits = EventTraits()  # noqa: RUF009 (it is frozen)
     hybrid: bool = False
     block_size: int = 0
@@ -47,7 +49,7 @@ class BlockLayout:
             )
 
     def learn_traits(self, event: Stored) -> bool:
-        """An event that shows a salt or an adapter outranks the version number. Returns whether anything changed."""
+        """Notes that events show salts or adapters, whatever the version implied. Returns whether that is news."""
         before = self.traits
         if event.salt is not None and not before.shows_salt:
             self.traits = replace(self.traits, shows_salt=True)

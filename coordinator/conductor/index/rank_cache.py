@@ -11,7 +11,7 @@ from coordinator.conductor.index.evictions import EvictedBlocks
 from coordinator.conductor.index.layout import BlockLayout
 from coordinator.conductor.index.tier_blocks import RunBlocks, TierBlocks
 from coordinator.conductor.index.tree import Root, Run, Tree
-from coordinator.core.blocks import block_hashes
+from coordinator.core.blocks import HASH_BYTES, block_hashes
 from coordinator.core.fleet import RankId
 from engine_adapters.events import DEVICE, Event, Removed, Stored
 
@@ -23,6 +23,8 @@ _MAX_GROUPS = 256
 
 
 class RankCache:
+    """One rank's blocks in every tier, as its events describe them."""
+
     def __init__(
         self,
         rank: RankId,
@@ -37,29 +39,29 @@ class RankCache:
         self.bit = 1 << slot
         self.layout = layout
         self.tree = tree
-        self.shelves = [TierBlocks(tree, tier, self.bit, counts_copies=True) for tier in range(OFFERED + 1)]
+        self.tiers = [TierBlocks(tree, tier, self.bit, counts_copies=True) for tier in range(OFFERED + 1)]
         self.retired = False
         """It has left the index, and its bit may be another rank's."""
-        self.device = self.shelves[DEVICE]
+        self.device = self.tiers[DEVICE]
         self.anchors = Anchors(self.device)
         self.prompts = SentPrompts()
         self.counts = dict.fromkeys(EVENT_KINDS, 0)
         """Of blocks, except `cleared` and `garbled`, which count events."""
         self.block_size = layout.block_size
-        """Of the blocks that are held."""
+        """The size of the blocks that are held. If the layout's comes to differ, they are dropped."""
         self.main_group: int | None = None
         self.partial_groups: set[int] = set()
         self.last_event_at = -math.inf
         self.evicted_last_use = math.nan
         self.changes = self.clears = 0
-        """They tell work that is done in slices whether the blocks have changed under it."""
+        """Counters by which a snapshot that is written or read in slices notices changes between two slices."""
         self._evicted = evicted
         self._on_layout_change = on_layout_change
         self._short: Stored | None = None
 
     def count_copies(self, counts_copies: bool) -> None:
-        for shelf in self.shelves[:OFFERED]:
-            shelf.counts_copies = counts_copies
+        for blocks in self.tiers[:OFFERED]:
+            blocks.counts_copies = counts_copies
 
     def apply(self, events: Iterable[Event], now: float) -> bool:
         """Returns whether anything was stored."""
@@ -81,20 +83,20 @@ class RankCache:
         self.changes += 1
         self.clears += 1
         for tier in tiers:
-            self.shelves[tier].clear()
+            self.tiers[tier].clear()
             if tier == DEVICE:
                 self.anchors = Anchors(self.device)
                 self.evicted_last_use = math.nan
 
     def forget(self) -> None:
-        """The engine may have come back with other settings."""
+        """Drops the blocks and what was learnt of the groups, since the engine may restart with other settings."""
         self.clear()
         self.main_group, self.partial_groups, self._short = None, set(), None
 
     def locate(self, block_id: int) -> tuple[Run, int] | None:
-        for shelf in self.shelves:
-            if block_id in shelf.where:
-                return shelf.locate(block_id)
+        for blocks in self.tiers:
+            if block_id in blocks.by_id:
+                return blocks.locate(block_id)
         return None
 
     def copy_to(self, tier: int, ids: Sequence[int], now: float) -> list[int]:
@@ -105,26 +107,26 @@ class RankCache:
             if (place := self.locate(block_id)) is None:
                 unknown.append(block_id)
             else:
-                self.shelves[tier].put([(*place, 1)], [block_id], now)
+                self.tiers[tier].put([(*place, 1)], [block_id], now)
         self.counts["stored"] += len(ids) - len(unknown)
         return unknown
 
     def root(self, adapter: str | None, salt: str | None) -> Root:
         layout = self.layout
-        return Root(layout.model, layout.tenant, layout.block_size, *layout.traits.visible(adapter, salt))
+        return Root(layout.model, layout.namespace, layout.block_size, *layout.traits.visible(adapter, salt))
 
     def _remove(self, event: Removed) -> None:
         self.counts["removed"] += len(event.hashes)
         if event.tier != DEVICE:
-            self.shelves[event.tier].take(event.hashes)
+            self.tiers[event.tier].take(event.hashes)
             return
         self.device.take(event.hashes, self._note_eviction)
         if self.anchors.by_parent:
             self.anchors.removed(event.hashes)
 
-    def _note_eviction(self, holding: RunBlocks, start: int, end: int) -> None:
-        self.evicted_last_use = holding.last_use(start) if holding.uses else holding.stored_at
-        self._evicted.add(holding.run, start, end)
+    def _note_eviction(self, part: RunBlocks, start: int, end: int) -> None:
+        self.evicted_last_use = part.last_use(start) if part.uses else part.stored_at
+        self._evicted.add(part.run, start, end)
 
     def _store(self, event: Stored, now: float) -> bool:
         ids, layout = event.hashes, self.layout
@@ -140,12 +142,12 @@ class RankCache:
             return False
         if (event.block_size != layout.block_size or not layout.confirmed) and not self._fits(event, now):
             return False
-        shelf = self.shelves[event.tier]
-        if event.parent is None or not shelf.append(event.parent, ids, hashes, now):
+        blocks = self.tiers[event.tier]
+        if event.parent is None or not blocks.append(event.parent, ids, hashes, now):
             if (place := self._place_after_parent(event, hashes, now)) is None:
                 self.counts["unplaced"] += len(ids)
                 return False
-            shelf.put(self.tree.grow(*place, hashes), ids, now)
+            blocks.put(self.tree.grow(*place, hashes), ids, now)
         self.counts["stored"] += len(ids)
         return True
 
@@ -168,12 +170,12 @@ class RankCache:
             return hashes
         marked = bytearray(hashes)
         for position, keys in event.media.items():
-            block = slice(8 * position, 8 * position + 8)
+            block = slice(HASH_BYTES * position, HASH_BYTES * (position + 1))
             marked[block] = xxh3_64_digest(hashes[block] + keys)
         return bytes(marked)
 
     def _is_main(self, event: Stored) -> bool:
-        """Only one group is followed, since the same hashes appear in all."""
+        """Whether the event is from the one group of layers that is indexed. All groups use the same hashes."""
         group = event.group
         if event.whole_prefix and group is None:
             return True
@@ -213,7 +215,9 @@ class RankCache:
             if (event.salt or event.adapter) and self.layout.learn_traits(event):
                 self._on_layout_change(self.layout)
             layout = self.layout
-            return self.tree.plant(Root(layout.model, layout.tenant, layout.block_size, event.adapter, event.salt)), 0
+            return self.tree.plant(
+                Root(layout.model, layout.namespace, layout.block_size, event.adapter, event.salt)
+            ), 0
         if (place := self.locate(parent)) is not None:
             return place[0], place[1] + 1
         if event.tier != DEVICE or event.hashes[0] == parent:

@@ -10,23 +10,32 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from coordinator.core.blocks import HASH_BYTES
 from coordinator.scheduler.cache_view import Steps
 from coordinator.scheduler.prefixes import shared_bytes
 
-MAX_RUN_BYTES = 8 * 1024
+MAX_RUN_BYTES = HASH_BYTES * 1024
 """Bounds what is copied when a run grows and what is searched when a block is looked up."""
+TIER_COUNT = 4
+"""Device, host, disk, and the blocks that are offered to a pool."""
 
 
 class Root(NamedTuple):
+    """What two prompts must have in common before they can share blocks."""
+
     model: str
-    tenant: str
+    namespace: str
+    """What Motor's API calls a tenant. A coordinator's instances are all in the default one."""
     block_size: int
     adapter: str | None = None
     salt: str | None = None
 
 
 class Run(Struct, gc=False, eq=False):
-    """Hidden from the cycle collector, whose passes over millions of blocks would stall placements."""
+    """A node of the tree: consecutive blocks of one prompt.
+
+    It is hidden from the cycle collector, whose passes over millions of blocks would stall placements.
+    """
 
     root: Root
     parent: "Run | None"
@@ -34,14 +43,14 @@ class Run(Struct, gc=False, eq=False):
     """How many blocks come before this run."""
     hashes: bytes
     edges: dict[int, int]
-    """By `offset << 2 | tier`: the ranks that hold exactly one of the blocks at offset - 1 and offset."""
+    """By `offset * TIER_COUNT + tier`: a mask of the ranks whose blocks in that tier start or stop at that offset."""
     forks: "dict[int, dict[bytes, Run]] | None" = None
-    """By offset and first hash."""
+    """The runs that branch off this one, by the offset at which they do and their first hash."""
 
     def flip(self, tier: int, bit: int, start: int, end: int) -> None:
         """The rank gains, or loses, all of the blocks from `start` up to `end`."""
         edges = self.edges
-        for key in (start << 2 | tier, end << 2 | tier):
+        for key in (start * TIER_COUNT + tier, end * TIER_COUNT + tier):
             mask = edges.pop(key, 0)
             # Most runs have one holder, and sharing its mask saves an integer as wide as the fleet.
             if mask != bit:
@@ -56,6 +65,8 @@ Span = tuple[Run, int, int]
 
 
 class Tree:
+    """The prefix tree of every rank's blocks, with one root for each kind of cache."""
+
     def __init__(self) -> None:
         self.roots: dict[Root, Run] = {}
         self.tiers_used = 0
@@ -70,6 +81,7 @@ class Tree:
             run.parent = run.forks = None
 
     def plant(self, root: Root) -> Run:
+        """The first run under the root, which is added if there is none."""
         run = self.roots.get(root)
         if run is None:
             run = self.roots[root] = Run(root, None, 0, b"", {})
@@ -82,50 +94,55 @@ class Tree:
         while run is not None:
             shared = shared_bytes(run.hashes, hashes, position)
             if shared:
-                path.append((run, shared >> 3))
+                path.append((run, shared // HASH_BYTES))
                 position += shared
-            forks = run.forks.get(shared >> 3) if run.forks else None
-            run = forks.get(hashes[position : position + 8]) if forks else None
+            forks = run.forks.get(shared // HASH_BYTES) if run.forks else None
+            run = forks.get(hashes[position : position + HASH_BYTES]) if forks else None
         return path
 
     def grow(self, run: Run, offset: int, hashes: bytes) -> list[Span]:
-        """Finds or makes the places of blocks that follow the first `offset` of `run`. Hold them, or `trim`."""
+        """Finds or adds the blocks `hashes` after the first `offset` blocks of `run`, and returns where they are.
+
+        The caller must then mark them as held, or call `trim`; otherwise they stay in the tree for ever.
+        """
         spans: list[Span] = []
         position = 0
         while True:
-            if 8 * offset < len(run.hashes) and (shared := shared_bytes(run.hashes[8 * offset :], hashes, position)):
-                spans.append((run, offset, shared >> 3))
+            if HASH_BYTES * offset < len(run.hashes) and (
+                shared := shared_bytes(run.hashes[HASH_BYTES * offset :], hashes, position)
+            ):
+                spans.append((run, offset, shared // HASH_BYTES))
                 position += shared
-                offset += shared >> 3
+                offset += shared // HASH_BYTES
             if position >= len(hashes):
                 return spans
-            first = hashes[position : position + 8]
+            first = hashes[position : position + HASH_BYTES]
             forks = run.forks.get(offset) if run.forks else None
             if forks and first in forks:
                 run, offset = forks[first], 0
                 continue
-            if 8 * offset != len(run.hashes) or 8 * offset == MAX_RUN_BYTES:
+            if HASH_BYTES * offset != len(run.hashes) or HASH_BYTES * offset == MAX_RUN_BYTES:
                 if forks is None:
                     run.forks = run.forks or {}
                     forks = run.forks[offset] = {}
                 run = forks[first] = Run(run.root, run, run.depth + offset, b"", {})
                 offset = 0
-            added = hashes[position : position + MAX_RUN_BYTES - 8 * offset]
+            added = hashes[position : position + MAX_RUN_BYTES - HASH_BYTES * offset]
             run.hashes += added
-            spans.append((run, offset, len(added) >> 3))
+            spans.append((run, offset, len(added) // HASH_BYTES))
             position += len(added)
-            offset += len(added) >> 3
+            offset += len(added) // HASH_BYTES
 
     def trim(self, run: Run) -> None:
         """Forgets the blocks at the end of the run that no rank holds and no fork needs."""
         while True:
-            needed = max(run.edges) >> 2 if run.edges else 0
+            needed = max(run.edges) // TIER_COUNT if run.edges else 0
             if run.forks:
                 needed = max(needed, max(run.forks))
             if needed or run.forks:
-                run.hashes = run.hashes[: 8 * needed]
+                run.hashes = run.hashes[: HASH_BYTES * needed]
                 return
-            first, parent = run.hashes[:8], run.parent
+            first, parent = run.hashes[:HASH_BYTES], run.parent
             run.hashes, run.parent = b"", None
             if parent is None:
                 if self.roots.get(run.root) is run:
@@ -154,12 +171,12 @@ def reach(path: Path, tier: int, ranks: int) -> Steps:
         ranks = going_on
         if not ranks:
             break
-        limit = count << 2
+        limit = count * TIER_COUNT
         for key in sorted(edges):
             if key >= limit:
                 break
-            if key > 3 and key & 3 == tier and (stopped := ranks & edges[key]):
-                steps.append((end + (key >> 2), stopped))
+            if key >= TIER_COUNT and key % TIER_COUNT == tier and (stopped := ranks & edges[key]):
+                steps.append((end + key // TIER_COUNT, stopped))
                 ranks ^= stopped
         end += count
     if ranks and end:
@@ -169,13 +186,13 @@ def reach(path: Path, tier: int, ranks: int) -> Steps:
 
 
 def reach_beyond(path: Path, tier: int, ranks: int, reached: Steps) -> Steps:
-    """Where the ranks get to that can go on in `tier` from where `reached` left them, which may be the start."""
+    """How far each rank gets if it continues in `tier` from the end of its match in faster tiers, `reached`."""
     flips: dict[int, int] = {}
     for run, count in path:
         open_ranks = 0
         for key, mask in run.edges.items():
-            if key & 3 == tier and key >> 2 < count:
-                flips[run.depth + (key >> 2)] = flips.get(run.depth + (key >> 2), 0) ^ mask
+            if key % TIER_COUNT == tier and key // TIER_COUNT < count:
+                flips[run.depth + key // TIER_COUNT] = flips.get(run.depth + key // TIER_COUNT, 0) ^ mask
                 open_ranks ^= mask
         if open_ranks:
             flips[run.depth + count] = open_ranks
@@ -186,12 +203,12 @@ def reach_beyond(path: Path, tier: int, ranks: int, reached: Steps) -> Steps:
         ranks &= ~mask
     starts[0] = ranks
     steps = []
-    holding = going = 0
+    holders = going = 0
     for position in sorted(flips.keys() | starts.keys()):
-        holding ^= flips.get(position, 0)
-        if stopped := going & ~holding:
+        holders ^= flips.get(position, 0)
+        if stopped := going & ~holders:
             steps.append((position, stopped))
-        going = (going | starts.get(position, 0)) & holding
+        going = (going | starts.get(position, 0)) & holders
     steps.reverse()
     return steps
 

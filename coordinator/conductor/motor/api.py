@@ -73,7 +73,7 @@ async def _read_command(request: Request, shape: type[T]) -> T:
 
 def create_app(registry: Registry, api_key: str | None) -> FastAPI:
     metrics = MotorMetrics(registry)
-    totals = registry.feeds.shared.totals
+    totals = registry.ingest.shared.totals
     identified = registry.options.identity_mode == "v1"
     headers = {"X-KV-Identity-Protocol": "1"} if identified else None
 

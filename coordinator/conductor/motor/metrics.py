@@ -11,6 +11,8 @@ from coordinator.conductor.motor.registry import Registry
 
 
 class MotorMetrics(Collector):
+    """Collects the conductor's metrics under Motor's names."""
+
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._collectors = CollectorRegistry()
@@ -27,11 +29,11 @@ class MotorMetrics(Collector):
         return generate_latest(self._collectors)
 
     def collect(self) -> Iterator[Metric]:
-        entries, totals = self._registry.index.ranks.values(), self._registry.feeds.shared.totals
+        entries, totals = self._registry.index.ranks.values(), self._registry.ingest.shared.totals
         yield GaugeMetricFamily("kv_conductor_registered_workers", "Ranks in the index.", len(entries))
         blocks = GaugeMetricFamily("kv_conductor_index_blocks", "Blocks held, summed over ranks.", labels=["tier"])
         for tier, name in enumerate(TIER_NAMES):
-            blocks.add_metric([name], sum(len(entry.cache.shelves[tier]) for entry in entries))
+            blocks.add_metric([name], sum(len(entry.cache.tiers[tier]) for entry in entries))
         yield blocks
         events = CounterMetricFamily("kv_conductor_events", "Events received.", labels=["source", "status"])
         for source in ("zmq", "pool", "http"):
@@ -41,8 +43,8 @@ class MotorMetrics(Collector):
         anomalies = CounterMetricFamily(
             "kv_conductor_event_seq_anomalies", "Breaks in the sequence numbers.", labels=["source", "kind"]
         )
-        streams = [feed.subscription.stream for feed in self._registry.feeds.by_rank.values()]
-        anomalies.add_metric(["zmq", "gap"], totals["past_gaps"] + sum(stream.gaps for stream in streams))
-        anomalies.add_metric(["zmq", "restart"], totals["past_restarts"] + sum(stream.restarts for stream in streams))
+        sequencers = [each.subscription.sequencer for each in self._registry.ingest.by_rank.values()]
+        anomalies.add_metric(["zmq", "gap"], totals["past_gaps"] + sum(each.gaps for each in sequencers))
+        anomalies.add_metric(["zmq", "restart"], totals["past_restarts"] + sum(each.restarts for each in sequencers))
         yield anomalies
         yield CounterMetricFamily("kv_conductor_zmq_reconnects", "Streams connected again.", totals["reconnects"])

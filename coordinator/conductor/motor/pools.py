@@ -13,7 +13,7 @@ _Pending = tuple[float, int, Sequence[RankCache]]
 
 
 class PooledBlocks:
-    """Joins the two halves, in whichever order they come."""
+    """Matches a pool's events, which have only hashes, with engines' offload events, whichever comes first."""
 
     def __init__(self, options: MotorOptions) -> None:
         self._options = options
@@ -24,7 +24,7 @@ class PooledBlocks:
         self._pending: OrderedDict[int, list[_Pending]] = OrderedDict()
 
     def offered(self, cache: RankCache, ids: Sequence[int], now: float) -> None:
-        """The rank has just put these on its OFFERED shelf."""
+        """The rank has just put these in its OFFERED tier."""
         self._remember(cache, ids, self._options.offload_ttl_seconds, now)
         for block_id in self._pending.keys() & ids:
             for expires_at, tier, targets in self._pending.pop(block_id):
@@ -39,14 +39,14 @@ class PooledBlocks:
                     places[place[0].root[:3]] = place
             waiting = []
             for cache in targets:
-                if cache.retired or block_id in cache.shelves[tier].where:
+                if cache.retired or block_id in cache.tiers[tier].by_id:
                     continue
-                if (place := places.get((cache.layout.model, cache.layout.tenant, cache.block_size))) is None:
+                if (place := places.get((cache.layout.model, cache.layout.namespace, cache.block_size))) is None:
                     waiting.append(cache)
                 else:
                     cache.changes += 1
                     cache.counts["stored"] += 1
-                    cache.shelves[tier].put([(*place, 1)], [block_id], now)
+                    cache.tiers[tier].put([(*place, 1)], [block_id], now)
             if waiting:
                 earlier = self._pending.pop(block_id, [])[-7:]
                 self._pending[block_id] = [*earlier, (now + self._options.pending_ttl_seconds, tier, waiting)]
@@ -60,14 +60,14 @@ class PooledBlocks:
                 for expires_at, other, waiting in self._pending[block_id]
             ]
         for cache in targets:
-            held = [block_id for block_id in ids if block_id in cache.shelves[tier].where]
+            held = [block_id for block_id in ids if block_id in cache.tiers[tier].by_id]
             # The pool may be moving them to its other tier, and the engine will not describe them again.
-            if unoffered := [block_id for block_id in held if block_id not in cache.shelves[OFFERED].where]:
+            if unoffered := [block_id for block_id in held if block_id not in cache.tiers[OFFERED].by_id]:
                 cache.copy_to(OFFERED, unoffered, now)
                 self._remember(cache, unoffered, self._options.content_ttl_seconds, now)
             cache.changes += 1
             cache.counts["removed"] += len(held)
-            cache.shelves[tier].take_all_copies(held)
+            cache.tiers[tier].take_all_copies(held)
 
     def cleared(self, targets: Sequence[RankCache], tiers: Sequence[int]) -> None:
         self._pending.clear()
@@ -99,10 +99,10 @@ class PooledBlocks:
     def _withdraw(self, offers: deque[tuple[float, RankCache, Sequence[int]]]) -> None:
         _, cache, ids = offers.popleft()
         self._offered_blocks -= len(ids)
-        shelf = cache.shelves[OFFERED]
-        shelf.take(ids)
+        offered = cache.tiers[OFFERED]
+        offered.take(ids)
         for block_id in ids:
-            if block_id not in shelf.where:
+            if block_id not in offered.by_id:
                 others = tuple(source for source in self._offered_by.pop(block_id, ()) if source is not cache)
                 if others:
                     self._offered_by[block_id] = others

@@ -7,6 +7,7 @@ from coordinator.conductor.index.tier_blocks import pack_ids
 from coordinator.conductor.motor.query import hashes_with_short_block
 from coordinator.conductor.motor.registry import Registry
 from coordinator.conductor.motor.wire import Event, EventPost, MotorError, Registration
+from coordinator.core.blocks import HASH_BYTES
 from engine_adapters.events import DEVICE, TIERS, Cleared, Removed, Stored, unsigned_hash
 
 
@@ -75,7 +76,7 @@ def _stored(registry: Registry, cache: RankCache, event: Event, ids: list[int], 
         hashes = hashes_with_short_block(event.token_ids or [], size)
     else:
         raise ValueError("token_ids need a block_size")
-    if len(hashes) != 8 * len(ids):
+    if len(hashes) != HASH_BYTES * len(ids):
         raise ValueError(f"{len(event.token_ids or ())} token_ids are not {len(ids)} blocks of {size}")
     if size > layout.block_size > 0 and layout.confirmed and tier != DEVICE:
         # Adopting the size would cost every block of the instance, and only the device's events are worth that.

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from coordinator.conductor.index.index import Index, match_tiers
-from coordinator.conductor.index.layout import DEFAULT_TENANT
+from coordinator.conductor.index.layout import DEFAULT_NAMESPACE
 from coordinator.conductor.index.rank_cache import OFFERED, TIER_NAMES
 from coordinator.conductor.index.tier_blocks import pack_ids
 from coordinator.conductor.index.tree import Path, Root, longest, reach
@@ -22,11 +22,13 @@ def hashes_with_short_block(token_ids: Sequence[int], block_size: int) -> bytes:
 
 
 def answer_query(registry: Registry, query: TokenQuery | HashQuery) -> dict[str, Any]:
-    index, tenant = registry.index, query.tenant_id or DEFAULT_TENANT
+    index, namespace = registry.index, query.tenant_id or DEFAULT_NAMESPACE
     adapter, salt = _identity(query) if registry.options.identity_mode == "v1" else (None, None)
-    sizes = {each.block_size for each in index.layouts.values() if (each.model, each.tenant) == (query.model, tenant)}
+    sizes = {
+        each.block_size for each in index.layouts.values() if (each.model, each.namespace) == (query.model, namespace)
+    }
     if not sizes:
-        raise MotorError(404, f"no indexer for model={query.model} tenant={tenant}")
+        raise MotorError(404, f"no indexer for model={query.model} tenant={namespace}")
     instances: dict[str, Any] = {}
     for indexed_size in sizes:
         size = indexed_size or query.block_size  # Events that carry hashes need not say their block size.
@@ -39,7 +41,7 @@ def answer_query(registry: Registry, query: TokenQuery | HashQuery) -> dict[str,
             hashes = pack_ids(list(map(unsigned_hash, query.block_hashes)))
         else:
             continue
-        path = index.tree.walk(Root(query.model, tenant, indexed_size, adapter, salt), hashes)
+        path = index.tree.walk(Root(query.model, namespace, indexed_size, adapter, salt), hashes)
         for slot, ends in _ends(index, path).items():
             entry = index.by_slot[slot]
             assert entry is not None
@@ -58,7 +60,7 @@ def answer_query(registry: Registry, query: TokenQuery | HashQuery) -> dict[str,
                 "cpu_end": cpu,
                 "disk_end": disk,
             }
-    return {tenant: instances}
+    return {namespace: instances}
 
 
 def _identity(query: Query) -> tuple[str | None, str | None]:
@@ -92,29 +94,29 @@ def _slots(mask: int) -> Iterator[int]:
 def list_workers(registry: Registry) -> dict[str, Any]:
     workers: dict[str, dict[str, Any]] = {}
 
-    def add(name: str, model: str, tenant: str, block_size: int, dp_rank: int, endpoint: dict[str, Any]) -> None:
-        head = {"instance_id": name, "model_name": model, "tenant_id": tenant, "block_size": block_size}
+    def add(name: str, model: str, namespace: str, block_size: int, dp_rank: int, endpoint: dict[str, Any]) -> None:
+        head = {"instance_id": name, "model_name": model, "tenant_id": namespace, "block_size": block_size}
         workers.setdefault(name, head | {"endpoints": {}})["endpoints"][str(dp_rank)] = endpoint | {"dp_rank": dp_rank}
 
     for name, ranks in registry.workers.items():
         for each in ranks.values():
             media = each.medium_endpoints or (dict.fromkeys(TIER_NAMES, each.endpoint) if each.endpoint else {})
             endpoint = {"medium_endpoints": media, "engine_type": each.type, "replay_endpoint": each.replay_endpoint}
-            add(name, each.modelname, each.tenant, each.block_size, each.dp_rank, endpoint)
+            add(name, each.modelname, each.namespace, each.block_size, each.dp_rank, endpoint)
     indexers: dict[tuple[str, str], dict[str, Any]] = {}
     for (name, dp_rank), entry in registry.index.ranks.items():
         layout = entry.cache.layout
         if name not in registry.workers:
-            feed = registry.feeds.by_rank.get((name, dp_rank))
-            source = feed.subscription.source if feed else None
+            rank_ingest = registry.ingest.by_rank.get((name, dp_rank))
+            source = rank_ingest.subscription.source if rank_ingest else None
             endpoint = {
                 "medium_endpoints": {"npu": source.endpoint} if source else {},
                 "engine_type": "kv-coordinator",
                 "replay_endpoint": source.replay_endpoint if source else None,
             }
-            add(name, layout.model, layout.tenant, layout.block_size, dp_rank, endpoint)
-        empty = {"model_name": layout.model, "tenant_id": layout.tenant, "worker_count": 0, "total_blocks": 0}
-        indexer = indexers.setdefault((layout.model, layout.tenant), empty)
+            add(name, layout.model, layout.namespace, layout.block_size, dp_rank, endpoint)
+        empty = {"model_name": layout.model, "tenant_id": layout.namespace, "worker_count": 0, "total_blocks": 0}
+        indexer = indexers.setdefault((layout.model, layout.namespace), empty)
         indexer["worker_count"] += 1
-        indexer["total_blocks"] += sum(map(len, entry.cache.shelves[:OFFERED]))
+        indexer["total_blocks"] += sum(map(len, entry.cache.tiers[:OFFERED]))
     return {"workers": list(workers.values()), "indexer": list(indexers.values())}

@@ -13,7 +13,7 @@ from coordinator.conductor.index.index import Index
 from coordinator.conductor.index.layout import BlockLayout
 from coordinator.conductor.index.rank_cache import OFFERED, RankCache
 from coordinator.conductor.motor import wire
-from coordinator.conductor.motor.pool_feed import PoolFeed
+from coordinator.conductor.motor.pool_ingest import PoolIngest
 from coordinator.conductor.motor.pools import PooledBlocks
 from coordinator.conductor.motor.wire import MotorError, MotorOptions, Registration
 from coordinator.core.fleet import EventSource, RankId
@@ -26,13 +26,15 @@ _is_pool = re.compile(r"(mooncake|memcache|yuanrong)-pool(-|$)", re.IGNORECASE).
 
 
 class Registry:
-    def __init__(self, index: Index, feeds: Ingest, options: MotorOptions) -> None:
+    """The workers and pools that were registered through Motor's API."""
+
+    def __init__(self, index: Index, ingest: Ingest, options: MotorOptions) -> None:
         self.index = index
-        self.feeds = feeds
+        self.ingest = ingest
         self.options = options
         self.workers: dict[str, dict[int, Registration]] = {}
         self.pooled = PooledBlocks(options)
-        self._pool_feeds: dict[str, PoolFeed] = {}
+        self._pools: dict[str, PoolIngest] = {}
         self._by_host: dict[str | None, list[RankCache]] = {}
         self._by_host_version = -1
 
@@ -42,7 +44,7 @@ class Registry:
 
         while True:
             await asyncio.sleep(self.options.maintenance_interval_seconds)
-            self.feeds.shared.pump.wake(expire)
+            self.ingest.run_sliced(expire)
 
     def register(self, new: Registration) -> None:
         name, rank = new.instance_id, (new.instance_id, new.dp_rank)
@@ -53,7 +55,7 @@ class Registry:
         if new.dp_rank not in ranks and sum(map(len, self.workers.values())) >= MAX_REGISTRATIONS:
             raise MotorError(500, f"no more than {MAX_REGISTRATIONS} ranks can be registered")
         for old in list(ranks.values()):
-            moved = (old.modelname, old.tenant) != (new.modelname, new.tenant)
+            moved = (old.modelname, old.namespace) != (new.modelname, new.namespace)
             if moved or (old.dp_rank == new.dp_rank and old.backend != new.backend):
                 self.unregister((name, old.dp_rank))
         self.workers.setdefault(name, {})[new.dp_rank] = new
@@ -70,7 +72,7 @@ class Registry:
             del self.workers[name]
         self._own_pools(rank, {})
         if not _is_pool(name):
-            self.feeds.close(rank)
+            self.ingest.close(rank)
             self.index.remove_rank(rank)
 
     def yield_to(self, instance_ids: set[str]) -> None:
@@ -83,7 +85,7 @@ class Registry:
     def _add_worker(self, new: Registration, source: EventSource | None) -> None:
         index, rank = self.index, (new.instance_id, new.dp_rank)
         layout = index.layouts.get(new.instance_id) or BlockLayout(
-            new.instance_id, new.modelname, new.block_size, new.tenant
+            new.instance_id, new.modelname, new.block_size, new.namespace
         )
         entry = index.ranks.get(rank) or index.add_rank(layout, new.dp_rank)
         # A client that posts events may post them again, so only an engine's own stream is counted.
@@ -91,27 +93,29 @@ class Registry:
         layout.configure(new.block_size)
         if layout.block_size != entry.cache.block_size:
             index.layout_changed(layout)
-        feed = self.feeds.by_rank.get(rank)
+        rank_ingest = self.ingest.by_rank.get(rank)
         if source is None:
-            self.feeds.close(rank)
+            self.ingest.close(rank)
             index.set_trusted(rank, True)
-        elif feed is None or feed.subscription.source != source:
-            feed = self.feeds.open(rank, source, self._apply_engine_events)
-            if source.replay_endpoint is None and feed.saved is None:
-                feed.subscription.stream.last = None  # Motor expects the blocks to stay, and nothing can check them.
+        elif rank_ingest is None or rank_ingest.subscription.source != source:
+            rank_ingest = self.ingest.open(rank, source, self._apply_engine_events)
+            if source.replay_endpoint is None and rank_ingest.saved is None:
+                rank_ingest.subscription.sequencer.last = (
+                    None  # Motor expects the blocks to stay, and nothing can check them.
+                )
         else:
-            feed.subscription.retry_connection()
+            rank_ingest.subscription.retry_connection()
 
     def _own_pools(self, rank: RankId, endpoints: dict[str, int]) -> None:
         for endpoint, tier in endpoints.items():
-            if endpoint not in self._pool_feeds:
-                self._pool_feeds[endpoint] = PoolFeed(self.feeds.shared, endpoint, tier, self.pooled, self._targets)
-            self._pool_feeds[endpoint].owners.add(rank)
-        for endpoint, feed in list(self._pool_feeds.items()):
+            if endpoint not in self._pools:
+                self._pools[endpoint] = PoolIngest(self.ingest.shared, endpoint, tier, self.pooled, self._targets)
+            self._pools[endpoint].owners.add(rank)
+        for endpoint, pool in list(self._pools.items()):
             if endpoint not in endpoints:
-                feed.owners.discard(rank)
-                if not feed.owners:
-                    self._pool_feeds.pop(endpoint).subscription.close()
+                pool.owners.discard(rank)
+                if not pool.owners:
+                    self._pools.pop(endpoint).subscription.close()
 
     def _apply_engine_events(self, rank: RankId, events: Iterable[Event]) -> None:
         now, cache = time.monotonic(), self.index.ranks[rank].cache
@@ -119,31 +123,31 @@ class Registry:
             if isinstance(event, Stored):
                 if self.options.identity_mode == "legacy":
                     event.adapter = event.salt = None
-                if event.tier != DEVICE and self._pool_feeds:
+                if event.tier != DEVICE and self._pools:
                     event.tier = OFFERED
                     self.index.apply(rank, [event], now)
                     self.pooled.offered(cache, event.hashes, now)
                     continue
-            if isinstance(event, Cleared) and self._pool_feeds:
+            if isinstance(event, Cleared) and self._pools:
                 cache.counts["cleared"] += 1
                 cache.clear([DEVICE])
             else:
                 self.index.apply(rank, [event], now)
 
-    def _targets(self, feed: PoolFeed, event: wire.Event) -> Sequence[RankCache]:
+    def _targets(self, pool: PoolIngest, event: wire.Event) -> Sequence[RankCache]:
         """The ranks on the node that holds the blocks; failing that, those that the stream was registered for."""
-        if self._by_host_version != self.feeds.version:
-            self._by_host_version, self._by_host = self.feeds.version, {}
-            for each in self.feeds.by_rank.values():
+        if self._by_host_version != self.ingest.version:
+            self._by_host_version, self._by_host = self.ingest.version, {}
+            for each in self.ingest.by_rank.values():
                 self._by_host.setdefault(_host(each.subscription.source.endpoint), []).append(each.entry.cache)
-        node = event.backend_id or _host(feed.endpoint) or ""
+        node = event.backend_id or _host(pool.endpoint) or ""
         targets = self._by_host.get(node) or (self._by_host.get(_host(f"tcp://{node}")) if ":" in node else None)
         if not targets:
             named = [(node, dp_rank) for dp_rank in self.workers.get(node, ()) if event.dp_rank in (None, dp_rank)]
-            targets = [self.index.ranks[rank].cache for rank in named or feed.owners if rank in self.index.ranks]
+            targets = [self.index.ranks[rank].cache for rank in named or pool.owners if rank in self.index.ranks]
         # A pool need not call the model what Motor calls it, so its names only choose between ranks.
         targets = [cache for cache in targets if cache.layout.model == event.model_name] or targets
-        return [cache for cache in targets if cache.layout.tenant == event.tenant_id] or targets
+        return [cache for cache in targets if cache.layout.namespace == event.tenant_id] or targets
 
 
 def _host(endpoint: str) -> str | None:

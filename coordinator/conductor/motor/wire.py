@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from coordinator.conductor.index.layout import DEFAULT_TENANT
+from coordinator.conductor.index.layout import DEFAULT_NAMESPACE
 
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 BlockSize = Annotated[int, Meta(ge=1, le=1 << 24)]
@@ -12,6 +12,8 @@ DpRank = Annotated[int, Meta(ge=0, le=1 << 31)]
 
 
 class MotorError(Exception):
+    """A refusal, with the HTTP status that Motor's conductor gives for it."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -28,6 +30,8 @@ class MotorOptions(Struct, frozen=True):
 
 
 class Unregistration(Struct):
+    """The body of POST /unregister."""
+
     instance_id: Name
     type: str
     modelname: Name
@@ -36,6 +40,8 @@ class Unregistration(Struct):
 
 
 class Registration(Unregistration):
+    """The body of POST /register: one rank and its event endpoints."""
+
     store_backend: str | None = None
     medium_endpoints: Annotated[dict[str, str], Meta(max_length=32)] | None = None
     endpoint: str | None = None
@@ -43,8 +49,8 @@ class Registration(Unregistration):
     tenant_id: str | None = None
 
     @property
-    def tenant(self) -> str:
-        return self.tenant_id or DEFAULT_TENANT
+    def namespace(self) -> str:
+        return self.tenant_id or DEFAULT_NAMESPACE
 
     @property
     def backend(self) -> str:
@@ -52,6 +58,8 @@ class Registration(Unregistration):
 
 
 class Adapter(Struct):
+    """The base model, or a LoRA adapter by name."""
+
     kind: Literal["base", "lora"]
     name: Name | None = None
 
@@ -61,12 +69,16 @@ class Adapter(Struct):
 
 
 class CacheIdentity(Struct):
+    """The adapter and salt whose cache a query asks about."""
+
     schema_version: Literal[1]
     adapter: Adapter
     cache_salt: str | None = None
 
 
 class Query(Struct, kw_only=True):
+    """The fields that both kinds of query have."""
+
     model: str
     block_size: BlockSize
     tenant_id: str | None = None
@@ -74,20 +86,26 @@ class Query(Struct, kw_only=True):
 
 
 class TokenQuery(Query, kw_only=True):
+    """The body of POST /query."""
+
     token_ids: list[int]
 
 
 class HashQuery(Query, kw_only=True):
+    """The body of POST /query_by_hash."""
+
     block_hashes: list[int]
 
 
 class Block(Struct):
+    """One block of a posted event: the engine's hash, and the hash of its tokens."""
+
     block_hash: int | str
     tokens_hash: int | str
 
 
 class Event(Struct, kw_only=True):
-    """As posted to /events or published by a pool."""
+    """One event, as it is posted to /events or published by a pool."""
 
     event_id: Any = None
     type: str | None = None
@@ -118,6 +136,8 @@ class Event(Struct, kw_only=True):
 
 
 class EventPost(Struct):
+    """The body of POST /events."""
+
     instance_id: Name
     events: list[Event] = []
     model_name: Name | None = None

@@ -11,6 +11,8 @@ GRACE_SECONDS = 120.0
 
 
 class FleetUnion:
+    """Merges the fleets of all supervisors, and keeps a departed one's instances for a while."""
+
     def __init__(self) -> None:
         self._live: dict[Hashable, Sequence[Instance]] = {}
         self._left_behind: dict[str, tuple[Instance, float]] = {}
@@ -41,7 +43,7 @@ class FleetUnion:
         for fleet in self._live.values():
             for instance in fleet:
                 other = merged.get(instance.id)
-                merged[instance.id] = instance if other is None else _more_hopeful(other, instance)
+                merged[instance.id] = instance if other is None else _more_available(other, instance)
         supervised = {instance.model for instance in merged.values()}
         for name, (instance, _) in self._left_behind.items():
             # A new supervisor that has yet to reach an instance knows less about its ranks than the old one did.
@@ -51,7 +53,7 @@ class FleetUnion:
         return list(merged.values())
 
 
-def _more_hopeful(first: Instance, second: Instance) -> Instance:
+def _more_available(first: Instance, second: Instance) -> Instance:
     if first.state == second.state == "serving":
         available = {rank.dp_rank for rank in second.ranks if rank.available}
         ranks = tuple(replace(rank, available=True) if rank.dp_rank in available else rank for rank in first.ranks)

@@ -18,7 +18,7 @@ def key_matches(expected: str | None, given: str | None) -> bool:
 
 
 class ClientLink(Channel):
-    """Passes messages on once Hello has shown the key, starting with that Hello."""
+    """A connection from a front end or supervisor, whose messages are passed on once it has shown the key."""
 
     def __init__(
         self,

@@ -22,6 +22,8 @@ _RECORD = struct.Struct(">QQ")
 
 
 class SavedRank(Struct):
+    """One rank's record in a snapshot file."""
+
     rank: RankId
     model: str
     tenant: str
@@ -32,7 +34,7 @@ class SavedRank(Struct):
 
 
 class SnapshotWriter:
-    """Every method blocks. The old file stays as it is until `commit`."""
+    """Writes a snapshot with blocking calls, and replaces the old file only on `commit`."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -9,11 +9,14 @@ from coordinator.conductor.index.anchors import is_inferred
 from coordinator.conductor.index.rank_cache import OFFERED, RankCache
 from coordinator.conductor.index.tier_blocks import HOLE, held_ranges, pack_ids, unpack_ids
 from coordinator.conductor.index.tree import Root, Run
+from coordinator.core.blocks import HASH_BYTES
 
-_HOLDINGS_PER_SLICE = 32
+_RUNS_PER_SLICE = 32
 
 
 class RunDump(Struct, array_like=True, gc=False):
+    """One run of the tree, in a snapshot."""
+
     parent: int
     """An earlier run's number, or -1 under a root."""
     offset: int
@@ -22,7 +25,9 @@ class RunDump(Struct, array_like=True, gc=False):
     salt: str | None = None
 
 
-class HoldingDump(Struct, array_like=True, gc=False):
+class RunBlocksDump(Struct, array_like=True, gc=False):
+    """The engine's hashes of the blocks that the rank holds in one run and tier, in a snapshot."""
+
     run: int
     tier: int
     offset: int
@@ -30,6 +35,8 @@ class HoldingDump(Struct, array_like=True, gc=False):
 
 
 class AnchorDump(Struct, array_like=True):
+    """One inferred prefix, in a snapshot."""
+
     parent: int
     children: list[int]
     prefix: bytes
@@ -38,11 +45,13 @@ class AnchorDump(Struct, array_like=True):
 
 
 class RankDump(Struct):
+    """All of one rank's blocks, in a snapshot."""
+
     block_size: int
     hybrid: bool
     main_group: int | None
     runs: list[RunDump] = []
-    holdings: list[HoldingDump] = []
+    holdings: list[RunBlocksDump] = []
     copies: list[dict[int, int]] = []
     """By tier."""
     anchors: list[AnchorDump] = []
@@ -68,19 +77,19 @@ def dump_rank(cache: RankCache, result: list[bytes]) -> Iterator[None]:
             last = numbers[each] = len(dump.runs) - 1
         return last
 
-    for shelf in cache.shelves[:OFFERED]:
-        dump.copies.append(dict(shelf.copies))
-        for count, holding in enumerate(list(shelf.holdings.values()), 1):
-            ids = holding.ids
+    for blocks in cache.tiers[:OFFERED]:
+        dump.copies.append(dict(blocks.copies))
+        for count, part in enumerate(list(blocks.by_run.values()), 1):
+            ids = part.ids
             if cache.anchors.by_parent:
                 ids = pack_ids([HOLE if is_inferred(each) else each for each in unpack_ids(ids)])
-            dump.holdings.append(HoldingDump(number(holding.run), shelf.tier, 0, ids))
-            if count % _HOLDINGS_PER_SLICE == 0:
+            dump.holdings.append(RunBlocksDump(number(part.run), blocks.tier, 0, ids))
+            if count % _RUNS_PER_SLICE == 0:
                 yield
                 if cache.changes != changes:
                     return
-        for (run, offset), twins in shelf.twins.items():
-            dump.holdings += [HoldingDump(number(run), shelf.tier, offset, pack_ids([twin])) for twin in twins]
+        for (run, offset), twins in blocks.twins.items():
+            dump.holdings += [RunBlocksDump(number(run), blocks.tier, offset, pack_ids([twin])) for twin in twins]
     for parent, anchor in cache.anchors.by_parent.items():
         dump.anchors.append(AnchorDump(parent, list(anchor.children), anchor.prefix, *anchor.root[3:]))
     result.append(msgspec.msgpack.encode(dump))
@@ -93,25 +102,25 @@ def restore_rank(cache: RankCache, dump: RankDump, now: float) -> Iterator[None]
     clears = cache.clears
     # Where each dumped run begins. Other ranks reshape the tree between slices, so a place is kept as a held block.
     first_ids: dict[int, tuple[int, int]] = {}
-    for count, holding in enumerate(dump.holdings, 1):
-        ids = unpack_ids(holding.ids)
-        for start, end in held_ranges(holding.ids):
-            run, offset, lead = _nearest_place(cache, dump, first_ids, holding.run, holding.offset + start)
+    for count, part in enumerate(dump.holdings, 1):
+        ids = unpack_ids(part.ids)
+        for start, end in held_ranges(part.ids):
+            run, offset, lead = _nearest_place(cache, dump, first_ids, part.run, part.offset + start)
             if lead:
                 run, offset, blocks = tree.grow(run, offset, lead)[-1]
                 offset += blocks
-            hashes = dump.runs[holding.run].hashes[8 * (holding.offset + start) : 8 * (holding.offset + end)]
-            cache.shelves[holding.tier].put(tree.grow(run, offset, hashes), ids[start:end], now)
-            if holding.offset + start == 0:
-                first_ids.setdefault(holding.run, (holding.tier, ids[0]))
-        if count % _HOLDINGS_PER_SLICE == 0:
+            hashes = dump.runs[part.run].hashes[HASH_BYTES * (part.offset + start) : HASH_BYTES * (part.offset + end)]
+            cache.tiers[part.tier].put(tree.grow(run, offset, hashes), ids[start:end], now)
+            if part.offset + start == 0:
+                first_ids.setdefault(part.run, (part.tier, ids[0]))
+        if count % _RUNS_PER_SLICE == 0:
             yield
             if cache.clears != clears:
                 return
-    for shelf, copies in zip(cache.shelves, dump.copies, strict=False):
-        shelf.copies = {block_id: count for block_id, count in copies.items() if block_id in shelf.where}
+    for blocks, copies in zip(cache.tiers, dump.copies, strict=False):
+        blocks.copies = {block_id: count for block_id, count in copies.items() if block_id in blocks.by_id}
     for anchor in dump.anchors:
-        root = Root(layout.model, layout.tenant, dump.block_size, anchor.adapter, anchor.salt)
+        root = Root(layout.model, layout.namespace, dump.block_size, anchor.adapter, anchor.salt)
         cache.anchors.attach(anchor.parent, anchor.children, root, anchor.prefix, now)
 
 
@@ -124,10 +133,14 @@ def _nearest_place(
         dumped = dump.runs[number]
         if blocks and number in first_ids:
             tier, block_id = first_ids[number]
-            if (place := cache.shelves[tier].locate(block_id)) is not None:
-                return place[0], place[1] + 1, b"".join([dumped.hashes[8 : 8 * blocks], *reversed(parts)])
-        parts.append(dumped.hashes[: 8 * blocks])
+            if (place := cache.tiers[tier].locate(block_id)) is not None:
+                return (
+                    place[0],
+                    place[1] + 1,
+                    b"".join([dumped.hashes[HASH_BYTES : HASH_BYTES * blocks], *reversed(parts)]),
+                )
+        parts.append(dumped.hashes[: HASH_BYTES * blocks])
         if dumped.parent < 0:
-            root = Root(cache.layout.model, cache.layout.tenant, dump.block_size, dumped.adapter, dumped.salt)
+            root = Root(cache.layout.model, cache.layout.namespace, dump.block_size, dumped.adapter, dumped.salt)
             return cache.tree.plant(root), 0, b"".join(reversed(parts))
         number, blocks = dumped.parent, dumped.offset

@@ -19,22 +19,22 @@ def batches(life, count):
     return [(seq, f"{life}:{seq}".encode()) for seq in range(count)]
 
 
-def settle(stream, buffer, rng=None):
+def settle(sequencer, buffer, rng=None):
     """Answers replay requests from the buffer, or fails them if it is None. With `rng`, answers lose messages."""
     for _ in range(200):
-        if not stream.wants_replay:
+        if not sequencer.wants_replay:
             return
-        start = stream.start_replay()
+        start = sequencer.start_replay()
         answer = [batch for batch in buffer or () if batch[0] >= start and (rng is None or rng.random() > 0.05)]
-        if all(stream.replayed(*batch) for batch in answer):
-            stream.replay_failed() if buffer is None else stream.replay_ended()
-    pytest.fail("the stream never stops asking")
+        if all(sequencer.replayed(*batch) for batch in answer):
+            sequencer.replay_failed() if buffer is None else sequencer.replay_ended()
+    pytest.fail("the sequencer never stops asking")
 
 
-def feed(stream, live, buffer):
+def deliver(sequencer, live, buffer):
     for batch in live:
-        stream.live(*batch)
-        settle(stream, buffer)
+        sequencer.live(*batch)
+        settle(sequencer, buffer)
 
 
 def payloads(history):
@@ -42,44 +42,44 @@ def payloads(history):
 
 
 def test_live_messages_that_a_replay_overtook_are_not_applied_again():
-    history, stream = batches("a", 9), Sequencer(log := Log())
-    stream.reconnected()
-    settle(stream, history[:7])
-    feed(stream, history[3:], history)
-    assert (log, stream.gaps, stream.restarts) == (payloads(history), 0, 0)
+    history, sequencer = batches("a", 9), Sequencer(log := Log())
+    sequencer.reconnected()
+    settle(sequencer, history[:7])
+    deliver(sequencer, history[3:], history)
+    assert (log, sequencer.gaps, sequencer.restarts) == (payloads(history), 0, 0)
 
 
 @pytest.mark.parametrize("replay", [True, False])
 @pytest.mark.parametrize("first_heard", [0, 1, 2, 4, 7])
 def test_a_restart_without_a_reconnection_is_noticed(first_heard, replay):
-    stream, new = Sequencer(log := Log()), batches("b", first_heard + 1)
-    feed(stream, batches("a", 3), None)
-    feed(stream, new[-1:], new if replay else None)
+    sequencer, new = Sequencer(log := Log()), batches("b", first_heard + 1)
+    deliver(sequencer, batches("a", 3), None)
+    deliver(sequencer, new[-1:], new if replay else None)
     assert log == payloads(new if replay else new[-1:])
 
 
 def test_a_hole_in_an_answer_is_asked_for_again():
-    history, stream = batches("a", 6), Sequencer(log := Log())
-    stream.reconnected()
-    stream.start_replay()
-    assert [stream.replayed(*history[seq]) for seq in (0, 1, 4)] == [True, True, False]
-    settle(stream, history)
+    history, sequencer = batches("a", 6), Sequencer(log := Log())
+    sequencer.reconnected()
+    sequencer.start_replay()
+    assert [sequencer.replayed(*history[seq]) for seq in (0, 1, 4)] == [True, True, False]
+    settle(sequencer, history)
     assert log == payloads(history)
 
 
 def test_a_replay_port_of_another_rank_is_not_believed():
-    ours, theirs, stream = batches("a", 5), batches("b", 50), Sequencer(log := Log())
-    stream.reconnected()
-    settle(stream, theirs)
-    feed(stream, ours[3:], theirs)
+    ours, theirs, sequencer = batches("a", 5), batches("b", 50), Sequencer(log := Log())
+    sequencer.reconnected()
+    settle(sequencer, theirs)
+    deliver(sequencer, ours[3:], theirs)
     assert log == payloads(ours[3:])
 
 
 def test_a_failed_catch_up_costs_nothing():
-    stream = Sequencer(log := Log())
-    feed(stream, batches("a", 3), None)
-    stream.catch_up()
-    settle(stream, None)
+    sequencer = Sequencer(log := Log())
+    deliver(sequencer, batches("a", 3), None)
+    sequencer.catch_up()
+    settle(sequencer, None)
     assert len(log) == 3
 
 
@@ -87,14 +87,14 @@ def test_a_failed_catch_up_costs_nothing():
 def test_what_counts_is_always_an_unbroken_stretch_of_the_present_life(seed):
     rng = random.Random(seed)
     buffer_steps, lossy = rng.choice([0, 1, 5, 1000]), rng.choice([None, rng])
-    stream = Sequencer(log := Log())
+    sequencer = Sequencer(log := Log())
     for life in range(4):
         history = batches(life, rng.randrange(60))
         sent = heard = rng.randint(0, min(len(history), 10))
-        stream.reconnected()
+        sequencer.reconnected()
         while True:
-            settle(stream, history[:sent][-buffer_steps:] if buffer_steps else None, lossy)
-            end = stream.last.seq + 1 if stream.last else 0
+            settle(sequencer, history[:sent][-buffer_steps:] if buffer_steps else None, lossy)
+            end = sequencer.last.seq + 1 if sequencer.last else 0
             assert log == payloads(history[end - len(log) : end])
             if buffer_steps == 1000 and not lossy:
                 assert len(log) == end
@@ -102,5 +102,5 @@ def test_what_counts_is_always_an_unbroken_stretch_of_the_present_life(seed):
             if heard >= len(history):
                 break
             sent = min(len(history), max(sent, heard + rng.randint(1, 4)))
-            stream.live(*history[heard])
+            sequencer.live(*history[heard])
             heard += 1

@@ -10,6 +10,7 @@ from coordinator.conductor.index import tree
 from coordinator.conductor.index.index import Index
 from coordinator.conductor.snapshot import rank_dump
 from coordinator.conductor.snapshot.rank_dump import RankDump, dump_rank, restore_rank
+from coordinator.core.blocks import HASH_BYTES
 from engine_adapters.events import Cleared, Removed, Stored
 from tests.conductor.rig import engine_ids, instance, matched
 
@@ -78,8 +79,8 @@ def random_event(rng, prompts):
 
 @pytest.mark.parametrize("seed", range(16))
 def test_matches_agree_and_nothing_is_left_behind(seed, monkeypatch):
-    monkeypatch.setattr(tree, "MAX_RUN_BYTES", 8 * [3, 1024][seed % 2])
-    monkeypatch.setattr(rank_dump, "_HOLDINGS_PER_SLICE", 1)
+    monkeypatch.setattr(tree, "MAX_RUN_BYTES", HASH_BYTES * [3, 1024][seed % 2])
+    monkeypatch.setattr(rank_dump, "_RUNS_PER_SLICE", 1)
     rng, prompts, index = random.Random(seed), [], Index()
     index.set_fleet(FLEET)
     naive = {rank: NaiveRank(rank[0] == "v") for rank in RANKS}
@@ -109,6 +110,6 @@ def test_matches_agree_and_nothing_is_left_behind(seed, monkeypatch):
     assert hits > 100
     for rank in RANKS:
         for tier, held in enumerate(naive[rank].tiers):
-            assert len(index.ranks[rank].cache.shelves[tier]) == len(held)
+            assert len(index.ranks[rank].cache.tiers[tier]) == len(held)
             index.apply(rank, [Removed(list(held.elements()), tier)], 0.0)
     assert not index.tree.roots

@@ -224,7 +224,7 @@ def test_a_hybrid_models_shortfall_is_learnt_and_nothing_is_deleted():
     assert matched(index, ONE) == 6
 
 
-def test_a_rank_without_events_is_guessed_within_its_capacity():
+def test_a_rank_without_events_is_approximated_within_its_capacity():
     index = index_of(sources=[None], capacity_tokens=40)
     for tokens in (ONE, TWO, ONE, THREE):
         serve(index, tokens, None)

@@ -15,14 +15,16 @@ from coordinator.core.fleet import EventSource, RankId
 from engine_adapters.events import DEVICE, DISK, HOST, TIERS, unsigned_hash
 
 
-class PoolFeed:
+class PoolIngest:
+    """Applies one pool's event stream to the ranks that can use its blocks."""
+
     def __init__(
         self,
         shared: Subscribers,
         endpoint: str,
         tier: int,
         blocks: PooledBlocks,
-        find_targets: Callable[["PoolFeed", Event], Sequence[RankCache]],
+        find_targets: Callable[["PoolIngest", Event], Sequence[RankCache]],
     ) -> None:
         """`tier` is for events that name no medium."""
         self.endpoint = endpoint
