@@ -1,13 +1,26 @@
 """What front ends report: the requests that they served, their calls to each rank, and their metrics."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from coordinator.core.fleet import RankId
 from coordinator.core.placement import Candidate
 
+Fallback = Literal["no_conductor", "no_tokenizer", "tokenize_failed", "engine_tokenize_failed"]
+"""Why a request was routed without full knowledge of the caches."""
+
+FailureCause = Literal[
+    "refused", "broken", "timeout", "down", "error_reply", "busy", "not_held", "recomputed", "aborted"
+]
+"""What ended an attempt that failed."""
+
 
 class RankActivity(Struct, array_like=True):
-    """Counts are since the last pulse, except `open`. A client's 4xx is neither a success nor a failure."""
+    """How one front end's calls to a rank have gone since its last heartbeat, and how many are open now.
+
+    A client's 4xx is neither a success nor a failure.
+    """
 
     rank: RankId
     open: int = 0
@@ -21,6 +34,8 @@ class RankActivity(Struct, array_like=True):
 
 
 class MetricFamily(Struct, array_like=True):
+    """One Prometheus metric with all its samples."""
+
     name: str
     kind: str
     documentation: str
@@ -28,6 +43,8 @@ class MetricFamily(Struct, array_like=True):
 
 
 class AttemptRecord(Struct, kw_only=True):
+    """Where one attempt of a request went, and why it failed if it did."""
+
     instance: str
     dp_rank: int
     decode_instance: str | None = None
@@ -56,3 +73,5 @@ class RequestRecord(Struct, kw_only=True):
     """Time spent in each phase."""
     attempts: list[AttemptRecord] = []
     candidates: tuple[Candidate, ...] = ()
+    sliced_tokens: int = 0
+    """Prompt tokens that were computed ahead in slices. They do not count as cached."""

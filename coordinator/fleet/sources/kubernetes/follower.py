@@ -45,7 +45,7 @@ class Follower:
             try:
                 async with api.connect(self._settings) as pods:
                     await self._follow(pods)
-            except api.ApiError as error:
+            except api.KubernetesError as error:
                 self._version = None
                 if error.code == GONE:
                     log.info("model %s: the pod watch is too far behind to resume (410); listing again", self._model)
