@@ -115,7 +115,7 @@ class RankIngest:
             return
         try:
             dump = msgspec.msgpack.decode(saved.dump, type=RankDump)
-            if dump.by_run and (dump.block_size != cache.block_size or dump.hybrid > cache.layout.hybrid):
+            if dump.holdings and (dump.block_size != cache.block_size or dump.hybrid > cache.layout.hybrid):
                 cache.layout.hybrid |= dump.hybrid
                 cache.layout.adopt(dump.block_size)
                 self._index.layout_changed(cache.layout)
