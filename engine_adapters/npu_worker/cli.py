@@ -23,8 +23,10 @@ _COST_HELP = {
     "prefill_base_seconds": "a, in a prompt's a + b * new + c * new * (total + cached)",
     "prefill_token_seconds": "b",
     "prefill_attention_seconds": "c",
+    "prefill_step_seconds": "for a step in which anything prefills",
     "decode_step_seconds": "for a step in which anything decodes",
     "decode_sequence_seconds": "added for each sequence that decodes",
+    "decode_context_seconds": "added for each token that the decoding sequences attend to",
     "transfer_token_seconds": "to move one token's KV",
 }
 
@@ -78,6 +80,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--max-num-batched-tokens", type=_count, metavar="N", help="tokens in a batch (default: 8192; 512 on cpu)")
     add("--max-queued", type=_count, metavar="N", help="waiting requests a rank, then 429 (default: %(default)s)")
     add("--serial-prefill", action="store_true", help="prefill one prompt at a time, in arrival order")
+    shared_help = "the most tokens of a batch for one prompt while there are others (default: 0, no limit)"
+    add("--long-prefill-token-threshold", type=_count_or_zero, metavar="N", help=shared_help)
 
     add = parser.add_argument_group("serving").add_argument
     add("--host", default="127.0.0.1")
@@ -113,6 +117,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--zero-cost", action="store_true", help="every cost that is not given is 0")
     add("--token-rate", type=_positive, metavar="R", help="tokens a second for each stream; implies --zero-cost")
     add("--speed", type=_positive, metavar="X", help="run X times faster than the costs say")
+    add("--steps-per-token", type=_count, metavar="N", help="decode steps for each token, where one stands for N")
     add("--instances", type=_count, default=1, metavar="N", help="independent engines, on consecutive ports")
     return parser
 

@@ -32,8 +32,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: _Count | None = None
     max_queued: _Count = 4096
     serial_prefill: bool = False
+    long_prefill_token_threshold: Annotated[int, Meta(ge=0)] = 0
     cost: CostModel = CostModel()
     speed: Annotated[float, Meta(gt=0)] = 1.0
+    steps_per_token: _Count = 1
     handoff: Literal["pull", "push"] = "pull"
     kv_transfer_config: str | None = None
     """JSON. A `mixed` worker takes part in hand-offs only if this is given."""

@@ -25,9 +25,12 @@ class _Progress:
     digest: int
     arrived_at: float
     logprobs: int | None
+    decode_steps: int = 0
 
 
 class TimedRunner:
+    """Sleeps for each batch as long as the cost model says, and answers with scripted words."""
+
     default_batch_tokens = 8192
 
     def __init__(self, settings: Settings, renderer: ChatRenderer) -> None:
@@ -65,6 +68,9 @@ class TimedRunner:
         self._busy_until = max(self._busy_until, time.monotonic())
 
     async def execute(self, batch: Batch, layer_ready: Callable[[int], None] | None) -> Sampled:
+        seconds = self._settings.cost.batch_seconds(batch, self._info.block_size) / self._settings.speed
+        if self._settings.steps_per_token > 1:
+            batch.decodes = [sequence for sequence in batch.decodes if self._token_is_due(sequence)]
         sampled = Sampled([], {})
         for sequence in batch.sampled():
             progress = self._progress[sequence.id]
@@ -77,7 +83,6 @@ class TimedRunner:
         now = time.monotonic()
         arrivals = [self._progress[chunk.sequence.id].arrived_at for chunk in batch.prefills]
         start = max(self._busy_until, now - _MAX_CATCH_UP_SECONDS, *arrivals)
-        seconds = self._settings.cost.batch_seconds(batch, self._info.block_size) / self._settings.speed
         self._busy_until = start + seconds
         await asyncio.sleep(max(0.0, self._busy_until - now))
         if layer_ready is not None:
@@ -86,3 +91,8 @@ class TimedRunner:
 
     async def close(self) -> None:
         pass
+
+    def _token_is_due(self, sequence: Sequence) -> bool:
+        progress = self._progress[sequence.id]
+        progress.decode_steps += 1
+        return progress.decode_steps % self._settings.steps_per_token == 0

@@ -39,12 +39,19 @@ class BatchScheduler:
     """Serves in arrival order. When blocks run out, the latest arrival gives way: swapped if host memory has room."""
 
     def __init__(
-        self, blocks: BlockManager, max_sequences: int = 256, max_batch_tokens: int = 8192, serial_prefill: bool = False
+        self,
+        blocks: BlockManager,
+        max_sequences: int = 256,
+        max_batch_tokens: int = 8192,
+        serial_prefill: bool = False,
+        long_prefill_tokens: int = 0,
     ) -> None:
+        """`long_prefill_tokens`, unless 0, is the most of a step that a prompt gets while the rank has others."""
         self.blocks = blocks
         self.max_sequences = min(max_sequences, max_batch_tokens)
         self.max_batch_tokens = max_batch_tokens
         self._serial_prefill = serial_prefill
+        self._long_prefill_tokens = long_prefill_tokens
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.receiving: set[Sequence] = set()
@@ -161,6 +168,8 @@ class BatchScheduler:
         return budget > 0 and not (self._serial_prefill and batch.prefills)
 
     def _prefill(self, batch: Batch, sequence: Sequence, budget: int, first: bool) -> int:
+        if self._long_prefill_tokens and len(self.running) + len(self.waiting) > 1:
+            budget = min(budget, self._long_prefill_tokens)
         start = sequence.computed_tokens
         end = min(len(sequence.tokens), start + budget)
         batch.prefills.append(Chunk(sequence, start, end, first))

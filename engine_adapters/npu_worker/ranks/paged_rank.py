@@ -70,6 +70,7 @@ class PagedRank:
             settings.max_num_seqs,
             settings.max_num_batched_tokens or self.runner.default_batch_tokens,
             settings.serial_prefill,
+            settings.long_prefill_token_threshold,
         )
         if settings.role != "mixed" or settings.kv_transfer_config is not None:
             from engine_adapters.npu_worker.handoff import Handoff

@@ -96,6 +96,23 @@ def test_serial_prefill_takes_one_prompt_at_a_time_in_order():
     assert [[chunk.sequence.id for chunk in batch.prefills] for batch in batches] == [[0], [0], [1], [2]]
 
 
+def test_a_long_prompt_shares_steps_only_while_there_are_others():
+    scheduler = BatchScheduler(BlockManager(16, 4), max_batch_tokens=8, long_prefill_tokens=3)
+    batches = run(scheduler, Sequence(0, [0] * 22), Sequence(1, [1] * 5))
+    sizes = [[(chunk.sequence.id, chunk.end - chunk.start) for chunk in batch.prefills] for batch in batches]
+    assert sizes == [[(0, 3), (1, 3)], [(0, 3), (1, 2)], [(0, 8)], [(0, 8)]]
+
+
+def test_a_step_costs_its_fixed_time_once_and_its_streams_context():
+    cost = CostModel(0, 0, 0, 0, prefill_step_seconds=100, decode_context_seconds=1)
+    scheduler = BatchScheduler(BlockManager(16, 4))
+    scheduler.add(Sequence(0, [0] * 6, 2))
+    scheduler.add(Sequence(1, [1] * 9, 2))
+    assert cost.batch_seconds(prompts := scheduler.schedule(), 4) == 100
+    scheduler.complete(prompts, [0, 0])
+    assert cost.batch_seconds(scheduler.schedule(), 4) == 7 + 10
+
+
 @pytest.mark.parametrize("batch_tokens", [7, 64, 1000])
 def test_a_prompt_costs_the_same_however_it_is_chunked(batch_tokens):
     scheduler = BatchScheduler(BlockManager(64, 4), max_batch_tokens=batch_tokens)
