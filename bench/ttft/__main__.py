@@ -62,7 +62,7 @@ def _compare(name: str, model: Path, arguments: argparse.Namespace, results: rep
     for router in arguments.routers:
         keep(runs.over_sockets(router, requests, ranks, model, arguments.speed))
     if not arguments.no_simulated:
-        for router in (runs.OURS, *(() if workload.long_outputs else FORMULAS)):
+        for router in (runs.OURS, *(() if workload.real_outputs else FORMULAS)):
             keep(runs.simulated(router, requests, ranks))
 
 

@@ -22,11 +22,15 @@ FIRST_OUTPUT_BLOCK = 1 << 48
 
 @dataclass(frozen=True, slots=True)
 class RankSpec:
+    """A modelled rank's speeds, cache and batching."""
+
     cost: CostModel
     cache_blocks: int
     role: Role = "mixed"
     max_batch_tokens: int = 8192
     serial_prefill: bool = False
+    max_sequences: int = 256
+    long_prefill_tokens: int = 0
 
 
 class TokenReport(NamedTuple):
@@ -44,7 +48,7 @@ class SimulatedRank:
     ) -> None:
         blocks = BlockManager(spec.cache_blocks, block_tokens)
         self.batches = BatchScheduler(
-            blocks, max_batch_tokens=spec.max_batch_tokens, serial_prefill=spec.serial_prefill
+            blocks, spec.max_sequences, spec.max_batch_tokens, spec.serial_prefill, spec.long_prefill_tokens
         )
         self._cost = spec.cost
         self._block_tokens = block_tokens

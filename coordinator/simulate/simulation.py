@@ -11,6 +11,7 @@ from coordinator.core.fleet import EventSource, Instance, Rank, RankId
 from coordinator.core.placement import Outcome, Placement, PlacementRequest, PromptKeys, Refusal
 from coordinator.scheduler.policies import Score
 from coordinator.scheduler.scheduler import Scheduler
+from coordinator.simulate.agents import Agents, ClosedLoop, LoopSummary
 from coordinator.simulate.clock import Clock
 from coordinator.simulate.engine import RankSpec, SimulatedRank, TokenReport
 from coordinator.simulate.summary import Answer
@@ -34,6 +35,7 @@ class Scenario:
 @dataclass(slots=True)
 class SimulatedRequest:
     request: TraceRequest
+    agent: int | None = None
     placement: Placement | None = None
     cached_tokens: int = 0
     first_token_at: float = 0.0
@@ -53,6 +55,7 @@ class Simulation:
         self._instances: list[Instance] = []
         self._hop_seconds = scenario.round_trip_seconds / 2
         self._poll_at: float | None = None
+        self._agents: Agents | None = None
         self.add_ranks(scenario.ranks)
 
     def add_ranks(self, specs: Sequence[RankSpec]) -> None:
@@ -77,13 +80,30 @@ class Simulation:
         self._poll()
 
     def run(self, requests: Sequence[TraceRequest]) -> list[Answer]:
-        room = min(spec.cache_blocks for spec in self._scenario.ranks) * self._scenario.block_tokens
+        """Sends each request at its arrival time. Those that are refused, or fit no cache, get no answer."""
+        room = self._room_tokens()
         for request in requests:
             if request.prompt_tokens < room:
                 self.clock.at(request.arrival_seconds + self._hop_seconds / 2, self._arrive, len(self.jobs))
             self.jobs.append(SimulatedRequest(request))
         self.clock.run()
         return list(self.answers.values())
+
+    def run_agents(self, requests: Sequence[TraceRequest], loop: ClosedLoop) -> LoopSummary:
+        """Has agents play the trace's conversations in a closed loop, without the turns that fit no cache."""
+        room = self._room_tokens()
+        agents = self._agents = Agents([each for each in requests if each.prompt_tokens < room], loop)
+        for agent, start in enumerate(agents.starts):
+            self.clock.at(start, self._take_turn, agents, agent)
+        self.clock.run(until=loop.end_seconds)
+        return agents.summary()
+
+    def _room_tokens(self) -> int:
+        return min(spec.cache_blocks for spec in self._scenario.ranks) * self._scenario.block_tokens
+
+    def _take_turn(self, agents: Agents, agent: int) -> None:
+        self.clock.after(self._hop_seconds / 2, self._arrive, len(self.jobs))
+        self.jobs.append(SimulatedRequest(agents.turn(agent, self.clock.now), agent))
 
     def _arrive(self, number: int) -> None:
         request, block_tokens = self.jobs[number].request, self._scenario.block_tokens
@@ -101,12 +121,14 @@ class Simulation:
         self._poll()
 
     def _send(self, number: int, answer: Placement | Refusal) -> None:
+        job = self.jobs[number]
         if isinstance(answer, Placement):
-            job = self.jobs[number]
             job.placement = answer
             output_tokens = 1 if answer.decode_rank else job.request.output_tokens
             submit = self.engines[answer.rank].submit
             self.clock.after(self._hop_seconds, submit, number, job.request, output_tokens, False)
+        elif self._agents and job.agent is not None:
+            self.clock.at(self._agents.refused(job.agent, self.clock.now), self._take_turn, self._agents, job.agent)
 
     def _poll(self, alarm: float | None = None) -> None:
         if alarm is not None and alarm == self._poll_at:
@@ -140,6 +162,8 @@ class Simulation:
                     continue
             if output_tokens == 1:
                 job.first_token_at = now
+                if self._agents and job.agent is not None:
+                    self._agents.first_token(job.agent, now)
             if finished:
                 self._finish(number, output_tokens)
         self._poll()
@@ -153,5 +177,8 @@ class Simulation:
             job.first_token_at - job.request.arrival_seconds + self._hop_seconds / 2,
             (now - job.first_token_at) / (output_tokens - 1) if output_tokens > 1 else None,
         )
+        if self._agents and job.agent is not None:
+            next_turn_at = self._agents.finished(job.agent, self.answers[number], now)
+            self.clock.at(next_turn_at, self._take_turn, self._agents, job.agent)
         if self._progress and len(self.answers) % PROGRESS_STEP == 0:
             self._progress(PROGRESS_STEP)

@@ -108,7 +108,8 @@ def test_a_step_costs_its_fixed_time_once_and_its_streams_context():
     scheduler = BatchScheduler(BlockManager(16, 4))
     scheduler.add(Sequence(0, [0] * 6, 2))
     scheduler.add(Sequence(1, [1] * 9, 2))
-    assert cost.batch_seconds(prompts := scheduler.schedule(), 4) == 100
+    prompts = scheduler.schedule()
+    assert cost.batch_seconds(prompts, 4) == 100
     scheduler.complete(prompts, [0, 0])
     assert cost.batch_seconds(scheduler.schedule(), 4) == 7 + 10
 
