@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 from coordinator.config.schema import Conductor
@@ -13,6 +13,20 @@ from engine_adapters.tls import client_context
 DEFAULT_PORT = 13333
 KEY_VARIABLE = "KV_CONDUCTOR_API_KEY"
 DIAL_SECONDS = 2.0
+
+
+class Dial(Protocol):
+    """Opens a link to a conductor: over the network, as `dial` does, or to one in this process."""
+
+    async def __call__(
+        self,
+        url: str,
+        settings: Conductor,
+        on_message: Callable[[Any], None],
+        on_close: Callable[[], None],
+        *,
+        front_end: bool,
+    ) -> Channel: ...
 
 
 async def dial(

@@ -2,8 +2,9 @@
 
 import json
 import math
-from typing import Any
+from typing import Any, Self
 
+from coordinator.core.errors import ErrorCode, RoutingError
 from coordinator.proxy.http import sse
 
 _TYPES = {
@@ -12,15 +13,35 @@ _TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
+_STATUSES: dict[ErrorCode, int] = {
+    "invalid_json": 400,
+    "json_too_deep": 400,
+    "invalid_request": 400,
+    "model_required": 400,
+    "invalid_api_key": 401,
+    "model_not_found": 404,
+    "not_found": 404,
+    "rate_limit_exceeded": 429,
+    "queue_full": 429,
+    "queue_timeout": 503,
+    "no_instance": 503,
+    "no_conductor": 503,
+}
 
 
 class ApiError(Exception):
+    """An error of our own, with the HTTP status that the client gets."""
+
     def __init__(self, status: int, code: str, message: str, retry_after_seconds: float | None = None) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.message = message
         self.retry_after_seconds = retry_after_seconds
+
+    @classmethod
+    def of(cls, error: RoutingError) -> Self:
+        return cls(_STATUSES[error.code], error.code, error.message, error.retry_after_seconds)
 
     def document(self, path: str) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
@@ -48,8 +69,3 @@ class ApiError(Exception):
             # The API's own error event is flat, but its clients raise only for one with an "error" key.
             return sse.named_event(document["error"] | {"type": "error"} | document)
         return sse.data_event(document) + sse.DONE
-
-
-def no_instance(model: str | None) -> ApiError:
-    which = f" for model {model!r}" if model else ""
-    return ApiError(503, "no_instance", f"no instance{which} can take this request", retry_after_seconds=1)

@@ -3,25 +3,25 @@
 import asyncio
 import secrets
 
+from coordinator.core.errors import RoutingError
 from coordinator.ipc.front_end import Probe, Probed
-from coordinator.proxy.errors import ApiError
+from coordinator.proxy.forwarding.callbacks import Callbacks
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
+from coordinator.proxy.forwarding.engines import Engines
 from coordinator.proxy.forwarding.legs import Legs
 from coordinator.proxy.http import sse
-from coordinator.proxy.job import job_of_body
-from coordinator.proxy.shared import Shared
-from coordinator.routing.body import JsonBody
+from coordinator.proxy.upstream import UpstreamRequest
+from coordinator.routing.router import RoutingCore
 from engine_adapters import reply_fields
 
 
-async def probe(shared: Shared, request: Probe) -> Probed:
+async def probe(core: RoutingCore, engines: Engines, callbacks: Callbacks, request: Probe) -> Probed:
     try:
-        if any(rank not in shared.catalog.pins for rank in (request.rank, request.decode_rank) if rank):
+        if any(rank not in core.catalog.pins for rank in (request.rank, request.decode_rank) if rank):
             return Probed(request.id, "the rank has left the fleet")
-        body = JsonBody.parse(request.body, shared.config.listen.max_json_depth)
-        job = job_of_body("completions", body, shared.catalog, None, shared.config)
-        job.target, job.headers = b"/v1/completions", b"content-type: application/json\r\n"
-        with Legs(shared, job, f"doctor{secrets.token_hex(8)}") as legs:
+        completion = core.read("completions", core.parse(request.body))
+        upstream = UpstreamRequest(completion, b"POST", b"/v1/completions", b"content-type: application/json\r\n")
+        with Legs(core.catalog, engines, callbacks, upstream, f"doctor{secrets.token_hex(8)}") as legs:
             async with asyncio.timeout(request.timeout_seconds):
                 reply = await legs.open(request.rank, request.decode_rank)
             if reply.error_status():
@@ -31,7 +31,7 @@ async def probe(shared: Shared, request: Probe) -> Probed:
         return Probed(request.id, _refusal(failure.reply) if failure.reply else f"{failure.rank[0]}: {failure.detail}")
     except TimeoutError:
         return Probed(request.id, f"no answer came in {request.timeout_seconds:g} s")
-    except ApiError as error:
+    except RoutingError as error:
         return Probed(request.id, error.message)
 
 

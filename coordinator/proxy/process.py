@@ -16,12 +16,10 @@ from coordinator.ipc import front_end
 from coordinator.ipc.channel import Channel, Reply
 from coordinator.process.listening import BOTH_FAMILIES, listening_socket
 from coordinator.process.logs import configure_logging
-from coordinator.proxy.app import App
+from coordinator.proxy.assembly import Proxy
 from coordinator.proxy.errors import ApiError
-from coordinator.proxy.explain import explain, tokenize
-from coordinator.proxy.http.server import HttpServer
+from coordinator.proxy.explain import explain
 from coordinator.proxy.probe import probe
-from coordinator.proxy.shared import Shared
 from engine_adapters.discovery.addresses import host_port
 from engine_adapters.tls import renew_certificate, server_context
 
@@ -33,18 +31,18 @@ FLUSH_SECONDS = 1.0
 
 
 class FrontEnd:
+    """A proxy in a process of its own, run by the supervisor."""
+
     def __init__(self) -> None:
-        self._shared = Shared()
-        self._app = App(self._shared)
-        self._http = HttpServer(Listen(), self._app.handle, self._app.screen, self._app.refused)
+        self._proxy = Proxy()
         self._stop = asyncio.Event()
         self._supervisor = Channel(front_end.to_front_end, self._obey, self._stop.set)
         self._listener: asyncio.Server | None = None
         self._tls: ssl.SSLContext | None = None
         self._logging: Logging | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._pulse_is_due = False
-        self._shared.engines.on_failure = self._pulse_soon
+        self._heartbeat_is_due = False
+        self._proxy.engines.on_failure = self._heartbeat_soon
 
     async def run(self, control_socket: socket.socket) -> None:
         loop = asyncio.get_running_loop()
@@ -56,33 +54,31 @@ class FrontEnd:
         self._tick()
         await self._stop.wait()
         await self._drain()
-        self._shared.placer.conductors.close()
-        self._shared.reporter.flush()
-        self._app.close()
+        await self._proxy.close()
         self._supervisor.close()
 
     def _obey(self, message: Any) -> None:
-        send, shared = self._supervisor.send, self._shared
+        send, proxy = self._supervisor.send, self._proxy
         match message:
             case front_end.Configure():
                 self._configure(message)
             case front_end.GetMetrics():
-                shared.reporter.flush()
-                send(front_end.Metrics(message.id, shared.metrics.families()))
+                proxy.requests.reporter.flush()
+                send(front_end.Metrics(message.id, proxy.metrics.families()))
             case front_end.GetRequests():
                 send(
                     front_end.Requests(
-                        message.id, shared.journal.find(message.request_id, message.open_only, message.limit)
+                        message.id, proxy.requests.find(message.request_id, message.open_only, message.limit)
                     )
                 )
             case front_end.CancelRequest():
-                send(front_end.Requests(message.id, shared.journal.cancel(message.request_id)))
+                send(front_end.Requests(message.id, proxy.requests.cancel(message.request_id)))
             case front_end.ExplainRequest():
-                self._spawn(self._answer(explain(shared, message)))
+                self._spawn(self._answer(explain(proxy.core, message)))
             case front_end.Tokenize():
-                self._spawn(self._answer(tokenize(shared, message)))
+                self._spawn(self._answer(proxy.core.prompts.sample(message, proxy.core.config.listen.max_json_depth)))
             case front_end.Probe():
-                self._spawn(self._answer(probe(shared, message)))
+                self._spawn(self._answer(probe(proxy.core, proxy.engines, proxy.callbacks, message)))
 
     def _configure(self, message: front_end.Configure) -> None:
         config = message.config
@@ -90,9 +86,7 @@ class FrontEnd:
         if config.logging != self._logging:
             self._logging = config.logging
             configure_logging(f"front-end-{message.index}", config.logging)
-        self._shared.configure(message)
-        self._app.configure(config.telemetry)
-        self._http.limits = config.listen
+        self._proxy.configure(message)
         if is_first:
             self._spawn(self._listen(config.listen))
         elif self._tls is not None and config.listen.tls is not None:
@@ -102,7 +96,7 @@ class FrontEnd:
         try:
             self._tls = server_context(listen.tls.cert_file, listen.tls.key_file) if listen.tls else None
             self._listener = await asyncio.get_running_loop().create_server(
-                self._http.protocol,
+                self._proxy.http.protocol,
                 **_address(listen),
                 backlog=BACKLOG,
                 ssl=self._tls,
@@ -133,36 +127,33 @@ class FrontEnd:
 
     def _tick(self) -> None:
         asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
-        now = time.monotonic()
-        self._http.sweep(now)
-        self._shared.callbacks.server.sweep(now)
-        self._shared.engines.sweep(now)
-        self._pulse()
+        self._proxy.sweep(time.monotonic())
+        self._heartbeat()
 
-    def _pulse_soon(self) -> None:
-        if not self._pulse_is_due:
-            self._pulse_is_due = True
-            asyncio.get_running_loop().call_later(0.01, self._pulse)
+    def _heartbeat_soon(self) -> None:
+        if not self._heartbeat_is_due:
+            self._heartbeat_is_due = True
+            asyncio.get_running_loop().call_later(0.01, self._heartbeat)
 
-    def _pulse(self) -> None:
-        self._pulse_is_due = False
-        placer = self._shared.placer
-        activity = self._shared.engines.take_activity(placer.open_ranks())
-        self._supervisor.send(front_end.Heartbeat(activity, placer.conductors.channel is not None))
+    def _heartbeat(self) -> None:
+        self._heartbeat_is_due = False
+        conductor = self._proxy.core.conductor
+        activity = self._proxy.engines.take_activity(conductor.open_ranks())
+        self._supervisor.send(front_end.Heartbeat(activity, conductor.links.channel is not None))
 
     async def _drain(self) -> None:
         if self._listener is not None:
             self._listener.close()
-        self._http.drain()
-        await self._connections_closed(self._shared.config.listen.shutdown_grace_seconds)
-        for connection in list(self._http.connections):
+        self._proxy.http.drain()
+        await self._connections_closed(self._proxy.core.config.listen.shutdown_grace_seconds)
+        for connection in list(self._proxy.http.connections):
             connection.interrupt(ApiError(503, "shutting_down", "the coordinator is shutting down", 1))
         await self._connections_closed(FLUSH_SECONDS)
 
     async def _connections_closed(self, timeout_seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_seconds):
-                while self._http.connections:
+                while self._proxy.http.connections:
                     await asyncio.sleep(0.02)
 
 

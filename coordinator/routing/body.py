@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from coordinator.proxy.errors import ApiError
+from coordinator.core.errors import RoutingError
 from engine_adapters.handoff import REMOVE, Edits
 
 _decode = msgspec.json.Decoder().decode
@@ -17,6 +17,8 @@ _CONTAINERS = frozenset({dict, list})
 
 
 class JsonBody:
+    """A body's bytes, with its parsed top-level fields."""
+
     __slots__ = ("_members", "fields", "raw")
 
     def __init__(self, raw: bytes, fields: dict[str, Any]) -> None:
@@ -36,16 +38,24 @@ class JsonBody:
         except RecursionError:
             too_deep = True
         except ValueError as error:
-            raise ApiError(400, "invalid_json", f"the body is not valid JSON: {error}") from None
+            raise RoutingError("invalid_json", f"the body is not valid JSON: {error}") from None
         if too_deep or _deeper_than(fields, max_depth):
-            raise ApiError(400, "json_too_deep", f"the body is nested more than {max_depth} levels deep")
+            raise RoutingError("json_too_deep", f"the body is nested more than {max_depth} levels deep")
         if not isinstance(fields, dict):
-            raise ApiError(400, "invalid_json", "the body must be a JSON object")
+            raise RoutingError("invalid_json", "the body must be a JSON object")
         return cls(raw, fields)
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "JsonBody":
         return cls(_encode(fields), fields)
+
+    @classmethod
+    def of_members(cls, fields: dict[str, Any]) -> "JsonBody":
+        """As `of`, where a value may be `msgspec.Raw`. Editing it later parses nothing."""
+        members = {key: _member(key, value) for key, value in fields.items()}
+        body = cls(b"{%b}" % b",".join(members.values()), fields)
+        body._members = members
+        return body
 
     def edited(self, edits: Edits) -> bytes:
         """Sets or removes top-level keys. All other members keep their bytes and their order."""
@@ -58,8 +68,12 @@ class JsonBody:
             if value is REMOVE:
                 members.pop(key, None)
             else:
-                members[key] = b"%b:%b" % (_encode(key), _encode(value))
+                members[key] = _member(key, value)
         return b"{%b}" % b",".join(members.values())
+
+
+def _member(key: str, value: Any) -> bytes:
+    return b"%b:%b" % (_encode(key), _encode(value))
 
 
 def _encode(value: Any) -> bytes:

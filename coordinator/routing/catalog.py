@@ -4,12 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from coordinator.config.schema import ModelConfig
+from coordinator.core.errors import RoutingError, no_instance
 from coordinator.core.fleet import Instance, RankId
-from coordinator.proxy.errors import ApiError, no_instance
 from engine_adapters.profile import Route
 
 
 class Catalog:
+    """The models and instances that requests can name, looked up by name, rank or dialect."""
+
     def __init__(self, models: Iterable[ModelConfig] = (), instances: Iterable[Instance] = ()) -> None:
         self.instances = {instance.id: instance for instance in instances}
         self.by_model: dict[str, list[Instance]] = {model.name: [] for model in models if model.name}
@@ -46,9 +48,9 @@ class Catalog:
             raise no_instance(None)
         known = ", ".join(sorted(self.by_model))
         if name is not None:
-            raise ApiError(404, "model_not_found", f"the model {name[:200]!r} does not exist; these do: {known}")
+            raise RoutingError("model_not_found", f"the model {name[:200]!r} does not exist; these do: {known}")
         if len(self.by_model) > 1:
-            raise ApiError(400, "model_required", f'the request must give "model", one of: {known}')
+            raise RoutingError("model_required", f'the request must give "model", one of: {known}')
         return next(iter(self.by_model)), None
 
     def check_route(self, model: str, route: Route) -> None:
@@ -56,7 +58,7 @@ class Catalog:
         instances = self.by_model.get(model)
         if instances and not any(route in each.profile.routes for each in instances):
             engines = ", ".join(sorted({each.engine for each in instances}))
-            raise ApiError(404, "not_found", f"the engine of model {model!r} ({engines}) does not have this route")
+            raise RoutingError("not_found", f"the engine of model {model!r} ({engines}) does not have this route")
 
     def model_cards(self) -> dict[str, dict[str, Any]]:
         cards = {}

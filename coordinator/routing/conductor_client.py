@@ -6,161 +6,191 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from msgspec.structs import replace
-
+from coordinator.core.errors import RoutingError, no_instance
 from coordinator.core.fleet import RankId
-from coordinator.core.placement import Outcome, Placement, PlacementRequest, Refusal
+from coordinator.core.placement import Outcome, Placement, PlacementRequest, Refusal, Slice
 from coordinator.ipc.channel import Channel, Message
-from coordinator.ipc.conductor import Announce, Explain, Explained, Place, Placed, PrefillDone, Refused, Release
-from coordinator.proxy.errors import ApiError, no_instance
+from coordinator.ipc.conductor import (
+    Announce,
+    Explain,
+    Explained,
+    Place,
+    Placed,
+    PrefillDone,
+    Refused,
+    Release,
+    SendSlice,
+    SliceDone,
+)
+from coordinator.ipc.dial import Dial
 from coordinator.routing.catalog import Catalog
 from coordinator.routing.conductor_links import SILENCE_SECONDS, ConductorLinks
-from coordinator.scheduler.local import LocalScheduler
+from coordinator.routing.fallback import LoadFallback
+from coordinator.routing.slices import SliceSender
 
 _FAILED = Outcome(succeeded=False)
 
 
 class Lease:
-    """One attempt's reservation. Leaving the `with` block releases it, in whatever phase."""
+    """One attempt's hold on a rank. Entering it waits for the rank, and leaving it gives the rank back."""
 
-    def __init__(self, placer: "ConductorClient", number: int, demand: PlacementRequest) -> None:
+    __slots__ = ("_client", "answer", "number", "outcome", "placed", "prefilled", "request", "sender", "slices")
+
+    def __init__(
+        self, client: "ConductorClient", number: int, request: PlacementRequest, sender: SliceSender | None
+    ) -> None:
         self.number = number
-        self.demand = demand
-        self.placement: Placement | None = None
+        self.request = request
+        self.sender = sender
+        self.placed: Placement | None = None
         self.prefilled = False
         self.outcome = _FAILED
+        """What the scheduler is told at the end."""
         self.answer: asyncio.Future[Placement | Refusal | None] | None = None
-        self._placer = placer
+        self.slices: list[asyncio.Task[None]] = []
+        self._client = client
 
-    def __enter__(self) -> Self:
+    @property
+    def placement(self) -> Placement:
+        assert self.placed is not None, "the lease has not been entered"
+        return self.placed
+
+    async def __aenter__(self) -> Self:
+        """Raises RoutingError."""
+        try:
+            await self._client.place(self)
+        except BaseException:
+            self._client.release(self)
+            raise
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._placer.release(self)
+    async def __aexit__(self, *_: object) -> None:
+        self._client.release(self)
 
     def prefill_done(self) -> None:
         if not self.prefilled:
             self.prefilled = True
-            self._placer.prefill_done(self)
+            self._client.prefill_done(self)
+
+    def stop_slices(self) -> None:
+        while self.slices:
+            self.slices.pop().cancel()
 
 
 class ConductorClient:
-    def __init__(self, on_notice: Callable[[Any], None]) -> None:
-        self.conductors = ConductorLinks(self._receive, self._switch)
+    """Asks the conductor in charge for placements, and keeps whichever one that is informed of the open leases."""
+
+    def __init__(self, on_notice: Callable[[Any], None], dial: Dial) -> None:
+        """`on_notice` is given what other front ends announce through the conductor."""
+        self.links = ConductorLinks(self._receive, self._switch, dial)
+        self.leases: dict[int, Lease] = {}
+        self.fallback = LoadFallback()
         self._on_notice = on_notice
         self._catalog = Catalog()
-        self._local = LocalScheduler()
-        self._tickets: dict[int, Lease] = {}
-        self._unknown_locally: dict[int, Placement] = {}
-        """The local scheduler hears of the conductor's placements only when it is needed."""
         self._numbers = itertools.count(1)
 
     def set_catalog(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._local.set_fleet(list(catalog.instances.values()), time.monotonic())
+        self.fallback.set_fleet(catalog.instances.values(), time.monotonic())
 
-    def ticket(self, demand: PlacementRequest) -> Lease:
-        ticket = Lease(self, next(self._numbers), demand)
-        self._tickets[ticket.number] = ticket
-        return ticket
+    def lease(self, request: PlacementRequest, sender: SliceSender | None) -> Lease:
+        return Lease(self, next(self._numbers), request, sender)
 
-    async def place(self, ticket: Lease) -> Placement:
+    async def place(self, lease: Lease) -> None:
         """The wait is bounded by the conductor's queue limit, and by its heartbeat."""
+        self.leases[lease.number] = lease
         answer = None
-        while answer is None and (channel := self.conductors.channel) is not None:
-            ticket.answer = asyncio.get_running_loop().create_future()
-            channel.send(Place(ticket.number, ticket.demand))
-            answer = await ticket.answer
-            if isinstance(answer, Placement) and channel is not self.conductors.channel:
-                self.send(Announce(ticket.number, ticket.demand, answer, False))
+        while answer is None and (channel := self.links.channel) is not None:
+            lease.answer = asyncio.get_running_loop().create_future()
+            channel.send(Place(lease.number, lease.request))
+            answer = await lease.answer
+            if isinstance(answer, Placement) and channel is not self.links.channel:
+                self.send(Announce(lease.number, lease.request, answer, False))
         if isinstance(answer, Placement):
-            if self._is_usable(answer, ticket.demand):
-                ticket.placement = self._unknown_locally[ticket.number] = answer
-                return answer
-            self.send(Release(ticket.number, _FAILED))
+            if self._is_usable(answer, lease.request):
+                lease.placed = answer
+                self.fallback.placed_elsewhere(lease.number, lease.request, answer)
+                return
+            self.send(Release(lease.number, _FAILED))
         elif answer is not None and answer.cause != "no_instance":
             raise _queue_error(answer)
-        ticket.placement = placement = self._place_locally(ticket.number, ticket.demand)
-        self.send(Announce(ticket.number, ticket.demand, placement, False))
-        return placement
+        lease.stop_slices()
+        self._catalog.check_route(lease.request.model, lease.request.route)
+        lease.placed = self.fallback.place(lease.number, lease.request, time.monotonic())
+        self.send(Announce(lease.number, lease.request, lease.placed, False))
 
-    async def explain(self, demand: PlacementRequest) -> Placement:
-        if (channel := self.conductors.channel) is None:
-            raise ApiError(503, "no_conductor", "no conductor is answering, so requests are routed by load")
+    async def explain(self, request: PlacementRequest) -> Placement:
+        if (channel := self.links.channel) is None:
+            raise RoutingError("no_conductor", "no conductor is answering, so requests are routed by load")
         try:
-            placement = (await channel.call(Explain(0, demand), Explained, SILENCE_SECONDS * 2)).placement
+            placement = (await channel.call(Explain(0, request), Explained, SILENCE_SECONDS * 2)).placement
         except OSError as error:
-            raise ApiError(503, "no_conductor", "the conductor did not answer") from error
+            raise RoutingError("no_conductor", "the conductor did not answer") from error
         if placement is None:
-            raise no_instance(demand.model)
+            raise no_instance(request.model)
         return placement
 
-    def prefill_done(self, ticket: Lease) -> None:
-        self.send(PrefillDone(ticket.number))
-        if ticket.number not in self._unknown_locally:
-            self._local.prefill_done(ticket.number, time.monotonic())
+    def prefill_done(self, lease: Lease) -> None:
+        self.send(PrefillDone(lease.number))
+        self.fallback.prefill_done(lease.number, time.monotonic())
 
-    def release(self, ticket: Lease) -> None:
-        del self._tickets[ticket.number]
-        self.send(Release(ticket.number, ticket.outcome))
-        if self._unknown_locally.pop(ticket.number, None) is None:
-            self._local.release(ticket.number, ticket.outcome, time.monotonic())
+    def release(self, lease: Lease) -> None:
+        del self.leases[lease.number]
+        lease.stop_slices()
+        self.send(Release(lease.number, lease.outcome))
+        self.fallback.release(lease.number, lease.outcome, time.monotonic())
 
     def send(self, message: Message) -> None:
-        if (channel := self.conductors.channel) is not None:
+        if (channel := self.links.channel) is not None:
             channel.send(message)
 
     def open_ranks(self) -> Iterator[RankId]:
-        for ticket in self._tickets.values():
-            if (placement := ticket.placement) is not None:
+        for lease in self.leases.values():
+            if (placement := lease.placed) is not None:
                 yield placement.rank
                 if placement.decode_rank is not None:
                     yield placement.decode_rank
 
-    def _is_usable(self, placement: Placement, demand: PlacementRequest) -> bool:
+    def _is_usable(self, placement: Placement, request: PlacementRequest) -> bool:
         """The conductor's view of the fleet can be a moment behind ours, or be another supervisor's."""
         catalog = self._catalog
         return all(
-            rank in catalog.pins and (catalog.instances[rank[0]].state == "serving" or rank[0] == demand.only_instance)
+            rank in catalog.pins and (catalog.instances[rank[0]].state == "serving" or rank[0] == request.only_instance)
             for rank in (placement.rank, placement.decode_rank)
             if rank is not None
         )
 
-    def _place_locally(self, number: int, demand: PlacementRequest) -> Placement:
-        now = time.monotonic()
-        for other, placement in self._unknown_locally.items():
-            ticket = self._tickets[other]
-            self._local.announce(other, ticket.demand, placement, ticket.prefilled, now)
-        self._unknown_locally.clear()
-        answer = self._local.place(number, demand, now)
-        if isinstance(answer, Refusal):
-            raise no_instance(demand.model)
-        return replace(answer, reason="no_conductor", miss_cause=None)
-
     def _receive(self, message: Any) -> None:
         if isinstance(message, Placed):
-            self._answer(self._tickets.get(message.ticket), message.placement)
+            self._answer(self.leases.get(message.ticket), message.placement)
         elif isinstance(message, Refused):
-            self._answer(self._tickets.get(message.ticket), message.refusal)
-        else:
+            self._answer(self.leases.get(message.ticket), message.refusal)
+        elif not isinstance(message, SendSlice):
             self._on_notice(message)
+        elif (lease := self.leases.get(message.ticket)) is not None and lease.sender is not None:
+            lease.slices.append(asyncio.create_task(self._send_slice(lease.number, lease.sender, message.slice)))
+
+    async def _send_slice(self, number: int, sender: SliceSender, part: Slice) -> None:
+        self.send(SliceDone(number, part, await sender.send(part, self._catalog)))
 
     def _switch(self, previous: Channel | None) -> None:
-        for ticket in self._tickets.values():
+        for lease in self.leases.values():
+            lease.stop_slices()
             if previous is not None:
-                previous.send(Release(ticket.number, _FAILED))
-            if ticket.placement is not None:
-                self.send(Announce(ticket.number, ticket.demand, ticket.placement, ticket.prefilled))
+                previous.send(Release(lease.number, _FAILED))
+            if lease.placed is not None:
+                self.send(Announce(lease.number, lease.request, lease.placed, lease.prefilled))
             else:
-                self._answer(ticket, None)
+                self._answer(lease, None)
 
     @staticmethod
-    def _answer(ticket: Lease | None, answer: Placement | Refusal | None) -> None:
-        if ticket is not None and ticket.answer is not None and not ticket.answer.done():
-            ticket.answer.set_result(answer)
+    def _answer(lease: Lease | None, answer: Placement | Refusal | None) -> None:
+        if lease is not None and lease.answer is not None and not lease.answer.done():
+            lease.answer.set_result(answer)
 
 
-def _queue_error(refusal: Refusal) -> ApiError:
+def _queue_error(refusal: Refusal) -> RoutingError:
     if refusal.cause == "queue_full":
-        return ApiError(429, refusal.cause, "the queue is full", refusal.retry_after_seconds)
-    return ApiError(503, refusal.cause, "the request waited too long in the queue", refusal.retry_after_seconds)
+        return RoutingError("queue_full", "the queue is full", refusal.retry_after_seconds)
+    message = "the fleet cannot start this request within scheduler.max_queue_seconds"
+    return RoutingError("queue_timeout", message, refusal.retry_after_seconds)

@@ -9,7 +9,7 @@ from typing import Any
 from coordinator.config.schema import Conductor
 from coordinator.ipc.channel import Channel
 from coordinator.ipc.conductor import Done, Layouts, Ping
-from coordinator.ipc.dial import dial
+from coordinator.ipc.dial import Dial
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +21,8 @@ FAIL_BACK_SECONDS = 10.0
 
 
 class LinkState:
+    """What is known of the link to one conductor."""
+
     def __init__(self, url: str) -> None:
         self.url = url
         self.channel: Channel | None = None
@@ -30,27 +32,36 @@ class LinkState:
 
 
 class ConductorLinks:
-    def __init__(self, on_message: Callable[[Any], None], on_switch: Callable[[Channel | None], None]) -> None:
+    """Keeps a link open to every configured conductor, and uses the first that is healthy."""
+
+    def __init__(
+        self, on_message: Callable[[Any], None], on_switch: Callable[[Channel | None], None], dial: Dial
+    ) -> None:
         """`on_switch` is given the channel that was in charge until now."""
         self.channel: Channel | None = None
         self.layouts: dict[str, list[tuple[str, int]]] = {}
         self._on_message = on_message
         self._on_switch = on_switch
+        self._dial = dial
         self._settings = Conductor()
+        self._closed = False
         self._links: list[LinkState] = []
         self._tasks: list[asyncio.Task[None]] = []
 
     def configure(self, settings: Conductor) -> None:
         if settings == self._settings:
             return
-        self.close()
+        for task in self._tasks:
+            task.cancel()
         self._settings = settings
         self._links = [LinkState(url) for url in settings.urls]
         self._tasks = [asyncio.create_task(self._keep(link)) for link in self._links]
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        self._closed = True
         for task in self._tasks:
             task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _keep(self, link: LinkState) -> None:
         last_error = ""
@@ -74,7 +85,7 @@ class ConductorLinks:
             elif link.channel is self.channel:
                 self._on_message(message)
 
-        channel = await dial(link.url, self._settings, receive, self._choose, front_end=True)
+        channel = await self._dial(link.url, self._settings, receive, self._choose, front_end=True)
         link.preferred_from = time.monotonic() + (FAIL_BACK_SECONDS if link.heard_at else 0)
         link.channel = channel
         try:
@@ -105,6 +116,6 @@ class ConductorLinks:
         if self.channel is not previous:
             if chosen:
                 log.info("placing requests with conductor %s", chosen.url)
-            else:
+            elif not self._closed:
                 log.warning("no conductor is answering; routing by this front end's own load")
             self._on_switch(previous)

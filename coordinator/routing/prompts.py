@@ -1,4 +1,4 @@
-"""Gives a job its block hashes: with the model's own tokenizer, else with the engine's, else not at all."""
+"""Gives a request its block hashes: with the model's own tokenizer, else with the engine's, else not at all."""
 
 import asyncio
 import logging
@@ -11,14 +11,15 @@ import msgspec
 from msgspec.structs import replace
 
 from coordinator.config.schema import ModelConfig
+from coordinator.core.errors import RoutingError
 from coordinator.core.fleet import Instance
 from coordinator.core.placement import PromptKeys
-from coordinator.proxy.forwarding.engine_response import LegFailure
-from coordinator.proxy.forwarding.engines import Engines
-from coordinator.proxy.job import Job
+from coordinator.core.records import Fallback
+from coordinator.ipc.front_end import Tokenize, Tokenized
 from coordinator.routing.body import JsonBody
 from coordinator.routing.catalog import Catalog
-from coordinator.telemetry.metrics import Fallback
+from coordinator.routing.engine_calls import EngineCalls
+from coordinator.routing.request import EngineBody, RouteRequest
 from coordinator.tokenizer.model import ModelTokenizer
 from coordinator.tokenizer.prompt import Prompt, TokenizeError, given_ids
 from engine_adapters.chat.probes import tokenize_body
@@ -30,6 +31,8 @@ ENGINE_TOKENIZE_SECONDS = 3.0
 
 
 class Untokenized(Exception):
+    """Why a prompt's token ids are not known."""
+
     def __init__(self, reason: Fallback, detail: str) -> None:
         super().__init__(detail)
         self.reason: Fallback = reason
@@ -40,7 +43,7 @@ class _TokenizeReply(msgspec.Struct):
 
 
 class LoadedTokenizer:
-    """Loads in the background, and keeps trying if it cannot."""
+    """A model's tokenizer, which is loaded in the background and tried again until it loads."""
 
     def __init__(self, settings: ModelConfig) -> None:
         self.settings = settings
@@ -73,7 +76,9 @@ class LoadedTokenizer:
 
 
 class Prompts:
-    def __init__(self, engines: Engines) -> None:
+    """Turns requests into token ids, with one tokenizer for each model."""
+
+    def __init__(self, engines: EngineCalls) -> None:
         self._engines = engines
         self._catalog = Catalog()
         self._loaded: dict[str, LoadedTokenizer] = {}
@@ -90,6 +95,11 @@ class Prompts:
         for loaded in old.values():
             loaded.task.cancel()
 
+    async def close(self) -> None:
+        tasks = [loaded.task for loaded in self._loaded.values()]
+        self.configure((), self._catalog)
+        await asyncio.gather(*tasks, return_exceptions=True)
+
     def tokenizer(self, model: str) -> ModelTokenizer:
         """Raises Untokenized."""
         loaded = self._loaded.get(model)
@@ -103,41 +113,57 @@ class Prompts:
         if (loaded := self._loaded.get(model)) is not None:
             await loaded.tried.wait()
 
-    async def add_keys(
-        self, job: Job, layouts: Iterable[tuple[str, int]], remember: bool = True
-    ) -> tuple[dict[str, Prompt], Untokenized | None]:
-        """Returns the prompt in each dialect (of a batch, the longest), and why a dialect is missing, if one is."""
+    async def sample(self, call: Tokenize, max_json_depth: int) -> Tokenized:
+        """Our own ids for a test prompt, to be compared with an engine's."""
+        await self.wait_for_tokenizer(call.model)
+        try:
+            tokenizer = self.tokenizer(call.model)
+            body = JsonBody.parse(call.body, max_json_depth)
+            prompts = await tokenizer.encode_async(
+                call.route, body.fields, call.dialect, len(body.raw), (), remember=False
+            )
+        except (Untokenized, TokenizeError, RoutingError) as error:
+            return Tokenized(call.id, None, str(error))
+        return Tokenized(call.id, prompts[0].token_ids(), hybrid=tokenizer.hybrid)
+
+    async def tokenize(
+        self, request: RouteRequest, layouts: Iterable[tuple[str, int]], remember: bool = True
+    ) -> Untokenized | None:
+        """Sets the request's prompts and keys for each (dialect, block size). Returns why a dialect is missing."""
         block_sizes: dict[str, list[int]] = {}
         for dialect, block_size in layouts:
             block_sizes.setdefault(dialect, []).append(block_size)
-        prompts, problem = {}, None
+        prompts: dict[str, Prompt] = {}
+        request.prompts, problem = prompts, None
         for dialect, sizes in block_sizes.items():
-            if (instance := self._catalog.serving_by_dialect.get((job.model, dialect))) is None:
+            if (instance := self._catalog.serving_by_dialect.get((request.model, dialect))) is None:
                 continue
             try:
-                batch = await self._encode(job, instance, sizes, remember)
+                batch = await self._encode(request, instance, sizes, remember)
             except Untokenized as error:
                 problem = error
                 continue
             prompts[dialect] = prompt = max(batch, key=lambda each: each.tokens)
-            job.prompt_tokens = sum(each.tokens for each in batch)
-            job.keys += tuple(PromptKeys(dialect, size, prompt.tokens, prompt.hashes(size)) for size in sizes)
-        return prompts, problem
+            request.prompt_tokens = sum(each.tokens for each in batch)
+            request.keys += tuple(PromptKeys(dialect, size, prompt.tokens, prompt.hashes(size)) for size in sizes)
+        return problem
 
-    async def _encode(self, job: Job, instance: Instance, sizes: list[int], remember: bool) -> list[Prompt]:
-        fields = job.body.fields
-        loaded = self._loaded.get(job.model)
+    async def _encode(
+        self, request: RouteRequest, instance: Instance, sizes: list[int], remember: bool
+    ) -> list[Prompt]:
+        fields = request.body.fields
+        loaded = self._loaded.get(request.model)
         try:
             if instance.token_source == "local" and loaded is not None and loaded.tokenizer is not None:
                 batch = await loaded.tokenizer.encode_async(
-                    job.route, fields, instance.dialect, len(job.body.raw), sizes, remember=remember
+                    request.route, fields, instance.dialect, len(request.body.raw), sizes, remember=remember
                 )
-            elif (given := given_ids(job.route, fields)) is not None:
+            elif (given := given_ids(request.route, fields)) is not None:
                 batch = given
             elif instance.token_source == "none":
                 raise Untokenized("no_tokenizer", f"neither our tokenizer nor that of {instance.id} can be used")
             else:
-                batch = [await self._ask_engine(job, instance)]
+                batch = [await self._ask_engine(request, instance)]
         except TokenizeError as error:
             raise Untokenized("tokenize_failed", str(error)) from None
         except Untokenized:
@@ -157,18 +183,15 @@ class Prompts:
             log.error("the tokenizer failed with %s; such requests are routed by load", fault)
         return f"the tokenizer failed with {type(error).__name__}"
 
-    async def _ask_engine(self, job: Job, instance: Instance) -> Prompt:
-        fields = tokenize_body(job.route, job.body.fields | job.edits_for(instance), instance.dialect)
+    async def _ask_engine(self, request: RouteRequest, instance: Instance) -> Prompt:
+        fields = tokenize_body(request.route, request.body.fields | request.edits_for(instance), instance.dialect)
         if fields is None:
             raise Untokenized("engine_tokenize_failed", "the engine's /tokenize cannot take this request")
         rank = (instance.id, instance.ranks[0].dp_rank)
+        body = EngineBody(JsonBody.of(fields).raw, None)
         try:
-            pool = self._engines.pool(rank)
-            headers = b"content-type: application/json\r\n" + (b"" if pool.access.api_key else job.credentials)
             async with asyncio.timeout(ENGINE_TOKENIZE_SECONDS):
-                request = pool.request(b"POST", b"/tokenize", headers, JsonBody.of(fields).raw)
-                reply = await self._engines.call(rank, request, None)
-            self._engines.close(reply)
-            return Prompt.from_ids(msgspec.json.decode(reply.held(), type=_TokenizeReply).tokens)
-        except (LegFailure, TimeoutError, msgspec.DecodeError, UnicodeDecodeError):
+                reply = await self._engines.post(rank, "/tokenize", body, request.credentials)
+            return Prompt.from_ids(msgspec.json.decode(reply, type=_TokenizeReply).tokens)
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError):
             raise Untokenized("engine_tokenize_failed", f"/tokenize on {instance.id} gave no ids") from None

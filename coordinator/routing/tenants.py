@@ -5,11 +5,13 @@ import math
 from collections.abc import Iterable
 
 from coordinator.config.schema import ClientKey
-from coordinator.proxy.errors import ApiError
+from coordinator.core.errors import RoutingError
 from coordinator.routing.token_bucket import TokenBucket
 
 
 class ApiKeys:
+    """Recognises clients by their keys, and holds each to its rate limit."""
+
     def __init__(self) -> None:
         self._keys: dict[bytes, ClientKey] = {}
         self._buckets: dict[str, TokenBucket] = {}
@@ -34,15 +36,13 @@ class ApiKeys:
         for offered in (bearer.strip() if scheme.lower() == b"bearer" else None, api_key_header):
             if offered and (key := self._keys.get(hashlib.sha256(offered).digest())):
                 return key
-        raise ApiError(
-            401, "invalid_api_key", 'send a valid API key as "Authorization: Bearer KEY" or "x-api-key: KEY"'
-        )
+        raise RoutingError("invalid_api_key", 'send a valid API key as "Authorization: Bearer KEY" or "x-api-key: KEY"')
 
     def admit(self, key: ClientKey, now: float) -> None:
         bucket = self._buckets.get(key.name)
         if bucket is not None and not bucket.take(now):
             message = f"this key may send {bucket.rate:g} requests a second"
-            raise ApiError(429, "rate_limit_exceeded", message, bucket.seconds_until_next())
+            raise RoutingError("rate_limit_exceeded", message, bucket.seconds_until_next())
 
     def used_elsewhere(self, name: str, now: float) -> None:
         """Another front end admitted a request, which counts against the same limit."""

@@ -4,6 +4,8 @@ import math
 
 
 class TokenBucket:
+    """An allowance that refills at a steady rate, up to a size."""
+
     def __init__(self, rate: float, size: float) -> None:
         self.rate = rate
         self.size = size

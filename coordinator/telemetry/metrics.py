@@ -7,10 +7,8 @@ from typing import Literal, get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from coordinator.core.placement import MissCause, Reason
-from coordinator.core.records import MetricFamily
-from coordinator.proxy.forwarding.engine_response import Cause
+from coordinator.core.records import FailureCause, Fallback, MetricFamily
 
-Fallback = Literal["no_conductor", "no_tokenizer", "tokenize_failed", "engine_tokenize_failed"]
 Continued = Literal["continued", "unsafe", "failed"]
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
@@ -32,6 +30,8 @@ class ModelMetrics:
 
 
 class FrontEndMetrics:
+    """The counters and histograms of one front end."""
+
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         counter = partial(Counter, namespace="kv_coordinator", registry=registry)
@@ -53,7 +53,7 @@ class FrontEndMetrics:
         self.open_requests = Gauge("kv_coordinator_open_requests", "Requests in progress.", registry=registry)
         self.by_model: dict[str, ModelMetrics] = {}
         # A series that first appears with a count above zero hides that count from rate().
-        for metric, values in ((self.fallbacks, Fallback), (self.retries, Cause), (self.continued, Continued)):
+        for metric, values in ((self.fallbacks, Fallback), (self.retries, FailureCause), (self.continued, Continued)):
             for value in get_args(values):
                 metric.labels(value)
 

@@ -5,7 +5,7 @@ import logging
 from typing import NamedTuple
 
 from coordinator.core.records import RequestRecord
-from coordinator.proxy import routes
+from coordinator.routing import paths
 from coordinator.telemetry.metrics import FrontEndMetrics
 
 log = logging.getLogger(__name__)
@@ -15,6 +15,8 @@ MOST_WAITING = 32
 
 
 class Finished(NamedTuple):
+    """A request that has ended, with its times."""
+
     record: RequestRecord
     seconds: float
     first_token_seconds: float | None
@@ -22,7 +24,7 @@ class Finished(NamedTuple):
 
 
 class Reporter:
-    """It reports a few requests at a time: one alone finds this code out of the CPU's cache, and costs far more."""
+    """Counts and logs finished requests, a few at a time, which costs far less CPU than one by one."""
 
     def __init__(self, metrics: FrontEndMetrics) -> None:
         self.logs_requests = True
@@ -51,13 +53,13 @@ class Reporter:
 def _count(metrics: FrontEndMetrics, finished: Finished) -> None:
     record = finished.record
     series = metrics.by_model.get(record.model or "")
-    route = record.path if record.path in routes.POSTED else "other"
+    route = record.path if record.path in paths.POSTED else "other"
     metrics.requests.labels(record.model if series else "", route, record.status).inc()
     if series is None:
         return
     if finished.first_token_seconds is not None:
         series.first_token.observe(finished.first_token_seconds)
-    if record.status != 200 or record.path not in routes.GENERATION:
+    if record.status != 200 or record.path not in paths.GENERATION:
         return
     series.duration.observe(finished.seconds)
     series.prompt_tokens.inc(record.prompt_tokens or 0)

@@ -1,60 +1,115 @@
 """What is remembered of requests: those in progress, and the recent ones."""
 
+import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from itertools import chain, islice
+from typing import TYPE_CHECKING
 
-from coordinator.core.records import RequestRecord
-from coordinator.proxy.errors import ApiError
-from coordinator.proxy.http.exchange import Exchange
-from coordinator.telemetry.reporting import Finished
+from coordinator.config.schema import Logging, Telemetry
+from coordinator.core.placement import PromptKeys
+from coordinator.core.records import Fallback, RequestRecord
+from coordinator.telemetry.metrics import FrontEndMetrics
+from coordinator.telemetry.reporting import Finished, Reporter
+from coordinator.telemetry.spans import Headers, Spans, open_spans
+from coordinator.telemetry.trace_recorder import TraceRecorder
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
+log = logging.getLogger(__name__)
 
 RECENT_REQUESTS = 10_000
-CLIENT_LEFT = 499
 
 
 class RequestContext:
-    """A request in progress."""
+    """What is known so far of a request in progress."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self.exchange = exchange
-        started_at = time.time() - (time.monotonic() - exchange.received_at)
-        self.record = RequestRecord(request_id=exchange.request_id, started_at=started_at, path=exchange.path[:256])
+    def __init__(self, request_id: str, path: str, received_at: float, cancel: Callable[[], None]) -> None:
+        started_at = time.time() - (time.monotonic() - received_at)
+        self.record = RequestRecord(request_id=request_id, started_at=started_at, path=path[:256])
+        self.cancel = cancel
         self.first_token_seconds: float | None = None
-        self.routing_headers = b""
-        self.fallback: str | None = None
-        self._phase_began = exchange.received_at
+        self.output_tokens: int | None = None
+        self.fallback: Fallback | None = None
+        self.prompt: tuple[PromptKeys, object] | None = None
+        """For a recorded trace: its block hashes, and whatever keeps its cache apart from that of other prompts."""
+        self.span: Span | None = None
+        self._received_at = self._phase_began = received_at
 
     def enter(self, phase: str) -> float:
         """Returns the seconds since the request arrived."""
         now, record = time.monotonic(), self.record
         record.seconds[record.phase] = record.seconds.get(record.phase, 0.0) + now - self._phase_began
         record.phase, self._phase_began = phase, now
-        return now - self.exchange.received_at
+        return now - self._received_at
 
 
 class RequestLog:
-    def __init__(self) -> None:
+    """Follows each request from its arrival, and at its end reports it to metrics, the log, spans and the trace."""
+
+    def __init__(self, metrics: FrontEndMetrics) -> None:
         self.open: dict[RequestContext, None] = {}
+        self.reporter = Reporter(metrics)
         self._recent: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)
+        self._telemetry = Telemetry()
+        self._spans: Spans | None = None
+        self._recorder: TraceRecorder | None = None
+        metrics.open_requests.set_function(lambda: len(self.open))
 
-    def begin(self, exchange: Exchange) -> RequestContext:
-        entry = RequestContext(exchange)
-        self.open[entry] = None
-        return entry
+    def configure(self, logs: Logging, telemetry: Telemetry) -> None:
+        self.reporter.flush()
+        self.reporter.logs_requests = logs.requests
+        if telemetry == self._telemetry:
+            return
+        self.close()
+        self._telemetry = telemetry
+        self._spans = open_spans(telemetry.otlp_endpoint) if telemetry.otlp_endpoint else None
+        try:
+            self._recorder = TraceRecorder(telemetry.trace_file) if telemetry.trace_file else None
+        except OSError as error:
+            log.error("not recording a trace: %s", error)
 
-    def end(self, entry: RequestContext) -> Finished:
-        del self.open[entry]
-        self._recent.append(entry.record)
-        return Finished(entry.record, entry.enter("done"), entry.first_token_seconds, entry.fallback)
+    def close(self) -> None:
+        self.reporter.flush()
+        for sink in (self._spans, self._recorder):
+            if sink is not None:
+                sink.close()
+        self._spans = self._recorder = None
+
+    def begin(self, request_id: str, path: str, received_at: float, cancel: Callable[[], None]) -> RequestContext:
+        """`cancel` stops the request if an operator asks."""
+        context = RequestContext(request_id, path, received_at, cancel)
+        self.open[context] = None
+        return context
+
+    def start_span(self, context: RequestContext, headers: Headers) -> Headers:
+        """Returns the headers to pass on, so that the engine's spans come under ours."""
+        if self._spans is not None:
+            context.span, headers = self._spans.start(headers)
+        return headers
+
+    def end(self, context: RequestContext) -> None:
+        del self.open[context]
+        record, seconds = context.record, context.enter("done")
+        self._recent.append(record)
+        if context.output_tokens == 1 and context.first_token_seconds is None:
+            context.first_token_seconds = seconds
+        self.reporter.add(Finished(record, seconds, context.first_token_seconds, context.fallback))
+        if context.span is not None:
+            Spans.end(context.span, record)
+        if self._recorder is not None and context.prompt is not None and record.status == 200:
+            keys, scope = context.prompt
+            self._recorder.record(record.started_at, keys, context.output_tokens, scope=repr(scope))
 
     def find(self, request_id: str | None, open_only: bool, limit: int) -> list[RequestRecord]:
         """Newest first, the open ones before the finished."""
-        records = chain((entry.record for entry in reversed(self.open)), () if open_only else reversed(self._recent))
+        records = chain((each.record for each in reversed(self.open)), () if open_only else reversed(self._recent))
         return list(islice((each for each in records if request_id in (None, each.request_id)), max(limit, 0)))
 
     def cancel(self, request_id: str) -> list[RequestRecord]:
-        entries = [entry for entry in self.open if entry.record.request_id == request_id]
-        for entry in entries:
-            entry.exchange.interrupt(ApiError(CLIENT_LEFT, "cancelled", "an operator cancelled this request"))
-        return [entry.record for entry in entries]
+        contexts = [context for context in self.open if context.record.request_id == request_id]
+        for context in contexts:
+            context.cancel()
+        return [context.record for context in contexts]

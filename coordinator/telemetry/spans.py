@@ -5,7 +5,6 @@ import threading
 from typing import TYPE_CHECKING
 
 from coordinator.core.records import RequestRecord
-from coordinator.proxy.http.exchange import Exchange
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
@@ -14,6 +13,8 @@ log = logging.getLogger(__name__)
 
 FLUSH_SECONDS = 2.0
 _CONTEXT_HEADERS = (b"traceparent", b"tracestate")
+
+Headers = list[tuple[bytes, bytes]]
 
 
 def open_spans(endpoint: str) -> "Spans | None":
@@ -25,6 +26,8 @@ def open_spans(endpoint: str) -> "Spans | None":
 
 
 class Spans:
+    """Starts and ends requests' spans, and exports them over OTLP."""
+
     def __init__(self, endpoint: str) -> None:
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
         from opentelemetry.sdk.resources import Resource
@@ -42,15 +45,14 @@ class Spans:
         self._kind = SpanKind.SERVER
         self._context_of = set_span_in_context
 
-    def start(self, exchange: Exchange) -> "Span":
-        """Also rewrites the request's trace headers, so that the engine's spans come under this one."""
-        given = {name.decode(): value.decode("latin-1") for name, value in exchange.headers if name in _CONTEXT_HEADERS}
+    def start(self, headers: Headers) -> tuple["Span", Headers]:
+        """Also returns the request's headers with this span as their trace context."""
+        given = {name.decode(): value.decode("latin-1") for name, value in headers if name in _CONTEXT_HEADERS}
         span = self._tracer.start_span("request", self._propagator.extract(given), self._kind)
         onward: dict[str, str] = {}
         self._propagator.inject(onward, self._context_of(span))
-        exchange.headers = [pair for pair in exchange.headers if pair[0] not in _CONTEXT_HEADERS]
-        exchange.headers += [(name.encode(), value.encode()) for name, value in onward.items()]
-        return span
+        others = [pair for pair in headers if pair[0] not in _CONTEXT_HEADERS]
+        return span, others + [(name.encode(), value.encode()) for name, value in onward.items()]
 
     @staticmethod
     def end(span: "Span", record: RequestRecord) -> None:

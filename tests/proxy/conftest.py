@@ -15,9 +15,7 @@ from coordinator.core.fleet import Instance, Rank
 from coordinator.ipc import dial
 from coordinator.ipc.conductor import MAGIC, Place, SetFleet
 from coordinator.ipc.front_end import Configure
-from coordinator.proxy.app import App
-from coordinator.proxy.http.server import HttpServer
-from coordinator.proxy.shared import Shared
+from coordinator.proxy.assembly import Proxy
 from coordinator.routing import conductor_links
 from coordinator.tokenizer.model import ModelTokenizer
 from engine_adapters.chat.dialects import dialect_name
@@ -37,7 +35,7 @@ class Rig:
     """Whichever engine takes a request plays the next script: bytes to write, events to wait for, None to close."""
 
     def __init__(self):
-        self.shared = Shared()
+        self.proxy = Proxy()
         self.conductor = ConductorService()
         self.scripts = []
         self.requests = []
@@ -45,8 +43,7 @@ class Rig:
         self.delayed = None
         """Set it to a list, and placements wait there."""
         self._listeners = []
-        app = App(self.shared)
-        self.http = HttpServer(Config().listen, app.handle, app.screen, app.refused)
+        self.http = self.proxy.http
 
     async def start(self, *instances, conductor=True, **sections):
         """Each instance is a dict of fields."""
@@ -65,12 +62,12 @@ class Rig:
             fields = {"id": name, "model": "m", "ranks": (Rank(0, 0),), "block_size": 16, "dialect": DIALECT} | fields
             self.instances.append(Instance(url=f"{fields.pop('scheme', 'http')}://{address(listener)}", **fields))
         self.publish()
-        await self.shared.prompts.wait_for_tokenizer("m")
-        await self.until(lambda: self.shared.placer.conductors.channel or not conductor)
+        await self.proxy.core.prompts.wait_for_tokenizer("m")
+        await self.until(lambda: self.proxy.core.conductor.links.channel or not conductor)
 
     def publish(self):
         self.conductor.receive(self, SetFleet(self.instances, self.config.scheduler))
-        self.shared.configure(Configure(0, self.config, [ModelConfig(name="m", tokenizer="t")], self.instances, {}))
+        self.proxy.configure(Configure(0, self.config, [ModelConfig(name="m", tokenizer="t")], self.instances, {}))
 
     def change(self, index, **fields):
         self.instances[index] = msgspec.structs.replace(self.instances[index], **fields)
@@ -87,7 +84,7 @@ class Rig:
         )
 
     def last_record(self):
-        return self.shared.journal.find(None, False, 1)[0]
+        return self.proxy.requests.find(None, False, 1)[0]
 
     async def until(self, condition):
         async with asyncio.timeout(20):
@@ -96,8 +93,8 @@ class Rig:
 
     async def close(self):
         await self.client.aclose()
-        self.shared.placer.conductors.close()
-        self.shared.engines.configure([], {}, self.config.timeouts)
+        await self.proxy.close()
+        self.proxy.engines.configure([], {}, self.config.timeouts)
         for each in (*self._listeners, *self.engine_connections):
             each.close()
         await asyncio.sleep(0.01)
@@ -114,7 +111,7 @@ class Rig:
             while True:
                 head = await reader.readuntil(b" HTTP/1.1\r\n") + await reader.readuntil(b"\r\n\r\n")
                 body = await reader.readexactly(int(head.rpartition(b"content-length: ")[2]))
-                self.requests.append(json.loads(body or b"{}"))
+                self.requests.append(json.loads(body) if body.startswith(b"{") else {})
                 for step in self.scripts.pop(0) if self.scripts else ():
                     if step is None:
                         return

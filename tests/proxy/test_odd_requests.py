@@ -9,8 +9,8 @@ import time
 import pytest
 
 from coordinator.ipc.front_end import ExplainRequest
-from coordinator.proxy import routes
 from coordinator.proxy.explain import explain
+from coordinator.routing import paths
 from coordinator.tokenizer.model import ModelTokenizer
 from tests.proxy.wire import STREAM_HEAD, STREAMED, completion, token, whole
 
@@ -34,13 +34,13 @@ async def test_fields_of_any_type_are_left_for_the_engine_to_judge(rig, caplog, 
     good = {"prompt": "Hi", "text": "Hi", "input": "Hi", "messages": [{"role": "user", "content": "Hi"}]}
     bodies = [{name: value} for name in FIELDS[:5] for value in ODD]
     bodies += [good | {name: chance.choice(ODD) for name in chance.sample(FIELDS, 3)} for _ in range(150)]
-    paths = dict(zip(FIELDS, routes.GENERATION, strict=False)) | {"text": "/generate", "input_ids": "/generate"}
+    path_of = dict(zip(FIELDS, paths.GENERATION, strict=False)) | {"text": "/generate", "input_ids": "/generate"}
     for body in bodies:
-        path = paths[next(iter(body))] if len(body) == 1 else chance.choice([*routes.GENERATION])
+        path = path_of[next(iter(body))] if len(body) == 1 else chance.choice([*paths.GENERATION])
         rig.scripts = [ANSWER] * 3
         raw = json.dumps(body).encode()
         assert (await rig.client.post(path, content=raw)).status_code == 200, (path, body)
-        assert (await explain(rig.shared, ExplainRequest(0, raw))).status == 200, body
+        assert (await explain(rig.proxy.core, ExplainRequest(0, raw))).status == 200, body
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
@@ -134,5 +134,5 @@ async def test_without_a_conductor_a_prefill_stops_counting_at_its_first_token(r
     await rig.start({}, conductor=False)
     rig.scripts = [[STREAM_HEAD, token("a")]]
     async with rig.client.stream("POST", "/v1/completions", json=STREAMED | {"prompt": [1] * 5000}):
-        load = rig.shared.placer._local._scheduler.rank_load(("a", 0), time.monotonic())
+        load = rig.proxy.core.conductor.fallback.scheduler._scheduler.rank_load(("a", 0), time.monotonic())
     assert (load.in_flight, load.prefill_tokens) == (1, 0)

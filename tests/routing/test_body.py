@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from coordinator.proxy.errors import ApiError
+from coordinator.core.errors import RoutingError
 from coordinator.routing.body import JsonBody
 from engine_adapters.handoff import REMOVE
 
@@ -43,8 +43,8 @@ def test_damaged_bodies_are_refused_or_edited_but_never_crash():
             raw[rng.randrange(len(raw))] = rng.choice(b'{}[]",:\\ \x00\xff1e')
         try:
             body = JsonBody.parse(bytes(raw), 10)
-        except ApiError as error:
-            assert error.status == 400
+        except RoutingError as error:
+            assert error.code in ("invalid_json", "json_too_deep")
             refused += 1
         else:
             assert json.loads(body.edited({"x": 1})) == json.loads(raw) | {"x": 1}
@@ -72,5 +72,5 @@ def test_encodings_that_the_engines_read_are_read(encoding):
 @pytest.mark.parametrize("depth", [5, 100_000])
 def test_depth_is_limited(depth):
     JsonBody.parse(b'{"a":[[[1]]]}', 4)
-    with pytest.raises(ApiError, match="more than 4 levels"):
+    with pytest.raises(RoutingError, match="more than 4 levels"):
         JsonBody.parse(b'{"a":%b%b}' % (b"[" * (depth - 1), b"]" * (depth - 1)), 4)

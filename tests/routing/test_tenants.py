@@ -1,7 +1,7 @@
 import pytest
 
 from coordinator.config.schema import ClientKey
-from coordinator.proxy.errors import ApiError
+from coordinator.core.errors import RoutingError
 from coordinator.routing.tenants import ApiKeys, effective_salt
 
 KEY = ClientKey(name="team", key="secret", requests_per_second=2, burst=3, cache_salt="t")
@@ -17,15 +17,15 @@ def access():
 def admitted(access, now):
     try:
         access.admit(KEY, now)
-    except ApiError as error:
-        assert error.status == 429 and error.retry_after_seconds > 0
+    except RoutingError as error:
+        assert error.code == "rate_limit_exceeded" and error.retry_after_seconds > 0
         return False
     return True
 
 
 def test_a_key_is_taken_from_either_header(access):
     assert access.identify(b"bearer secret", None) == access.identify(b"Bearer other", b"secret") == KEY
-    with pytest.raises(ApiError):
+    with pytest.raises(RoutingError):
         access.identify(b"Basic secret", b"")
 
 

@@ -62,8 +62,8 @@ def test_ids_depend_on_a_secret_that_is_not_in_the_trace(tmp_path):
 def test_processes_append_whole_lines_and_agree_on_ids(tmp_path):
     program = """
 import sys
-from coordinator.scheduler.types import PromptKeys
-from coordinator.simulate.recording import TraceRecorder
+from coordinator.core.placement import PromptKeys
+from coordinator.telemetry.trace_recorder import TraceRecorder
 recorder = TraceRecorder(sys.argv[1])
 for second in range(100):
     recorder.record(second, PromptKeys("", 512, 512 * 600, bytes(8 * 600)), None)

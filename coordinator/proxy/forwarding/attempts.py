@@ -2,180 +2,163 @@
 
 import logging
 import time
-from functools import lru_cache, partial
-from urllib.parse import quote
+from collections.abc import Iterable
 
-import msgspec
-
+from coordinator.config.schema import Config
+from coordinator.core.errors import RoutingError, no_instance
 from coordinator.core.fleet import Instance
-from coordinator.core.placement import Outcome, Placement, PlacementRequest
-from coordinator.core.records import AttemptRecord
-from coordinator.proxy.errors import ApiError, no_instance
-from coordinator.proxy.forwarding.delivery import Delivery
+from coordinator.core.placement import Outcome
+from coordinator.core.records import AttemptRecord, Fallback
+from coordinator.proxy.errors import ApiError
+from coordinator.proxy.forwarding.callbacks import Callbacks
+from coordinator.proxy.forwarding.delivery import Delivery, ServedBy
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
+from coordinator.proxy.forwarding.engines import Engines
 from coordinator.proxy.forwarding.legs import Legs
-from coordinator.proxy.forwarding.retries import RetryPlan
-from coordinator.proxy.job import Job
-from coordinator.proxy.shared import Shared
+from coordinator.proxy.forwarding.retries import RetryPlan, new_budget
+from coordinator.proxy.forwarding.routing_headers import RoutingHeaders
+from coordinator.proxy.http.exchange import Exchange
+from coordinator.proxy.upstream import UpstreamRequest
 from coordinator.routing.conductor_client import Lease
-from coordinator.routing.tenants import tenant_of
-from coordinator.telemetry.metrics import Fallback
+from coordinator.routing.router import RoutingCore
+from coordinator.telemetry.metrics import FrontEndMetrics
 from coordinator.telemetry.request_log import RequestContext
-from coordinator.tokenizer.prompt import Prompt
 from engine_adapters import reply_fields
 
 log = logging.getLogger(__name__)
 
-_ROUTING = "x-kv-instance: %s\r\nx-kv-dp-rank: %d\r\n%s"
-_HIT = "x-kv-predicted-cached-tokens: %d\r\nx-kv-reason: %s\r\n"
-_in_header = lru_cache(4096)(partial(quote, safe=":[]/@+=,"))
 
+class Forwarder:
+    """Has each request answered by an engine, in as many attempts as its retry plan allows."""
 
-class Attempts:
-    def __init__(self, shared: Shared, entry: RequestContext, job: Job) -> None:
-        self.output_tokens: int | None = None
-        self._shared = shared
-        self._entry = entry
-        self._exchange = entry.exchange
-        self._job = job
-        """What is sent next: the client's request, or the continuation of its reply."""
-        self._plan = RetryPlan(shared.config.retries, shared.retry_budget)
-        self._delivery = Delivery(shared, entry, job)
+    def __init__(self, core: RoutingCore, engines: Engines, callbacks: Callbacks, metrics: FrontEndMetrics) -> None:
+        self._core = core
+        self._engines = engines
+        self._callbacks = callbacks
+        self._metrics = metrics
+        self._budget = new_budget()
+        self.configure(Config(), ())
 
-    async def run(self) -> None:
-        """Answers the client, or raises ApiError."""
-        shared, plan = self._shared, self._plan
-        shared.retry_budget.add(shared.config.retries.budget_share, self._exchange.received_at)
-        self._delivery.prompts = await self._tokenize()
+    def configure(self, config: Config, instances: Iterable[Instance]) -> None:
+        self._retries = config.retries
+        self._headers = RoutingHeaders(config, instances)
+
+    async def forward(self, exchange: Exchange, context: RequestContext, upstream: UpstreamRequest) -> None:
+        """Answers the client, or raises ApiError or RoutingError."""
+        self._budget.add(self._retries.budget_share, exchange.received_at)
+        plan = RetryPlan(self._retries, self._budget)
+        delivery = Delivery(
+            exchange, context, upstream, self._core.prompts, self._metrics, self._retries.continue_streams
+        )
         while True:
+            if upstream.request.prompts is None and (problem := await self._core.tokenize(upstream.request)):
+                self._fall_back(context, problem.reason)
+                log.debug("request %s is routed by load: %s", exchange.request_id, problem)
             try:
-                if await self._attempt():
+                if await self._attempt(upstream, plan, delivery):
                     return
                 break
             except LegFailure as failure:
-                self._note(failure)
-                if (job := self._delivery.remaining_job()) is None:
+                context.record.attempts[-1].error = f"{failure.rank[0]} rank {failure.rank[1]}: {failure.detail}"
+                self._engines.failed(failure)
+                if (remaining := delivery.remaining_request()) is None:
                     return
                 if not plan.allows_retry(failure, time.monotonic()):
                     break
-                shared.metrics.retries.labels(failure.cause).inc()
-            job.make_ids_unique()
-            if job is not self._job:
-                self._job = job
-                await self._tokenize()
-        self._give_up()
+                self._metrics.retries.labels(failure.cause).inc()
+            upstream = remaining
+            upstream.request.make_ids_unique()
+        self._give_up(plan.failures, delivery, upstream.request.model)
 
-    async def _tokenize(self) -> dict[str, Prompt]:
-        job, shared = self._job, self._shared
-        if job.route == "other" or job.response_id is not None:
-            return {}
-        prompts, problem = await shared.prompts.add_keys(job, shared.layouts(job.model))
-        if problem is not None:
-            self._fall_back(problem.reason)
-            log.debug("request %s is routed by load: %s", self._exchange.request_id, problem)
-        return prompts
-
-    async def _attempt(self) -> bool:
+    async def _attempt(self, upstream: UpstreamRequest, plan: RetryPlan, delivery: Delivery) -> bool:
         """Returns False if the only ranks left are not worth trying."""
-        shared, entry = self._shared, self._entry
-        entry.enter("queued")
-        with shared.placer.ticket(self._demand()) as ticket:
-            try:
-                placement = await shared.placer.place(ticket)
-            except ApiError:
-                if self._plan.failures:
+        core, exchange, context = self._core, delivery.exchange, delivery.context
+        context.enter("queued")
+        try:
+            async with core.route(upstream.request, plan.avoid) as lease:
+                placement = lease.placement
+                if plan.is_futile(placement):
                     return False
-                shared.catalog.check_route(self._job.model, self._job.route)
+                number = self._note_placement(lease, delivery)
+                # An engine refuses an id that is still in flight, as that of the attempt before may be.
+                request_id = exchange.request_id + (f"-{number}" if number > 1 else "")
+                with Legs(
+                    core.catalog, self._engines, self._callbacks, upstream, request_id, lease.prefill_done
+                ) as legs:
+                    reply = await legs.open(placement.rank, placement.decode_rank)
+                    await self._deliver(reply, legs, lease, upstream, delivery)
+        except RoutingError as error:
+            # A busy fleet is news to the client. That no other rank is left says less than the failure before it.
+            if not plan.failures or (error.code != "no_instance" and exchange.status is None):
                 raise
-            if self._plan.is_futile(placement):
-                return False
-            number = self._record(placement, ticket.demand)
-            # An engine refuses an id that is still in flight, as that of the attempt before may be.
-            request_id = self._exchange.request_id + (f"-{number}" if number > 1 else "")
-            with Legs(shared, self._job, request_id, ticket.prefill_done) as legs:
-                instance = shared.catalog.instances[placement.rank[0]]
-                reply = await legs.open(placement.rank, placement.decode_rank)
-                await self._deliver(reply, legs, ticket, instance)
+            return False
         return True
 
-    def _demand(self) -> PlacementRequest:
-        demand = self._job.demand()
-        if self._plan.failures:
-            demand = msgspec.structs.replace(demand, avoid=self._plan.avoid)
-        if (holder := self._shared.holder_of(self._job.response_id)) is not None:
-            # The instance has the response, and the rank that made it has its blocks.
-            siblings = [rank for rank in self._shared.catalog.pins if rank[0] == holder[0] and rank != holder]
-            demand = msgspec.structs.replace(demand, only_instance=holder[0], avoid=demand.avoid or tuple(siblings))
-        return demand
-
-    async def _deliver(self, reply: EngineResponse, legs: Legs, ticket: Lease, instance: Instance) -> None:
-        entry, job, continuation = self._entry, self._job, self._delivery.continuation
+    async def _deliver(
+        self, reply: EngineResponse, legs: Legs, lease: Lease, upstream: UpstreamRequest, delivery: Delivery
+    ) -> None:
+        request, context, is_continuation = upstream.request, delivery.context, delivery.continuation is not None
         if status := reply.error_status():
-            if continuation is not None:
+            if is_continuation:
                 raise LegFailure(reply.rank, "busy", f"the engine refused the continuation with {status}")
-            if status == 404 and job.response_id is not None and ticket.demand.only_instance is None:
+            if status == 404 and request.response_id is not None and lease.request.only_instance is None:
                 raise LegFailure(reply.rank, "not_held", "the instance does not hold that response", reply)
             await reply.wait_complete()
-            self._delivery.pass_on(reply)
+            delivery.pass_on(reply)
             return
-        if job.streamed:
-            ticket.prefill_done()
-        elapsed = entry.enter("decode")
-        if job.route == "responses" and (response_id := reply_fields.response_id(reply.held())):
-            self._shared.hold_response(response_id, reply.rank, tenant_of(self._exchange.key))
-        if job.streamed and entry.first_token_seconds is None:
-            entry.first_token_seconds = elapsed
-        tail = await self._delivery.send(reply, instance)
-        self._shared.engines.succeeded(reply.rank)
+        if request.streamed:
+            lease.prefill_done()
+        elapsed = context.enter("decode")
+        if request.route == "responses" and (response_id := reply_fields.response_id(reply.held())):
+            self._core.response_stored(response_id, reply.rank, delivery.exchange.key)
+        if request.streamed and context.first_token_seconds is None:
+            context.first_token_seconds = elapsed
+        served_by = ServedBy(legs.instance(lease.placement.rank), legs.instance(reply.rank))
+        tail = await delivery.send(reply, served_by, self._engines.open_calls)
+        self._engines.succeeded(reply.rank)
         cached = await legs.cached_tokens(tail)
         # The conductor holds this count against the one prompt whose hashes it was given.
-        comparable = cached if job.batch_size is None else None
-        ticket.outcome = Outcome(True, comparable, reply_fields.output_tokens(tail))
-        if continuation is None:
-            entry.record.reported_cached_tokens, self.output_tokens = cached, ticket.outcome.output_tokens
+        comparable = cached if request.batch_size is None else None
+        lease.outcome = Outcome(True, comparable, reply_fields.output_tokens(tail))
+        if not is_continuation:
+            context.record.reported_cached_tokens, context.output_tokens = cached, lease.outcome.output_tokens
 
-    def _give_up(self) -> None:
-        failures = self._plan.failures
+    def _give_up(self, failures: list[LegFailure], delivery: Delivery, model: str) -> None:
         last = failures[-1]
-        if self._exchange.status is not None:
-            self._shared.metrics.continued.labels("failed").inc()
+        if delivery.exchange.status is not None:
+            self._metrics.continued.labels("failed").inc()
             raise ApiError(502, "stream_broken", f"the reply broke off and no other rank could go on: {last.detail}")
         if reply := next((each.reply for each in reversed(failures) if each.reply and each.reply.complete), None):
-            self._delivery.pass_on(reply)
+            delivery.pass_on(reply)
         elif all(each.cause in ("refused", "down") for each in failures):
-            raise no_instance(self._job.model)
+            raise no_instance(model)
         elif last.cause == "timeout":
             raise ApiError(504, "engine_timeout", last.detail)
         else:
             raise ApiError(502, "engine_failed", last.detail)
 
-    def _record(self, placement: Placement, demand: PlacementRequest) -> int:
-        """Returns the attempt's number."""
-        shared, entry, record = self._shared, self._entry, self._entry.record
-        entry.enter("prefill")
+    def _note_placement(self, lease: Lease, delivery: Delivery) -> int:
+        """Puts the placement in the metrics, the request's record and the reply's headers. Returns its number."""
+        placement, request, context = lease.placement, lease.request, delivery.context
+        record = context.record
+        context.enter("prefill")
         (instance, dp_rank), decode = placement.rank, placement.decode_rank or (None, None)
         record.attempts.append(
             AttemptRecord(instance=instance, dp_rank=dp_rank, decode_instance=decode[0], decode_dp_rank=decode[1])
         )
-        reason = "previous_response" if demand.only_instance else placement.reason
-        series = shared.metrics.of(self._job.model)
+        reason = "previous_response" if request.only_instance else placement.reason
+        series = self._metrics.of(request.model)
         series.placements[reason].inc()
         series.queued.observe(placement.queued_seconds)
         if placement.reason == "no_conductor":
-            self._fall_back("no_conductor")
-        if self._delivery.continuation is None:
+            self._fall_back(context, "no_conductor")
+        if delivery.continuation is None:
             record.reason, record.miss_cause, record.candidates = reason, placement.miss_cause, placement.candidates
-            record.prompt_tokens, record.predicted_cached_tokens = self._job.prompt_tokens, placement.cached_tokens
-            if shared.config.listen.routing_headers:
-                hit = "" if shared.hides_hits else _HIT % (placement.cached_tokens, reason)
-                entry.routing_headers = (_ROUTING % (_in_header(instance), dp_rank, hit)).encode()
+            record.prompt_tokens, record.predicted_cached_tokens = request.prompt_tokens, placement.cached_tokens
+            delivery.exchange.added_headers = self._headers.lines(placement.rank, placement.cached_tokens, reason)
         return len(record.attempts)
 
-    def _fall_back(self, reason: Fallback) -> None:
-        if self._entry.fallback != reason:
-            self._entry.fallback = reason
-            self._shared.metrics.fallbacks.labels(reason).inc()
-
-    def _note(self, failure: LegFailure) -> None:
-        self._entry.record.attempts[-1].error = f"{failure.rank[0]} rank {failure.rank[1]}: {failure.detail}"
-        self._shared.engines.failed(failure)
+    def _fall_back(self, context: RequestContext, reason: Fallback) -> None:
+        if context.fallback != reason:
+            context.fallback = reason
+            self._metrics.fallbacks.labels(reason).inc()

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from coordinator.config.schema import Listen
+from coordinator.core.errors import RoutingError
 from coordinator.process.listening import listening_socket
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.http.exchange import Exchange
@@ -24,6 +25,8 @@ MAX_CALLBACK_BYTES = 16 << 20
 
 
 class Callbacks:
+    """Matches each callback from a decode instance to the request that is waiting for it."""
+
     def __init__(self) -> None:
         self.server = HttpServer(Listen(), self._handle)
         self._expected: dict[str, asyncio.Future[bytes]] = {}
@@ -64,6 +67,9 @@ class Callbacks:
             callback = self._expected.get(callback_request_id(body.fields))
             if callback is None:
                 raise ApiError(404, "unknown_request", "no request with this id is waiting")
+        except RoutingError as error:
+            exchange.fail(ApiError.of(error))
+            return
         except ApiError as error:
             exchange.fail(error)
             return

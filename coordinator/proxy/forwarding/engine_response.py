@@ -3,24 +3,24 @@
 import asyncio
 import json
 from collections.abc import Callable
-from typing import Literal
 
 from coordinator.core.fleet import RankId
+from coordinator.core.records import FailureCause
 from coordinator.proxy.http import sse
 from engine_adapters import reply_fields
 
 MAX_HELD_BYTES = 64 << 20
 """A reply is held until it is whole, so that a break can still be retried. A larger one is passed on as it comes."""
 
-Cause = Literal["refused", "broken", "timeout", "down", "error_reply", "busy", "not_held", "recomputed", "aborted"]
-
 
 class LegFailure(Exception):
-    def __init__(self, rank: RankId, cause: Cause, detail: str, reply: "EngineResponse | None" = None) -> None:
+    """A call to an engine failed in a way that another rank might not."""
+
+    def __init__(self, rank: RankId, cause: FailureCause, detail: str, reply: "EngineResponse | None" = None) -> None:
         """`detail` is logged, so it never quotes the engine, whose errors can quote the prompt."""
         super().__init__(detail)
         self.rank = rank
-        self.cause: Cause = cause
+        self.cause: FailureCause = cause
         self.detail = detail
         self.reply = reply
         """The engine's own error, for the client if nothing better comes."""
@@ -108,7 +108,7 @@ class EngineResponse:
             self.ended_by_close = by_close
             self._wake()
 
-    def fail(self, cause: Cause, detail: str) -> None:
+    def fail(self, cause: FailureCause, detail: str) -> None:
         if self.failure is None:
             self.complete = False
             self.failure = LegFailure(self.rank, cause, detail)

@@ -9,11 +9,17 @@ from coordinator.core.fleet import EngineAccess, Instance, RankId
 from coordinator.core.records import RankActivity
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.http.client import ConnectionPool, Request
+from coordinator.routing.request import EngineBody
+from engine_adapters.profile import RANK_HEADER
 
+_PIN = RANK_HEADER.encode() + b": %d\r\n"
+_JSON = b"content-type: application/json\r\n"
 _DOWN = "the instance stopped answering"
 
 
 class Engines:
+    """Calls the fleet's instances, times the calls out, and counts how they went on each rank."""
+
     def __init__(self) -> None:
         self.on_failure: Callable[[], None] = lambda: None
         self._timeouts = Timeouts()
@@ -43,6 +49,33 @@ class Engines:
         if (pool := self._pools.get(rank[0])) is None:
             raise LegFailure(rank, "refused", "the instance has left the fleet")
         return pool
+
+    @property
+    def open_calls(self) -> int:
+        return len(self._open)
+
+    def request(
+        self, rank: RankId, method: bytes, target: bytes, headers: bytes, body: EngineBody, credentials: bytes
+    ) -> Request:
+        """With the rank's pin, and with the client's `credentials` unless the instance has a key of its own."""
+        pool = self.pool(rank)
+        if pool.access.api_key is None:
+            headers += credentials
+        if body.header_pin is not None:
+            headers += _PIN % body.header_pin
+        return pool.request(method, target, headers, body.content)
+
+    async def post(self, rank: RankId, path: str, body: EngineBody, credentials: bytes) -> bytes:
+        """For the routing core's own calls. They say nothing of an instance's health: the client's request will."""
+        try:
+            request = self.request(rank, b"POST", path.encode(), _JSON, body, credentials)
+            reply = await self.call(rank, request, None, one_token=True)
+        except LegFailure as failure:
+            raise ConnectionError(failure.detail) from None
+        self.close(reply)
+        if reply.status != 200:
+            raise ConnectionError(f"the engine answered {reply.status}")
+        return reply.held()
 
     async def call(
         self, rank: RankId, request: Request, token_marker: bytes | None, one_token: bool = False

@@ -4,35 +4,41 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, Self
 
-from coordinator.core.fleet import RankId
+from coordinator.core.fleet import Instance, RankId
+from coordinator.proxy.forwarding.callbacks import Callbacks
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
-from coordinator.proxy.job import Job
-from coordinator.proxy.shared import Shared
+from coordinator.proxy.forwarding.engines import Engines
+from coordinator.proxy.upstream import UpstreamRequest
+from coordinator.routing.catalog import Catalog
 from engine_adapters import handoff, reply_fields
 from engine_adapters.handoff import Edits
-from engine_adapters.profile import RANK_HEADER
 
 PREFILL_REPLY_SECONDS = 2.0
 """How long after the decode half's end the prefill half's reply is still waited for."""
 
-_PIN = RANK_HEADER.encode() + b": %d\r\n"
-
 
 class Legs:
-    """Leaving the `with` block stops whatever the engines are still doing for this attempt."""
+    """The calls of one attempt. Leaving the `with` block stops whatever the engines are still doing for it."""
 
     def __init__(
-        self, shared: Shared, job: Job, request_id: str, on_prefilled: Callable[[], None] = lambda: None
+        self,
+        catalog: Catalog,
+        engines: Engines,
+        callbacks: Callbacks,
+        upstream: UpstreamRequest,
+        request_id: str,
+        on_prefilled: Callable[[], None] = lambda: None,
     ) -> None:
         self.handed_over = False
         self._prefill_reply: EngineResponse | None = None
         self._has_two_legs = False
-        self._job = job
+        self._upstream = upstream
+        self._request = upstream.request
         self._on_prefilled = on_prefilled
         self._request_id = request_id
-        self._catalog = shared.catalog
-        self._engines = shared.engines
-        self._callbacks = shared.callbacks
+        self._catalog = catalog
+        self._engines = engines
+        self._callbacks = callbacks
         self._replies: list[EngineResponse] = []
         self._tasks: list[asyncio.Task[EngineResponse]] = []
 
@@ -48,17 +54,21 @@ class Legs:
     async def open(self, rank: RankId, decode_rank: RankId | None) -> EngineResponse:
         """The reply for the client, once it is ready. It may be a 4xx of either leg. Raises LegFailure."""
         if decode_rank is None:
-            return await self._call(rank, {}, self._job.streamed)
+            return await self._call(rank, {}, self._request.streamed)
         self._has_two_legs = True
-        kind = self._catalog.instances[rank[0]].handoff
-        if not handoff.can_split(kind, self._job.batch_size):
-            return await self._call(decode_rank, {}, self._job.streamed)
+        kind = self.instance(rank).handoff
+        if not handoff.can_split(kind, self._request.batch_size):
+            return await self._call(decode_rank, {}, self._request.streamed)
         order = handoff.ORDER[kind]
         if order == "prefill_first":
             return await self._prefill_first(rank, decode_rank)
         if order == "decode_first":
             return await self._decode_first(rank, decode_rank)
         return await self._together(rank, decode_rank)
+
+    def instance(self, rank: RankId) -> Instance:
+        """As it was when the attempt was placed."""
+        return self._catalog.instances[rank[0]]
 
     async def cached_tokens(self, reply_tail: bytes) -> int | None:
         """As reported by the rank that prefilled. A decode instance counts the blocks that it was handed."""
@@ -75,7 +85,7 @@ class Legs:
             return prefill
         edits = handoff.decode_edits(prefill.held())
         self.handed_over = bool(edits)
-        return await self._call(decode_rank, edits, self._job.streamed)
+        return await self._call(decode_rank, edits, self._request.streamed)
 
     async def _decode_first(self, rank: RankId, decode_rank: RankId) -> EngineResponse:
         try:
@@ -83,7 +93,7 @@ class Legs:
         except OSError as error:
             raise LegFailure(decode_rank, "busy", f"cannot open the callback port: {error}") from None
         with self._callbacks.expect() as (self._request_id, callback):
-            decode = self._start(self._call(decode_rank, handoff.layerwise_decode_edits(url), self._job.streamed))
+            decode = self._start(self._call(decode_rank, handoff.layerwise_decode_edits(url), self._request.streamed))
             either: list[asyncio.Future[Any]] = [decode, callback]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if decode.done():
@@ -93,21 +103,21 @@ class Legs:
             return await _both(prefill, decode)
 
     async def _together(self, rank: RankId, decode_rank: RankId) -> EngineResponse:
-        instance = self._catalog.instances[rank[0]]
+        instance = self.instance(rank)
         edits = handoff.bootstrap_edits(
             instance.bootstrap_host or self._engines.pool(rank).host,
             instance.bootstrap_port,
             self._catalog.pins[rank],
             len(instance.ranks),
-            self._job.batch_size,
+            self._request.batch_size,
         )
         self.handed_over = True
         prefill = self._start(self._prefill(rank, edits))
-        return await _both(prefill, self._start(self._call(decode_rank, edits, self._job.streamed)))
+        return await _both(prefill, self._start(self._call(decode_rank, edits, self._request.streamed)))
 
     def _prefill_edits(self, rank: RankId, callback: bytes | None = None) -> Edits:
-        kind = self._catalog.instances[rank[0]].handoff
-        return handoff.prefill_edits(kind, self._job.route, self._job.body.fields, callback)
+        kind = self.instance(rank).handoff
+        return handoff.prefill_edits(kind, self._request.route, self._request.body.fields, callback)
 
     async def _prefill(self, rank: RankId, edits: Edits) -> EngineResponse:
         reply = await self._call(rank, edits, streamed=False, is_prefill=True)
@@ -118,31 +128,22 @@ class Legs:
         return reply
 
     async def _call(self, rank: RankId, edits: Edits, streamed: bool, is_prefill: bool = False) -> EngineResponse:
-        job, instance = self._job, self._catalog.instances[rank[0]]
-        pool = self._engines.pool(rank)
-        headers = b"%bx-request-id: %b\r\n" % (job.headers, self._request_id.encode())
-        if pool.access.api_key is None:
-            headers += job.credentials
-        edits = job.edits_for(instance) | edits
-        if len(instance.ranks) > 1:
-            profile = instance.profile
-            if job.route in profile.header_pinned:
-                headers += _PIN % self._catalog.pins[rank]
-            elif job.route in profile.body_pinned:
-                edits[profile.pin_field] = self._catalog.pins[rank]
-        request = pool.request(job.method, job.target, headers, job.body.edited(edits))
-        marker = reply_fields.token_marker(job.route) if streamed else None
-        reply = await self._engines.call(rank, request, marker, one_token=is_prefill)
+        upstream, request = self._upstream, self._request
+        headers = b"%bx-request-id: %b\r\n" % (upstream.headers, self._request_id.encode())
+        body = request.body_for(self.instance(rank), self._catalog.pins[rank], edits)
+        message = self._engines.request(rank, upstream.method, upstream.target, headers, body, request.credentials)
+        marker = reply_fields.token_marker(request.route) if streamed else None
+        reply = await self._engines.call(rank, message, marker, one_token=is_prefill)
         self._replies.append(reply)
         if status := reply.error_status():
             if status == 429:
                 raise LegFailure(rank, "busy", "the engine answered 429", reply)
             if status >= 500 and status != 501:
                 raise LegFailure(rank, "error_reply", f"the engine answered {status}", reply)
-        elif job.route != "other":
+        elif request.route != "other":
             if reply.complete and reply.was_cut_short():
                 raise LegFailure(rank, "broken", "the engine's reply ended early")
-            if reply_fields.is_aborted(job.route, reply.held()):
+            if reply_fields.is_aborted(request.route, reply.held()):
                 raise LegFailure(rank, "aborted", "the engine aborted the request", reply)
         return reply
 

@@ -4,10 +4,10 @@ import asyncio
 import zlib
 from collections.abc import Callable
 
-from coordinator.proxy import routes
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.http import sse
 from coordinator.proxy.http.exchange import Exchange
+from coordinator.routing import paths
 from engine_adapters import reply_fields
 from engine_adapters.reply_fields import may_break
 
@@ -26,6 +26,8 @@ _SMALL_CHUNKS = {b"%x" % size: size + 2 for size in range(1, 2048)}
 
 
 class Relay:
+    """Passes one engine reply to the client as it comes."""
+
     def __init__(
         self,
         exchange: Exchange,
@@ -58,11 +60,11 @@ class Relay:
             return None
         return b"".join([*map(zlib.decompress, self._packs), *self._pieces])
 
-    async def run(self, routing_headers: bytes) -> None:
+    async def run(self) -> None:
         """Passes on the whole reply, or raises LegFailure. The caller ends the client's stream."""
         exchange, reply = self._exchange, self._reply
         if exchange.status is None:
-            exchange.start(reply.status, reply.headers + routing_headers, reply.is_event_stream)
+            exchange.start(reply.status, reply.headers, reply.is_event_stream)
         first = reply.take_held()
         take = self._take_events if reply.is_event_stream else exchange.write
         if reply.failure is None:
@@ -86,7 +88,7 @@ class Relay:
         finally:
             exchange.source = None
         # An engine that is shutting down, or a proxy in front of it, can end the HTTP body neatly in mid-reply.
-        must_finish = reply.is_event_stream and (reply.ended_by_close or exchange.path in routes.GENERATION)
+        must_finish = reply.is_event_stream and (reply.ended_by_close or exchange.path in paths.GENERATION)
         if must_finish and not (self.refusal_status or reply_fields.has_finished(self.tail())):
             raise LegFailure(reply.rank, "broken", "the engine's stream ended before its last event")
 
@@ -124,7 +126,7 @@ class Relay:
 
     def _until_break(self, events: bytes) -> bytes:
         """A dying engine sends an error event before it closes, and the client must not see that if we can go on."""
-        route = routes.GENERATION.get(self._exchange.path, "other") if self._translate is None else "completions"
+        route = paths.GENERATION.get(self._exchange.path, "other") if self._translate is None else "completions"
         kept: list[bytes] = []
         for event in sse.each_event(events):
             fields = sse.payload(event)

@@ -16,6 +16,8 @@ def new_budget() -> TokenBucket:
 
 
 class RetryPlan:
+    """One request's failures so far, and what they allow next."""
+
     def __init__(self, settings: Retries, budget: TokenBucket) -> None:
         self.failures: list[LegFailure] = []
         self._settings = settings

@@ -28,6 +28,8 @@ HOP_HEADERS = frozenset(
 
 
 class ConnectionPool:
+    """The address of one instance, and the idle connections to it."""
+
     def __init__(self, url: str, access: EngineAccess) -> None:
         self.url = url
         self.access = access
@@ -79,6 +81,8 @@ class ConnectionPool:
 
 
 class EngineConnection(asyncio.Protocol):
+    """A connection to an instance, which carries one request and its reply at a time."""
+
     def __init__(self, pool: ConnectionPool) -> None:
         self.answered = False
         """Whether any byte of the current reply has come."""

@@ -14,12 +14,16 @@ _MAX_REQUEST_ID_BYTES = 128
 
 
 class Pausable(Protocol):
+    """A source of bytes that can be held back."""
+
     def pause(self) -> None: ...
 
     def resume(self) -> None: ...
 
 
 class Exchange:
+    """One request on a client's connection, and the means to answer it."""
+
     def __init__(
         self,
         transport: asyncio.Transport,
@@ -41,6 +45,8 @@ class Exchange:
         self.keep_alive = keep_alive
         self.received_at = time.monotonic()
         self.request_id = _request_id(self.header(b"x-request-id", b""))
+        self.added_headers = b""
+        """Header lines for whatever reply is given."""
         self.status: int | None = None
         """Set once the reply has begun."""
         self.ended = False
@@ -82,10 +88,10 @@ class Exchange:
         self.ended = True
         self._send(self._framed(last) + (b"0\r\n\r\n" if self._chunked else b""))
 
-    def fail(self, error: ApiError, headers: bytes = b"") -> None:
+    def fail(self, error: ApiError) -> None:
         """Tells the client in the best way that is still possible."""
         if self.status is None:
-            self.respond(error.status, error.headers() + headers, error.body(self.path))
+            self.respond(error.status, error.headers(), error.body(self.path))
         elif self.is_event_stream:
             self.end(error.last_events(self.path))
         else:
@@ -97,7 +103,7 @@ class Exchange:
         self.abandon()
 
     def abandon(self) -> None:
-        """A request that has had its whole reply is left to finish its accounts."""
+        """A request that has had its whole reply is left to finish its logging."""
         if self.task is not None and not self.ended:
             self.task.cancel()
 
@@ -112,7 +118,13 @@ class Exchange:
         connection = b"connection: close\r\n" if not self.keep_alive else b""
         if self.keep_alive and not self._chunked:
             connection = b"connection: keep-alive\r\n"
-        return b"%b%bx-request-id: %b\r\n%b\r\n" % (line, headers, self.request_id.encode(), connection)
+        return b"%b%b%bx-request-id: %b\r\n%b\r\n" % (
+            line,
+            headers,
+            self.added_headers,
+            self.request_id.encode(),
+            connection,
+        )
 
     def _framed(self, data: bytes) -> bytes:
         return b"%x\r\n%b\r\n" % (len(data), data) if data and self._chunked else data

@@ -29,6 +29,8 @@ _NEVER = float("inf")
 
 
 class HttpServer:
+    """What the connections of one listening port share: limits, handlers and the bytes held in memory."""
+
     def __init__(
         self,
         limits: Listen,
@@ -60,6 +62,8 @@ class HttpServer:
 
 
 class ClientConnection(asyncio.Protocol):
+    """Reads a client's requests within the limits, and has them answered one at a time."""
+
     def __init__(self, server: HttpServer) -> None:
         self.deadline = time.monotonic() + server.limits.idle_timeout_seconds
         self._server = server

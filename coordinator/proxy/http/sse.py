@@ -12,7 +12,7 @@ _boundaries = re.compile(rb"\n\r?\n").finditer
 
 
 class EventTooLarge(ValueError):
-    pass
+    """An event has grown past the limit without ending."""
 
 
 class EventSplitter:

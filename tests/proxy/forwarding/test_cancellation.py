@@ -43,7 +43,9 @@ async def prefill(rig, _):
 async def between_legs(rig, _):
     await rig.start(PAIR[0], PAIR[1] | {"scheme": "https"})
     rig.scripts = [[*whole(HANDED_OVER), None]]
-    return lambda: rig.requests and rig.engine_connections and next(iter(rig.shared.placer._tickets.values())).prefilled
+    return lambda: (
+        rig.requests and rig.engine_connections and next(iter(rig.proxy.core.conductor.leases.values())).prefilled
+    )
 
 
 async def second_leg(rig, _):
@@ -84,16 +86,16 @@ async def continuing(rig, _):
 )
 async def test_a_cancelled_request_leaves_the_ledger_and_the_pools_clean(rig, monkeypatch, phase, by):
     reached = await phase(rig, monkeypatch)
-    shared = rig.shared
+    proxy = rig.proxy
     call = asyncio.create_task(rig.client.post("/v1/completions", json=STREAMED, headers={"x-request-id": "r"}))
     await rig.until(reached)
     await rig.until(lambda: rig.in_ledger() or phase in (tokenizing, queued))
     if by == "client":
         call.cancel()
     else:
-        shared.journal.cancel("r")
+        proxy.requests.cancel("r")
         assert b'"cancelled"' in (await call).content
-    await rig.until(lambda: not shared.journal.open)
+    await rig.until(lambda: not proxy.requests.open)
     if rig.delayed:
         # The conductor places the request only now, after it has gone.
         await rig.until(lambda: any(type(message).__name__ == "Release" for _, message in rig.delayed))
@@ -101,10 +103,10 @@ async def test_a_cancelled_request_leaves_the_ledger_and_the_pools_clean(rig, mo
 
     await rig.until(lambda: not (rig.in_ledger() or rig.engine_connections or rig.http.held_bytes))
     assert rig.last_record().status == 499
-    assert not (shared.placer._tickets or shared.placer._unknown_locally or shared.callbacks._expected)
-    assert not shared.engines._open
-    await rig.until(lambda: not any(shared.engines.pool((each.id, 0)).idle for each in rig.instances))
-    assert not any(activity.failed for activity in shared.engines.take_activity([])) or phase is continuing
+    assert not (proxy.core.conductor.leases or proxy.core.conductor.fallback.untold or proxy.callbacks._expected)
+    assert not proxy.engines._open
+    await rig.until(lambda: not any(proxy.engines.pool((each.id, 0)).idle for each in rig.instances))
+    assert not any(activity.failed for activity in proxy.engines.take_activity([])) or phase is continuing
 
 
 async def test_a_client_that_hangs_up_on_the_last_event_has_had_its_reply(rig):
@@ -114,5 +116,5 @@ async def test_a_client_that_hangs_up_on_the_last_event_has_had_its_reply(rig):
         async for line in reply.aiter_lines():
             if line == "data: [DONE]":
                 break
-    await rig.until(lambda: not (rig.shared.journal.open or rig.in_ledger() or rig.engine_connections))
+    await rig.until(lambda: not (rig.proxy.requests.open or rig.in_ledger() or rig.engine_connections))
     assert (rig.last_record().status, rig.last_record().error) == (200, None)

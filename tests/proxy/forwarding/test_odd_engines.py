@@ -102,7 +102,7 @@ async def test_a_refusal_inside_a_stream_is_counted_as_one_and_not_against_the_e
     rig.scripts = [[STREAM_HEAD, *before, chunk(sse.data_event(refusal)), END]]
     assert events_of(await complete(rig))[len(before) :] == [refusal]
     assert rig.last_record().status == 400
-    assert not any(activity.failed for activity in rig.shared.engines.take_activity([]))
+    assert not any(activity.failed for activity in rig.proxy.engines.take_activity([]))
 
 
 async def test_a_decode_instance_that_went_down_during_prefill_is_not_waited_for(rig):

@@ -59,7 +59,7 @@ async def test_a_stream_arrives_whole_however_it_is_chunked_and_read(chunked):
         while not reply.ready:
             connection.data_received(reads.pop(0))
         relay = Relay(exchange := Exchange(client, chunked=chunked), reply, 1, keep=True)
-        running = asyncio.create_task(relay.run(b""))
+        running = asyncio.create_task(relay.run())
         await asyncio.sleep(0)
         for data in reads:
             connection.data_received(data)
@@ -77,7 +77,7 @@ async def test_a_long_stream_is_kept_whole_however_often_it_was_packed(streams):
     reply = EngineResponse(("engine", 0), b"data:", math.inf)
     reply.status, reply.is_event_stream = 200, True
     relay = Relay(exchange, reply, streams, keep=True)
-    running = asyncio.create_task(relay.run(b""))
+    running = asyncio.create_task(relay.run())
     await asyncio.sleep(0)
     events = [sse.data_event({"text": number}) for number in range(3000)]
     for event in events:
@@ -97,7 +97,7 @@ async def test_large_events_do_not_pile_up_in_memory(keep):
     connection.send((), reply := EngineResponse(("engine", 0), b"data:", math.inf))
     connection.data_received(STREAM_HEAD)
     relay = Relay(Exchange(client), reply, 1, keep)
-    running = asyncio.create_task(relay.run(b""))
+    running = asyncio.create_task(relay.run())
     await asyncio.sleep(0)
     event = sse.data_event({"text": "tide " * 10_000})
     tracemalloc.start()

@@ -1,7 +1,10 @@
-"""Which paths the inference port serves. Everything else, the engines' administrative routes included, is a 404."""
+"""The paths that are routed. Everything else, the engines' administrative routes included, is refused."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
+from coordinator.core.errors import RoutingError
 from engine_adapters.profile import Route
 
 GENERATION: dict[str, Route] = {
@@ -37,4 +40,20 @@ TOKENIZING = frozenset({"/tokenize", "/detokenize", "/v1/tokenize", "/v1/detoken
 
 POSTED = frozenset(GENERATION) | COMPUTING | TOKENIZING
 
+_ROUTE_BY_FIELD: dict[str, Route] = {
+    "prompt": "completions",
+    "messages": "chat",
+    "input": "responses",
+    "text": "generate",
+    "input_ids": "generate",
+}
+
 stored_response = re.compile(r"/v1/responses/([\w-]{1,200})(/cancel|/input_items)?", re.ASCII).fullmatch
+
+
+def evident_route(fields: Mapping[str, Any]) -> Route:
+    """The API that a body is written for, where no path says. Raises RoutingError."""
+    route = next((route for name, route in _ROUTE_BY_FIELD.items() if name in fields), None)
+    if route is None:
+        raise RoutingError("invalid_request", 'the body must have "prompt", "messages", "input", "text" or "input_ids"')
+    return "messages" if route == "chat" and "system" in fields else route

@@ -1,0 +1,46 @@
+"""Builds the parts of a front end, and gives each only those that it uses."""
+
+from coordinator.config.schema import Listen
+from coordinator.ipc.front_end import Configure
+from coordinator.proxy.app import App
+from coordinator.proxy.forwarding.attempts import Forwarder
+from coordinator.proxy.forwarding.callbacks import Callbacks
+from coordinator.proxy.forwarding.engines import Engines
+from coordinator.proxy.http.server import HttpServer
+from coordinator.routing.router import RoutingCore
+from coordinator.telemetry.metrics import FrontEndMetrics
+from coordinator.telemetry.request_log import RequestLog
+
+
+class Proxy:
+    """The inference port's server and everything behind it."""
+
+    def __init__(self) -> None:
+        self.engines = Engines()
+        self.callbacks = Callbacks()
+        self.core = RoutingCore(self.engines)
+        self.metrics = FrontEndMetrics()
+        self.requests = RequestLog(self.metrics)
+        self._forwarder = Forwarder(self.core, self.engines, self.callbacks, self.metrics)
+        app = App(self.core, self._forwarder, self.requests)
+        self.http = HttpServer(Listen(), app.handle, app.screen, app.refused)
+
+    def configure(self, message: Configure) -> None:
+        config = message.config
+        self.requests.configure(config.logging, config.telemetry)
+        self.engines.configure(message.instances, message.access, config.timeouts)
+        self.core.configure(config, message.models, message.instances)
+        self.callbacks.configure(config.listen, message.index)
+        self._forwarder.configure(config, message.instances)
+        self.metrics.keep_only(self.core.catalog.by_model)
+        self.http.limits = config.listen
+
+    def sweep(self, now: float) -> None:
+        """Ends whatever has timed out."""
+        self.http.sweep(now)
+        self.callbacks.server.sweep(now)
+        self.engines.sweep(now)
+
+    async def close(self) -> None:
+        self.requests.close()
+        await self.core.close()

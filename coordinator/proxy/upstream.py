@@ -1,0 +1,74 @@
+"""A client's HTTP request as it is passed on to engines."""
+
+import re
+from dataclasses import dataclass
+
+from coordinator.proxy.errors import ApiError
+from coordinator.proxy.http.client import HOP_HEADERS
+from coordinator.proxy.http.exchange import Exchange
+from coordinator.routing import paths
+from coordinator.routing.body import JsonBody
+from coordinator.routing.request import BYTES_PER_TOKEN, RouteRequest
+from coordinator.routing.router import RoutingCore
+from engine_adapters.profile import RANK_HEADER
+
+MAX_MEDIA_TOKENS = 4096
+
+_NOT_FORWARDED = HOP_HEADERS | {b"host", b"accept-encoding", b"expect", b"http2-settings", RANK_HEADER.encode()}
+_CREDENTIALS = (b"authorization", b"x-api-key")
+_FORM_TRUE = frozenset({"1", "on", "t", "true", "y", "yes"})
+"""What the engines' form parser reads as true."""
+
+
+@dataclass(slots=True)
+class UpstreamRequest:
+    """A request with the method, target and headers that its engines receive."""
+
+    request: RouteRequest
+    method: bytes
+    target: bytes
+    headers: bytes
+
+
+def read_exchange(exchange: Exchange, core: RoutingCore) -> UpstreamRequest:
+    """Raises ApiError or RoutingError."""
+    request = _route_request(exchange, core)
+    lines = []
+    for pair in exchange.headers:
+        if pair[0] in _CREDENTIALS:
+            request.credentials += b"%b: %b\r\n" % pair if exchange.key is None else b""
+        elif pair[0] not in _NOT_FORWARDED:
+            lines.append(b"%b: %b\r\n" % pair)
+    return UpstreamRequest(request, exchange.method, exchange.target, b"".join(lines))
+
+
+def _route_request(exchange: Exchange, core: RoutingCore) -> RouteRequest:
+    path = exchange.path
+    if path in paths.POSTED:
+        if exchange.method != b"POST":
+            raise ApiError(405, "method_not_allowed", f"{path} takes only POST")
+        if path in paths.FORMS and exchange.header(b"content-type", b"").lower().startswith(b"multipart/"):
+            return _form_request(exchange, core)
+        request = core.read(paths.GENERATION.get(path, "other"), core.parse(exchange.body), exchange.key)
+        if path in paths.TOKENIZING:
+            request.prompt_tokens = 0
+        return request
+    if (found := paths.stored_response(path)) and exchange.method in (b"GET", b"POST", b"DELETE"):
+        request = core.read_stored(found[1], exchange.body, exchange.key)
+        request.streamed = b"stream=true" in exchange.target
+        return request
+    raise ApiError(404, "not_found", f"there is no route {path[:200]!r}")
+
+
+def _form_request(exchange: Exchange, core: RoutingCore) -> RouteRequest:
+    form = exchange.body
+    model, adapter = core.catalog.resolve(_form_field(form, b"model"))
+    request = RouteRequest("other", JsonBody(form, {}), model, adapter)
+    request.prompt_tokens = min(len(form) // BYTES_PER_TOKEN, MAX_MEDIA_TOKENS)
+    request.streamed = (_form_field(form, b"stream") or "").lower() in _FORM_TRUE
+    return request
+
+
+def _form_field(form: bytes, name: bytes) -> str | None:
+    found = re.search(rb'; ?name="?%b"?\r\n(?:[^\r\n]+\r\n){0,4}\r\n([^\r\n]{1,256})\r\n' % name, form)
+    return found[1].decode(errors="replace") if found else None

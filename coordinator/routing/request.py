@@ -1,0 +1,117 @@
+"""What a request asks for, in the terms that placing it needs."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from coordinator.config.schema import ClientKey
+from coordinator.core.fleet import Instance
+from coordinator.core.placement import PlacementRequest, PromptKeys
+from coordinator.routing.body import JsonBody
+from coordinator.routing.catalog import Catalog
+from coordinator.routing.tenants import effective_salt
+from coordinator.tokenizer.prompt import Prompt
+from engine_adapters import request_fields
+from engine_adapters.handoff import REMOVE, ROUTER_ONLY_FIELDS, Edits
+from engine_adapters.profile import Route
+
+BYTES_PER_TOKEN = 4
+"""For requests that are not tokenized."""
+
+
+class EngineBody(NamedTuple):
+    """A request's body as one rank must receive it."""
+
+    content: bytes
+    header_pin: int | None
+    """The value of the header that picks the rank, where a header does that."""
+
+
+@dataclass(slots=True)
+class RouteRequest:
+    """A client's request, parsed once, whichever front it came through."""
+
+    route: Route
+    body: JsonBody
+    model: str
+    adapter: str | None = None
+    salt: str | None = None
+    priority: int = 0
+    streamed: bool = False
+    """Whether the sender will report the reply's first token."""
+    handoff: bool = True
+    """Whether the sender can split it between a prefill and a decode instance."""
+    edits: Edits = field(default_factory=dict)
+    """Changes to the body for every engine."""
+    credentials: bytes = b""
+    """The client's own key as header lines, for engines that have none configured while we check none either."""
+    response_id: str | None = None
+    """A stored response that the request refers to."""
+    prompt_tokens: int = 0
+    """An estimate until the request is tokenized."""
+    prompts: dict[str, Prompt] | None = None
+    """By dialect, the prompt (of a batch, the longest); None until tokenizing has been tried."""
+    keys: tuple[PromptKeys, ...] = ()
+
+    @property
+    def batch_size(self) -> int | None:
+        return request_fields.batch_size(self.route, self.body.fields)
+
+    def for_scheduler(self, sliceable: bool = False) -> PlacementRequest:
+        fields, generates = self.body.fields, self.route != "other"
+        return PlacementRequest(
+            self.model,
+            self.prompt_tokens,
+            self.keys,
+            self.route,
+            self.adapter,
+            request_fields.cache_namespace(fields, self.salt),
+            self.streamed,
+            request_fields.max_output_tokens(self.route, fields) if generates else 0,
+            self.priority,
+            handoff=self.handoff and generates and self.response_id is None,
+            sliceable=sliceable,
+        )
+
+    def edits_for(self, instance: Instance) -> Edits:
+        """An engine refuses a model name that is only ours."""
+        name = self.body.fields.get("model")
+        if name == self.model and instance.served_names and name not in instance.served_names:
+            return self.edits | {"model": instance.served_names[0]}
+        return self.edits
+
+    def body_for(self, instance: Instance, pin: int, more_edits: Edits | None = None) -> EngineBody:
+        edits, header_pin = self.edits_for(instance) | (more_edits or {}), None
+        if len(instance.ranks) > 1:
+            profile = instance.profile
+            if self.route in profile.header_pinned:
+                header_pin = pin
+            elif self.route in profile.body_pinned:
+                edits[profile.pin_field] = pin
+        return EngineBody(self.body.edited(edits), header_pin)
+
+    def make_ids_unique(self) -> None:
+        self.edits = self.edits | request_fields.unique_ids(self.route, self.body.fields)
+
+
+def read_request(
+    route: Route, body: JsonBody, catalog: Catalog, key: ClientKey | None = None, client_priority: bool = False
+) -> RouteRequest:
+    """Raises RoutingError if the body names no model that we have."""
+    fields = body.fields
+    model, adapter = catalog.resolve(request_fields.text_field(fields, "model"))
+    request = RouteRequest(route, body, model, adapter or request_fields.named_adapter(fields))
+    request.prompt_tokens = len(body.raw) // BYTES_PER_TOKEN
+    request.streamed = bool(fields.get("stream"))
+    if not ROUTER_ONLY_FIELDS.isdisjoint(fields):
+        request.edits = {name: REMOVE for name in ROUTER_ONLY_FIELDS if fields.get(name) is not None}
+    request.salt = effective_salt(key, request_fields.text_field(fields, "cache_salt"))
+    if key is not None:
+        request.priority = key.priority
+        request.make_ids_unique()
+        if key.cache_salt is not None:
+            request.edits["cache_salt"] = request.salt
+    if client_priority:
+        request.priority += request_fields.int_field(fields, "priority") or 0
+    if route == "responses":
+        request.response_id = request_fields.text_field(fields, "previous_response_id")
+    return request

@@ -1,0 +1,77 @@
+"""Sends the start of a long prompt ahead as one-token completions, when the scheduler asks for that."""
+
+import logging
+from collections.abc import Mapping
+
+import msgspec
+
+from coordinator.core.blocks import ID_BYTES, unpack_ids
+from coordinator.core.fleet import Instance
+from coordinator.core.placement import Outcome, Slice
+from coordinator.routing.body import JsonBody
+from coordinator.routing.catalog import Catalog
+from coordinator.routing.engine_calls import EngineCalls
+from coordinator.routing.request import RouteRequest
+from engine_adapters import reply_fields
+
+log = logging.getLogger(__name__)
+
+PATH = "/v1/completions"
+_CARRIED_OVER = ("model", "cache_salt", "extra_key", "lora_path", "priority")
+"""The fields that choose the model, the adapter, the part of the cache, and the order in the engine's queue."""
+_UNSEEN_INPUTS = {"prompt_embeds", "input_embeds", "image_data", "audio_data", "video_data", "session_params"}
+"""With any of these, the engine computes something other than the ids that we know."""
+_SKIPS_THE_CACHE = {"echo", "prompt_logprobs", "return_logprob", "return_hidden_states"}
+_RULED_OUT = frozenset(_UNSEEN_INPUTS | _SKIPS_THE_CACHE)
+
+
+def can_slice(request: RouteRequest) -> bool:
+    """Whether we know all the ids of its one prompt, and the engine will look for them in its cache."""
+    fields = request.body.fields
+    if not request.prompts or not all(prompt.complete for prompt in request.prompts.values()):
+        return False
+    given = (fields[name] for name in fields.keys() & _RULED_OUT)
+    return all(value is None or value is False for value in given) and (request.batch_size or 1) == 1
+
+
+class SliceSender:
+    """Builds and sends the slices of one request."""
+
+    def __init__(self, request: RouteRequest, engines: EngineCalls) -> None:
+        self._request = request
+        self._engines = engines
+        self._dialect: str | None = None
+        self._encoded_ids = b""
+        """The ids of the longest slice so far, as JSON with no brackets. The next slice only adds to them."""
+        self._encoded_tokens = 0
+
+    async def send(self, part: Slice, catalog: Catalog) -> Outcome:
+        """A slice that fails has only cost time: the request itself will compute what is missing."""
+        request, instance = self._request, catalog.instances.get(part.rank[0])
+        if instance is None or part.rank not in catalog.pins or instance.dialect not in (request.prompts or ()):
+            return Outcome(succeeded=False)
+        body = self._completion(instance, part.tokens).body_for(instance, catalog.pins[part.rank])
+        try:
+            reply = await self._engines.post(part.rank, PATH, body, request.credentials)
+        except OSError as error:
+            log.debug("a slice failed on %s rank %d: %s", *part.rank, error)
+            return Outcome(succeeded=False)
+        return Outcome(not reply_fields.is_aborted("completions", reply), reply_fields.cached_tokens(reply), 1)
+
+    def _completion(self, instance: Instance, tokens: int) -> RouteRequest:
+        request = self._request
+        given: Mapping[str, object] = request.body.fields | request.edits
+        fields = {name: given[name] for name in _CARRIED_OVER if isinstance(given.get(name), str | int)}
+        prompt = msgspec.Raw(b"[%b]" % self._ids_as_json(instance.dialect, tokens))
+        body = JsonBody.of_members(fields | {"prompt": prompt, "max_tokens": 1, "temperature": 0})
+        return RouteRequest("completions", body, request.model, request.adapter, request.salt)
+
+    def _ids_as_json(self, dialect: str, tokens: int) -> bytes:
+        if dialect != self._dialect or tokens <= self._encoded_tokens:
+            self._dialect, self._encoded_ids, self._encoded_tokens = dialect, b"", 0
+        assert self._request.prompts is not None
+        packed = self._request.prompts[dialect].packed_ids()[self._encoded_tokens * ID_BYTES : tokens * ID_BYTES]
+        new = msgspec.json.encode(unpack_ids(packed))[1:-1]
+        self._encoded_ids = b",".join(filter(None, (self._encoded_ids, new)))
+        self._encoded_tokens = tokens
+        return self._encoded_ids
