@@ -10,13 +10,11 @@ from starlette.routing import Match
 
 from coordinator.admin.documents import error_reply, named_schemas
 from coordinator.admin.guard import Guard
-from coordinator.admin.routes import doctor as doctor
-from coordinator.admin.routes import explain, instances, metrics, motor, probes, requests, speeds
-from coordinator.admin.routes import worker_link as gateway
+from coordinator.admin.routes import doctor, explain, instances, metrics, motor, probes, requests, speeds, worker_link
 from coordinator.admin.status_page import route as status_page
 from coordinator.supervisor.runtime import Runtime
 
-ROUTERS = (probes, metrics, motor, instances, explain, requests, speeds, gateway, doctor, status_page)
+ROUTERS = (probes, metrics, motor, instances, explain, requests, speeds, worker_link, doctor, status_page)
 _METHODS = ("GET", "POST", "DELETE")
 
 

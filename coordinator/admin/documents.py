@@ -15,11 +15,15 @@ _named: dict[str, Any] = {}
 
 
 class ErrorDetail(Struct):
+    """What went wrong, and the HTTP status."""
+
     message: str
     code: int
 
 
 class ErrorDocument(Struct):
+    """The body of every error reply."""
+
     error: ErrorDetail
 
 

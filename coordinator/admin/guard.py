@@ -20,7 +20,7 @@ MAX_BODY_BYTES = 4 << 20
 
 
 class Guard:
-    """WebSocket routes pass through, and make their own checks."""
+    """Checks each HTTP request's key, origin and size; WebSocket routes make their own checks."""
 
     def __init__(self, app: ASGIApp, config: Callable[[], Config]) -> None:
         self._app = app

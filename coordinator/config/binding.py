@@ -22,6 +22,8 @@ class _Mismatch(Exception):
 
 
 class Binder:
+    """Converts a parsed file into a Config, and remembers the line or flag that gave each value."""
+
     def __init__(self, folder: Path) -> None:
         """Relative paths in the file start from `folder`; those in flags, from the working directory."""
         self._folder = folder

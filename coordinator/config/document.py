@@ -24,6 +24,8 @@ _BYTE_ORDER_MARKS = {
 
 @dataclass
 class Node:
+    """One value of the config file, with the place where it was written."""
+
     value: "str | list[Node] | dict[str, Node] | None"
     where: str
     """`file:line`, or the flag that gave the value."""

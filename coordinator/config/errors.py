@@ -9,10 +9,12 @@ KeyPath = tuple[str | int, ...]
 
 
 class ConfigError(ValueError):
-    """Each line names one fault. The command line prints it and exits with status 2."""
+    """The settings cannot be used; each line of the message names one fault."""
 
 
 class Problem(NamedTuple):
+    """One fault in the settings, with the path of its key; one that is not fatal is only a warning."""
+
     path: KeyPath
     message: str
     fatal: bool = True

@@ -1,13 +1,11 @@
 """From a file and flags to a checked Config."""
 
 import logging
-import os
-from collections.abc import Mapping
 from pathlib import Path
 
 from coordinator.config.binding import Binder
 from coordinator.config.checks import config_problems
-from coordinator.config.document import Node, read_document
+from coordinator.config.document import Node
 from coordinator.config.errors import ConfigError
 from coordinator.config.schema import Config
 
@@ -15,11 +13,6 @@ log = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 16 << 20
 MAX_FAULTS_SHOWN = 20
-
-
-def load_config(file: str | Path, environment: Mapping[str, str] = os.environ) -> Config:
-    """Raises ConfigError. What is doubtful but workable is logged as a warning."""
-    return checked_config(read_document(read_file(file), str(file), environment), Path(file).absolute().parent)
 
 
 def read_file(file: str | Path) -> bytes:
@@ -34,6 +27,7 @@ def read_file(file: str | Path) -> bytes:
 
 
 def checked_config(root: Node, folder: Path) -> Config:
+    """Raises ConfigError. What is doubtful but workable is logged as a warning."""
     binder = Binder(folder)
     config = binder.bind(root)
     faults = binder.faults

@@ -17,6 +17,8 @@ NEEDS_RESTART: dict[str, tuple[str, ...]] = {
 
 
 class Reload(NamedTuple):
+    """The settings to run with after a reload."""
+
     config: Config
     deferred: list[str]
     """Settings that changed in the file, but keep their old value until a restart."""

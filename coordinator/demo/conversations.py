@@ -28,6 +28,8 @@ ANSWER_TOKENS = 8
 
 
 class Turn(NamedTuple):
+    """What was measured of one request in a demo conversation."""
+
     first_token_seconds: float
     prompt_tokens: int
     cached_tokens: int

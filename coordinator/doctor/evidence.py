@@ -39,6 +39,8 @@ class Trial:
 
 @dataclass
 class Evidence:
+    """What the doctor knows of one instance after probing it."""
+
     instance: Instance
     settings: InstanceConfig
     facts: EngineFacts

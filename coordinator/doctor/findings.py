@@ -13,6 +13,8 @@ Check = Literal["fleet", "engine", "tokenizer", "cache", "events", "block_size",
 
 
 class Finding(Struct, frozen=True, omit_defaults=True):
+    """The result of one check, with the cause and the fix if it did not pass."""
+
     check: Check
     status: Status
     message: str
@@ -23,12 +25,16 @@ class Finding(Struct, frozen=True, omit_defaults=True):
 
 
 class InstanceFindings(Struct):
+    """The results of all checks on one instance."""
+
     instance: str
     description: str
     findings: list[Finding]
 
 
 class Report(Struct):
+    """The doctor's findings for the whole fleet."""
+
     ok: bool
     instances: list[InstanceFindings]
 

@@ -10,6 +10,8 @@ MAX_DOUBLINGS = 4
 
 @dataclass
 class Circuit:
+    """Counts the failed requests of one rank or one instance, and is open while that is out of service."""
+
     failures: int = 0
     """In a row."""
     trips: int = 0
@@ -41,6 +43,8 @@ class Circuit:
 
 @dataclass
 class Breaker:
+    """The circuits of one instance: one for each rank, and one for the instance as a whole."""
+
     whole: Circuit = field(default_factory=Circuit)
     ranks: dict[int, Circuit] = field(default_factory=dict)
 

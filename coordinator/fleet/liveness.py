@@ -15,6 +15,8 @@ MIN_PROGRESS_WINDOW_SECONDS = 1.0
 
 @dataclass
 class Liveness:
+    """Whether one engine is up, going by its recent health probes."""
+
     state: Literal["up", "failing", "down"] = "down"
     """`failing`: it fails its probes but still produces tokens, as an engine does while it shuts down."""
     failures: int = 0

@@ -26,6 +26,8 @@ class Wanted(NamedTuple):
 
 @dataclass(eq=False)
 class Member:
+    """One instance of the fleet, with its settings, what it told us and its health."""
+
     id: str
     source: str
     wanted: Wanted

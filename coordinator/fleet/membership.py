@@ -13,7 +13,7 @@ from coordinator.core.records import RankActivity
 from coordinator.fleet.breaker import Breaker
 from coordinator.fleet.member import Member, Wanted
 from coordinator.fleet.resolve import resolve
-from coordinator.fleet.view import FleetView, take_snapshot
+from coordinator.fleet.view import FleetView, build_view
 from engine_adapters.discovery.facts import EngineFacts
 
 CONFIG_SOURCE = "config"
@@ -22,26 +22,28 @@ MAX_MEMBERS = 10_000
 
 
 class Conflict(ValueError):
-    pass
+    """An instance cannot be added, because its id or URL is taken or the fleet is full."""
 
 
 class Membership:
+    """The instances of the fleet, from all sources, by id."""
+
     def __init__(self, config: Config, on_change: Callable[[], None] = lambda: None) -> None:
         self.members: dict[str, Member] = {}
         self._by_url: dict[str, Member] = {}
         self._on_change = on_change
-        self._snapshot: FleetView | None = None
+        self._view: FleetView | None = None
         self.configure(config)
 
     def snapshot(self) -> FleetView:
-        if self._snapshot is None:
-            self._snapshot = take_snapshot(self.config, self.members.values())
-        return self._snapshot
+        if self._view is None:
+            self._view = build_view(self.config, self.members.values())
+        return self._view
 
     def changed(self) -> None:
         """To be called after any change to a member."""
         self._spare_last_instances()
-        self._snapshot = None
+        self._view = None
         self._on_change()
 
     def configure(self, config: Config) -> None:

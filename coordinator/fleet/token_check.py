@@ -8,6 +8,8 @@ from coordinator.core.fleet import TokenSource
 
 
 class Sample(NamedTuple):
+    """One test prompt's token ids, from our tokenizer and from the engine's."""
+
     route: str
     local: list[int] | None
     engine: list[int] | None
@@ -15,6 +17,8 @@ class Sample(NamedTuple):
 
 
 class TokenVerdict(NamedTuple):
+    """Whose token ids to use for an instance, and why."""
+
     source: TokenSource = "local"
     dialect_suffix: str = ""
     """Engines that gave the same ids share it, so one call to /tokenize serves them all."""

@@ -15,6 +15,8 @@ from engine_adapters.discovery.addresses import Endpoint, machine_of
 
 @dataclass(frozen=True)
 class FleetView:
+    """The fleet at one moment, as front ends and conductors are told it."""
+
     models: dict[str, ModelConfig] = field(default_factory=dict)
     instances: dict[str, Instance] = field(default_factory=dict)
     access: dict[str, EngineAccess] = field(default_factory=dict)
@@ -22,8 +24,8 @@ class FleetView:
     """By member, also for those that are not among the instances yet."""
 
 
-def take_snapshot(config: Config, members: Collection[Member]) -> FleetView:
-    snapshot = FleetView(_models(config, members))
+def build_view(config: Config, members: Collection[Member]) -> FleetView:
+    view = FleetView(_models(config, members))
     claims = Counter(
         _socket(rank)
         for member in members
@@ -41,13 +43,13 @@ def take_snapshot(config: Config, members: Collection[Member]) -> FleetView:
             if any(claims[socket] > own_claims for socket in sockets):
                 instance = replace(instance, ranks=tuple(replace(rank, events=None) for rank in instance.ranks))
                 warnings.append("the conventional event ports may be another instance's; set kv_events.endpoint")
-            snapshot.instances[member.id] = instance
+            view.instances[member.id] = instance
             settings = member.wanted.instance
-            snapshot.access[member.id] = EngineAccess(settings.api_key, settings.ca_file)
+            view.access[member.id] = EngineAccess(settings.api_key, settings.ca_file)
         if member.tokens.warning:
             warnings.append(member.tokens.warning)
-        snapshot.warnings[member.id] = tuple(warnings)
-    return snapshot
+        view.warnings[member.id] = tuple(warnings)
+    return view
 
 
 def _socket(rank: Rank) -> tuple[str, int] | None:

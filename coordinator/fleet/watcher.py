@@ -14,7 +14,7 @@ from coordinator.core.fleet import EngineLoad, Instance
 from coordinator.fleet.breaker import Breaker
 from coordinator.fleet.member import Member
 from coordinator.fleet.membership import Membership
-from coordinator.fleet.routine import MIN_REPEAT_SECONDS, Routine
+from coordinator.fleet.periodic import MIN_REPEAT_SECONDS, PeriodicCheck
 from coordinator.fleet.token_check import Sample, judge_tokens
 from coordinator.ipc.front_end import Tokenize, Tokenized
 from engine_adapters.chat.probes import probe_requests, tokenize_body
@@ -29,6 +29,8 @@ DISCOVERY_TRIES = 3
 
 
 class Outlet(Protocol):
+    """What a Watcher needs from the process that runs it."""
+
     async def tokenize(self, request: Tokenize) -> Tokenized:
         """Raises OSError if no front end answers."""
 
@@ -39,17 +41,19 @@ class Outlet(Protocol):
 
 
 class Watcher:
+    """Polls one engine, and keeps its Member up to date."""
+
     def __init__(self, member: Member, membership: Membership, outlet: Outlet) -> None:
         self.member = member
         self.settings = member.wanted.instance
         self._membership = membership
         self._outlet = outlet
         self._client = EngineClient(base_url(self.settings.url), self.settings.api_key, self.settings.ca_file)
-        self._health = Routine(self._probe_health)
-        self._discovery = Routine(self._refresh)
-        self._load = Routine(self._read_load)
-        self._tokens = Routine(self._compare_tokens)
-        self._breaker = Routine(self._probe_breaker)
+        self._health = PeriodicCheck(self._probe_health)
+        self._discovery = PeriodicCheck(self._refresh)
+        self._load = PeriodicCheck(self._read_load)
+        self._tokens = PeriodicCheck(self._compare_tokens)
+        self._breaker = PeriodicCheck(self._probe_breaker)
         self._suspect = True
         self._reconnections, self._was_kept = 0, True
         self._partial_discoveries = 0
@@ -61,11 +65,11 @@ class Watcher:
         return self._membership.config.health
 
     async def run(self) -> None:
-        routines = (self._health, self._discovery, self._load, self._tokens, self._breaker)
+        checks = (self._health, self._discovery, self._load, self._tokens, self._breaker)
         try:
             async with asyncio.TaskGroup() as group:
-                for routine in routines:
-                    group.create_task(routine.run())
+                for check in checks:
+                    group.create_task(check.run())
         finally:
             await self._client.close()
 

@@ -25,6 +25,8 @@ class Call(Message):
 
 
 class Reply(Message):
+    """The answer to the Call with the same id."""
+
     id: int
 
 
@@ -32,7 +34,7 @@ R = TypeVar("R", bound=Reply)
 
 
 class FrameError(ValueError):
-    pass
+    """A frame is longer than the limit."""
 
 
 class FrameReader:

@@ -30,6 +30,8 @@ class Configure(Message):
 
 
 class Listening(Message):
+    """A front end has bound the inference port, or says why it could not."""
+
     error: str | None = None
 
 
@@ -41,7 +43,7 @@ class Heartbeat(Message):
 
 
 class GetMetrics(Call):
-    pass
+    """Asks a front end for its metrics."""
 
 
 class Metrics(Reply):
@@ -51,12 +53,16 @@ class Metrics(Reply):
 
 
 class ExplainRequest(Call):
+    """Asks a front end where this request body would go, and why."""
+
     body: bytes
     token_ids: bool = False
     only_instance: str | None = None
 
 
 class ExplainReply(Reply):
+    """The HTTP status and the JSON with which /explain answers."""
+
     status: int
     document: dict[str, Any]
 
@@ -71,6 +77,8 @@ class Tokenize(Call):
 
 
 class Tokenized(Reply):
+    """The answer to Tokenize: the ids, or why there are none."""
+
     token_ids: list[int] | None
     error: str | None = None
     hybrid: bool = False
@@ -87,6 +95,8 @@ class Probe(Call):
 
 
 class Probed(Reply):
+    """The answer to Probe: the engine's count of cached tokens, or the error."""
+
     error: str | None = None
     cached_tokens: int | None = None
     handed_over: bool = False
@@ -108,6 +118,8 @@ class CancelRequest(Call):
 
 
 class Requests(Reply):
+    """The records of the requests that a call asked for."""
+
     records: list[RequestRecord]
 
 

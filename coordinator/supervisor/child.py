@@ -21,6 +21,8 @@ STEADY_SECONDS = 5.0
 
 
 class Child(ABC):
+    """A child process that is restarted whenever it exits."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.restarts = 0

@@ -23,6 +23,8 @@ FROZEN_DIALS = 3
 
 
 class ConductorProcess(Child):
+    """The conductor that `serve` starts when the settings name no external one."""
+
     def __init__(self, config: Config) -> None:
         super().__init__("the conductor")
         self.config = config
@@ -60,6 +62,8 @@ class ConductorProcess(Child):
 
 
 class ConductorLink:
+    """The supervisor's connection to one conductor, which is pinged and dialled again when lost."""
+
     def __init__(self, url: str, settings: Conductor, process: ConductorProcess | None) -> None:
         self.url = url
         self.channel: Channel | None = None
@@ -119,6 +123,8 @@ class ConductorLink:
 
 
 class Conductors:
+    """The supervisor's connections to all its conductors, the preferred one first."""
+
     def __init__(self, settings: Conductor, process: ConductorProcess | None) -> None:
         self.links = [ConductorLink(url, settings, process) for url in settings.urls]
 

@@ -23,14 +23,16 @@ R = TypeVar("R", bound=Reply)
 
 CALL_SECONDS = 3.0
 CHECK_SECONDS = 5.0
-PULSE_CHECK_SECONDS = 0.05
+HEARTBEAT_CHECK_SECONDS = 0.05
 FROZEN_CHECKS = 6
 START_CHECKS = 36
 MAX_FAILED_STARTS = 3
 
 
 class FrontEndProcess(Child):
-    def __init__(self, index: int, pool: "FrontEnds") -> None:
+    """One front-end child, with its link and what it last reported."""
+
+    def __init__(self, index: int, front_ends: "FrontEnds") -> None:
         super().__init__(f"front end {index}")
         self.index = index
         self.channel: Channel | None = None
@@ -39,8 +41,8 @@ class FrontEndProcess(Child):
         self.activity: list[RankActivity] = []
         self.families: list[MetricFamily] = []
         self.quiet_checks = 0
-        self.pulses = 0
-        self._pool = pool
+        self.heartbeats = 0
+        self._front_ends = front_ends
 
     async def start(self) -> None:
         ours, theirs = socket.socketpair()
@@ -53,16 +55,16 @@ class FrontEndProcess(Child):
         self.configure()
 
     def configure(self) -> None:
-        if self.channel is not None and self._pool.state is not None:
-            self.channel.send(replace(self._pool.state, index=self.index))
+        if self.channel is not None and self._front_ends.state is not None:
+            self.channel.send(replace(self._front_ends.state, index=self.index))
 
     def exited(self) -> None:
         if self.channel is not None:
             self.channel.abort()
-        self._pool.retired = add_families(self._pool.retired + cumulative(self.families))
+        self._front_ends.retired = add_families(self._front_ends.retired + cumulative(self.families))
         self.channel, self.listening, self.activity, self.families = None, False, [], []
-        if not self._pool.has_listened and self.restarts + 1 >= MAX_FAILED_STARTS:
-            self._pool.on_fatal(f"{self.name} keeps exiting before it listens; see its output above")
+        if not self._front_ends.has_listened and self.restarts + 1 >= MAX_FAILED_STARTS:
+            self._front_ends.on_fatal(f"{self.name} keeps exiting before it listens; see its output above")
 
     async def fetch_metrics(self) -> None:
         if (channel := self.channel) is None or not self.listening:
@@ -78,20 +80,22 @@ class FrontEndProcess(Child):
         self.quiet_checks = 0
         if isinstance(message, Heartbeat):
             self.activity, self.has_conductor = message.ranks, message.has_conductor
-            self.pulses += 1
+            self.heartbeats += 1
             if message.ranks:
-                self._pool.was_busy = True
-                self._pool.on_activity(message.ranks)
+                self._front_ends.was_busy = True
+                self._front_ends.on_activity(message.ranks)
         elif message.error is None:
-            self.listening = self._pool.has_listened = True
-        elif self._pool.has_listened:
+            self.listening = self._front_ends.has_listened = True
+        elif self._front_ends.has_listened:
             log.error("%s: %s", self.name, message.error)
             self.kill()
         else:
-            self._pool.on_fatal(message.error)
+            self._front_ends.on_fatal(message.error)
 
 
 class FrontEnds:
+    """All the front-end children, which the supervisor configures and queries together."""
+
     def __init__(
         self, count: int, on_activity: Callable[[list[RankActivity]], None], on_fatal: Callable[[str], None]
     ) -> None:
@@ -127,9 +131,9 @@ class FrontEnds:
 
     async def next_pulses(self) -> None:
         """Until every listening front end has reported anew. `watch` ends one that never does."""
-        heard = {front_end: front_end.pulses for front_end in self.all}
-        while any(one.listening and one.pulses == pulses for one, pulses in heard.items()):
-            await asyncio.sleep(PULSE_CHECK_SECONDS)
+        heard = {front_end: front_end.heartbeats for front_end in self.all}
+        while any(one.listening and one.heartbeats == heartbeats for one, heartbeats in heard.items()):
+            await asyncio.sleep(HEARTBEAT_CHECK_SECONDS)
 
     async def ask(self, call: Call, reply_type: type[R], timeout_seconds: float = CALL_SECONDS) -> list[R]:
         """The replies of those that answered in time."""

@@ -13,10 +13,12 @@ from engine_adapters.discovery.addresses import host_port, is_wildcard
 
 
 class PortError(OSError):
-    pass
+    """One of our ports cannot be bound; the message names the setting to change."""
 
 
 class ClaimedPorts(NamedTuple):
+    """The result of binding our ports at start-up."""
+
     config: Config
     """With real ports in place of 0, and `conductor.urls` naming our own conductor if we run one."""
     admin_socket: socket.socket

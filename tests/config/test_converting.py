@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from coordinator.cli import main
-from coordinator.config.load import load_config
 from coordinator.config.schema import InstanceSettings, KvAffinity, KvEvents
+from tests.support.config import load_config
 
 SAMPLE = Path(__file__).parent / "user_config.json"
 KEYS = {"KV_ADMIN_API_KEY": "admin", "KV_API_KEY_1": "one", "KV_API_KEY_2": "two"}

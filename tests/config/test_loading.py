@@ -12,10 +12,11 @@ from coordinator.cli import main
 from coordinator.config.document import read_document
 from coordinator.config.errors import ConfigError
 from coordinator.config.flags import add_config_arguments, config_from_args
-from coordinator.config.load import checked_config, load_config
+from coordinator.config.load import checked_config
 from coordinator.config.reload import plan_reload
 from coordinator.config.schema import Admin, Config, Listen, Scheduling
 from coordinator.config.urls import base_url
+from tests.support.config import load_config
 
 CLEAN = """\
 listen: {host: 127.0.0.1, port: 9000, routing_headers: false}

@@ -12,9 +12,9 @@ import yaml
 from msgspec import inspect
 
 from coordinator.config.flags import add_config_arguments
-from coordinator.config.load import load_config
 from coordinator.config.schema import Config
 from coordinator.config.schema_cli import config_schema
+from tests.support.config import load_config
 
 PAGE = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)

@@ -10,10 +10,10 @@ import pytest
 import yaml
 
 from coordinator.cli import main
-from coordinator.config.load import load_config
 from coordinator.fleet.resolve import resolve
 from engine_adapters.discovery.facts import EngineFacts
 from tests.deploy.programs import DEPLOY, attempt
+from tests.support.config import load_config
 
 SCHEMA = json.loads((DEPLOY / "config.schema.json").read_text())
 

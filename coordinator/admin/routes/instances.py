@@ -18,10 +18,14 @@ FIRST_CONTACT_SECONDS = 2.0
 
 
 class NewInstance(InstanceConfig, frozen=True, kw_only=True):
+    """An instance to add: the keys of an instance in the config file, and its model."""
+
     model: Text | None = None
 
 
 class InstanceList(Struct):
+    """Every instance of the fleet."""
+
     instances: list[InstanceReport]
 
 

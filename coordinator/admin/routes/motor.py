@@ -16,6 +16,8 @@ from coordinator.supervisor.runtime import Runtime
 
 
 class Refreshed(Struct):
+    """The reply that Motor's controller expects to a change of the fleet."""
+
     data: dict[str, Any]
     request_id: str = "refresh_request"
     status: str = "success"
@@ -23,6 +25,8 @@ class Refreshed(Struct):
 
 
 class Readiness(Struct):
+    """Whether requests would be served, in Motor's form."""
+
     ready: bool
     message: str
     status: str = "ok"

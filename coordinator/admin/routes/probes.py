@@ -8,6 +8,8 @@ from coordinator.supervisor.runtime import Runtime
 
 
 class Ok(Struct):
+    """A success with nothing more to report."""
+
     status: str = "ok"
 
 

@@ -13,6 +13,8 @@ from coordinator.supervisor.runtime import Runtime
 
 
 class RequestList(Struct):
+    """Requests, the newest first."""
+
     requests: list[RequestRecord]
 
 

@@ -19,6 +19,8 @@ class RankSpeed(Struct):
 
 
 class Speeds(Struct):
+    """The prefill speeds that the scheduler has learnt, as `simulate --speeds` reads them."""
+
     version: int
     ranks: list[RankSpeed]
 

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 def router(runtime: Runtime) -> APIRouter:
     routes = APIRouter()
-    gateway = WorkerLinks(runtime.membership)
+    links = WorkerLinks(runtime.membership)
 
     @routes.websocket(PATH)
     async def link(socket: WebSocket) -> None:
@@ -45,7 +45,7 @@ def router(runtime: Runtime) -> APIRouter:
             return message.get("bytes") or ""
 
         await socket.accept()
-        await gateway.serve(send, receive, address)
+        await links.serve(send, receive, address)
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):
             await socket.close()
 

@@ -27,6 +27,8 @@ class Point(Struct):
 
 
 class History:
+    """Turns the front ends' running totals into one point for each few seconds."""
+
     def __init__(self) -> None:
         self.points: deque[Point] = deque(maxlen=POINTS)
         self.misses: Counter[str] = Counter()

@@ -32,6 +32,8 @@ _HEADERS = {
 
 
 class StatusDocument(Struct):
+    """Everything that the status page shows."""
+
     unready_reason: str | None
     policy: str
     conductors: dict[str, bool]

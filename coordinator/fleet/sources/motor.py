@@ -19,6 +19,8 @@ _ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode", "union": "m
 
 
 class MotorEndpoint(Struct):
+    """One HTTP address of an instance, as Motor's controller describes it."""
+
     id: Annotated[int, Meta(ge=0, lt=MAX_RANKS)] = 0
     address: str | None = None
     ip: str | None = None
@@ -30,6 +32,8 @@ class MotorEndpoint(Struct):
 
 
 class MotorInstance(Struct):
+    """An instance as Motor's controller describes it."""
+
     id: Annotated[int, Meta(ge=0)]
     role: str = "union"
     endpoints: list[MotorEndpoint] | dict[str, dict[str, MotorEndpoint]] = []
@@ -42,6 +46,8 @@ class MotorInstance(Struct):
 
 
 class Refresh(Struct):
+    """A change to the fleet, sent by Motor's controller."""
+
     event: Literal["set", "add", "del", "pause", "resume"]
     instances: list[MotorInstance] = []
 

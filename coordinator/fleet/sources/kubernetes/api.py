@@ -25,6 +25,8 @@ WATCH_SECONDS = 60
 
 
 class KubernetesError(Exception):
+    """The API server refused a call."""
+
     def __init__(self, code: int, message: str) -> None:
         advice = {401: "; check the token or the kubeconfig", 403: '; grant "list" and "watch" on pods'}.get(code, "")
         super().__init__(f"the API server answered {code}: {message[:500]}{advice}")
@@ -42,7 +44,10 @@ class _Failure(msgspec.Struct):
 
 
 class Pods:
-    """Replies are decoded here: the library's models would build every field of every pod, on the event loop."""
+    """Lists and watches the pods that match a selector.
+
+    Replies are decoded here: the library's models would build every field of every pod, on the event loop.
+    """
 
     def __init__(self, api: Any, namespace: str, selector: str) -> None:
         self._api = api

@@ -20,6 +20,8 @@ RECHECK_SECONDS = 5.0
 
 
 class PodSource:
+    """Keeps one model's instances in step with its pods."""
+
     def __init__(self, name: str, model: ModelConfig, settings: Kubernetes, membership: Membership) -> None:
         self.model = model
         self.label = f"kubernetes:{name}"
@@ -78,6 +80,8 @@ class PodSource:
 
 
 class PodDiscovery:
+    """Runs one PodSource for each model that has a `kubernetes` section."""
+
     def __init__(
         self, membership: Membership, spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
     ) -> None:

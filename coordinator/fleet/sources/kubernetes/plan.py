@@ -22,6 +22,8 @@ ToldRanks = Mapping[str, Sequence[int]]
 
 @dataclass
 class PodPlan:
+    """The instances that a set of pods makes up, and why any pods were left out."""
+
     instances: list[InstanceConfig] = field(default_factory=list)
     pods: Counter[PodState] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)

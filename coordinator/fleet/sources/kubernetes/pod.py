@@ -4,6 +4,8 @@ from msgspec import Struct, field
 
 
 class Metadata(Struct, frozen=True, rename="camel"):
+    """The fields that we read from the metadata of a pod or of a list of pods."""
+
     name: str = ""
     namespace: str = ""
     resource_version: str = ""
@@ -14,17 +16,23 @@ class Metadata(Struct, frozen=True, rename="camel"):
 
 
 class Condition(Struct, frozen=True):
+    """One of a pod's conditions, such as Ready."""
+
     type: str
     status: str
 
 
 class PodStatus(Struct, frozen=True):
+    """The fields that we read from a pod's status."""
+
     phase: str = ""
     ip: str = field(default="", name="podIP")
     conditions: tuple[Condition, ...] = ()
 
 
 class Pod(Struct, frozen=True):
+    """A pod as the API server sends it, cut down to the fields that we read."""
+
     metadata: Metadata
     status: PodStatus = PodStatus()
 
@@ -46,5 +54,7 @@ class Pod(Struct, frozen=True):
 
 
 class PodList(Struct, frozen=True):
+    """One page of a list of pods."""
+
     metadata: Metadata
     items: list[Pod] | None = None

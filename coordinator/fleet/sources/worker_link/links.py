@@ -19,6 +19,8 @@ _DRAIN_CHECK_SECONDS = 0.05
 
 
 class WorkerLinks:
+    """The open links of workers that dialled in, by worker name."""
+
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
         self._links: dict[str, _Link] = {}

@@ -13,6 +13,8 @@ _BACKLOG = 4096
 
 
 class LinkPorts:
+    """Listens on loopback for one linked worker, and forwards each connection through its link."""
+
     def __init__(self, tunnel: Tunnel) -> None:
         self._tunnel = tunnel
         self._stream_ids = itertools.count()

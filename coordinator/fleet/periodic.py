@@ -13,7 +13,7 @@ MAX_REPEAT_SECONDS = 3600.0
 AFTER_ERROR_SECONDS = 5.0
 
 
-class Routine:
+class PeriodicCheck:
     """Repeats a step, which returns the seconds from its start to its next run. `wake` brings that forward."""
 
     def __init__(self, step: Callable[[], Awaitable[float]]) -> None:
