@@ -84,6 +84,7 @@ class Scheduling(Section, frozen=True, kw_only=True):
     max_queue_length: Index = 10_000
     max_queue_seconds: Seconds = 300.0
     client_priority: bool = False
+    slice_prefill: bool = True
     kv_affinity: KvAffinity = KvAffinity()
 
 

@@ -72,6 +72,8 @@ class Placement(Struct, frozen=True, omit_defaults=True):
     queued_seconds: float = 0.0
     candidates: tuple[Candidate, ...] = ()
     """The best few in a real placement; every rank that could take the prompt in an explanation."""
+    sliced_tokens: int = 0
+    """How many of `cached_tokens` the request's own slices computed. The other fields describe it before them."""
 
 
 class Slice(Struct, frozen=True, array_like=True):
@@ -83,6 +85,8 @@ class Slice(Struct, frozen=True, array_like=True):
 
 
 class Refusal(Struct, frozen=True):
+    """Why a request gets no rank. `queue_timeout` also comes at once when the wait is known to be too long."""
+
     cause: Literal["no_instance", "queue_full", "queue_timeout"]
     retry_after_seconds: float = 1.0
 
@@ -105,3 +109,27 @@ class RankLoad(Struct, frozen=True):
     kv_usage: float | None = None
     speed: tuple[float, float, float] | None = None
     """Learnt (a, b, c) of prefill seconds = a + b * new + c * new * (total + cached)."""
+
+
+class WorkingSet(Struct, frozen=True):
+    """The KV cache that a model's conversations need, against what its ranks have."""
+
+    model: str
+    deferred: int
+    """Requests with little in the cache that wait until the warm ones leave time for them."""
+    waiting_tokens: int
+    """The uncached tokens of those, and of those that were refused and are expected back."""
+    held_tokens: int
+    capacity_tokens: int | None
+    """None until every rank has stated its capacity or shown it by evicting."""
+
+
+class SliceStatus(Struct, frozen=True):
+    """How slices have fared on one instance."""
+
+    instance: str
+    sent: int = 0
+    failed: int = 0
+    not_reused: int = 0
+    paused: Literal["failed", "not_reused"] | None = None
+    """Why the instance is sent no slices for now."""

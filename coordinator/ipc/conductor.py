@@ -7,7 +7,16 @@ from msgspec import Struct
 
 from coordinator.config.schema import Scheduling
 from coordinator.core.fleet import EngineLoad, Instance, RankId
-from coordinator.core.placement import Outcome, Placement, PlacementRequest, RankLoad, Refusal, Slice
+from coordinator.core.placement import (
+    Outcome,
+    Placement,
+    PlacementRequest,
+    RankLoad,
+    Refusal,
+    Slice,
+    SliceStatus,
+    WorkingSet,
+)
 from coordinator.ipc.channel import Call, Message, Reply
 
 MAGIC = b"\x00KVC1"
@@ -176,6 +185,8 @@ class Status(Reply):
     queue_length: int = 0
     shadow: dict[str, float] = msgspec.field(default_factory=dict)
     """Totals of the shadow policy, as `Scheduler.shadow_totals` gives them."""
+    working_sets: list[WorkingSet] = msgspec.field(default_factory=list)
+    slices: list[SliceStatus] = msgspec.field(default_factory=list)
 
 
 Notice = ResponseHeld | KeyUsed

@@ -170,8 +170,8 @@ class Index:
     def block_size(self, instance: str) -> int:
         return self.layouts[instance].block_size
 
-    def match(self, demand: PlacementRequest, keys: PromptKeys) -> Match:
-        root = _root(demand, keys)
+    def match(self, request: PlacementRequest, keys: PromptKeys) -> Match:
+        root = _root(request, keys)
         trusted = self._fleet_slots & ~self.untrusted_slots if self.untrusted_slots else self._fleet_slots
         if root.adapter is None and root.salt is None:
             match = match_tiers(self.tree, self.tree.walk(root, keys.hashes), trusted)
@@ -186,7 +186,7 @@ class Index:
             device = longest(
                 [*device, *reach(self._approximate_tree.walk(root, keys.hashes), DEVICE, self._approximate_slots)]
             )
-        if self._hybrid_slots and (shortfall := self._shortfalls.get(demand.model)) and shortfall.blocks:
+        if self._hybrid_slots and (shortfall := self._shortfalls.get(request.model)) and shortfall.blocks:
             device = shortfall.discount(device, self._hybrid_slots, keys.max_hit_blocks)
         return match if device is match.device else match._replace(device=device)
 
@@ -196,24 +196,27 @@ class Index:
     def approximate_slots(self) -> int:
         return self._approximate_slots
 
-    def was_evicted(self, demand: PlacementRequest, keys: PromptKeys, block: int) -> bool:
+    def hybrid_slots(self) -> int:
+        return self._hybrid_slots
+
+    def was_evicted(self, request: PlacementRequest, keys: PromptKeys, block: int) -> bool:
         block_hash = keys.hashes[HASH_BYTES * block : HASH_BYTES * (block + 1)]
-        roots = self._as_announced(_root(demand, keys))
+        roots = self._as_announced(_root(request, keys))
         return bool(block_hash) and any(self._evicted.has(root, block, block_hash) for root in roots)
 
-    def routed(self, rank: RankId, demand: PlacementRequest, keys: PromptKeys, now: float) -> None:
+    def routed(self, rank: RankId, request: PlacementRequest, keys: PromptKeys, now: float) -> None:
         entry = self._entry_for(rank, keys)
         if entry is not None:
             cache = entry.cache
-            root = cache.root(demand.adapter, demand.salt or None)
-            if root.adapter != demand.adapter or root.salt != (demand.salt or None):
+            root = cache.root(request.adapter, request.salt or None)
+            if root.adapter != request.adapter or root.salt != (request.salt or None):
                 entry.ambiguous = True
             cache.prompts.add(root, keys.hashes, cache.device.touch(self.tree.walk(root, keys.hashes), now), now)
 
     def served(
         self,
         rank: RankId,
-        demand: PlacementRequest,
+        request: PlacementRequest,
         keys: PromptKeys,
         promised_tokens: int,
         cached_tokens: int | None,
@@ -223,7 +226,7 @@ class Index:
         if entry is None:
             return
         cache = entry.cache
-        root = cache.root(demand.adapter, demand.salt or None)
+        root = cache.root(request.adapter, request.salt or None)
         sent = cache.prompts.served(root, keys.hashes, now)
         ceiling = keys.max_hit_blocks
         held = min(sent.held_blocks if sent else promised_tokens // keys.block_size, ceiling)
@@ -235,7 +238,7 @@ class Index:
             self._judge_silence(entry, now)
         if entry.approximate or entry.unanswered:
             capacity_tokens = self._instances[rank[0]].capacity_tokens
-            entry.approximation.add(_root(demand, keys), keys.hashes, capacity_tokens, now)
+            entry.approximation.add(_root(request, keys), keys.hashes, capacity_tokens, now)
         if hit is None or not held or entry.ambiguous or not entry.trusted:
             return
         if cache.layout.hybrid:
@@ -316,5 +319,5 @@ def match_tiers(tree: Tree, path: Path, ranks: int) -> Match:
     return Match(device, host, reach_beyond(path, DISK, ranks, reached))
 
 
-def _root(demand: PlacementRequest, keys: PromptKeys) -> Root:
-    return Root(demand.model, DEFAULT_NAMESPACE, keys.block_size, demand.adapter, demand.salt or None)
+def _root(request: PlacementRequest, keys: PromptKeys) -> Root:
+    return Root(request.model, DEFAULT_NAMESPACE, keys.block_size, request.adapter, request.salt or None)
