@@ -14,8 +14,10 @@ FEW_SLOTS = 4
 
 @dataclass(slots=True)
 class CacheHits:
-    demand: PlacementRequest
-    pool: EligibleRanks
+    """How many tokens of one prompt each eligible rank has."""
+
+    request: PlacementRequest
+    eligible: EligibleRanks
     tokens: int
     announced: Floats
     """In device memory, by the rank's events."""
@@ -43,25 +45,25 @@ class CacheHits:
         return matched
 
 
-def look_up(demand: PlacementRequest, pool: EligibleRanks, cache: CacheView, overlay: PendingBlocks) -> CacheHits:
-    announced = np.zeros(len(pool.exclusion_cost))
-    prospect = CacheHits(demand, pool, max(demand.prompt_tokens, 1), announced, announced)
-    usable = [keys for keys in demand.keys if keys.hashes and keys.dialect in pool.dialects]
+def look_up(request: PlacementRequest, eligible: EligibleRanks, cache: CacheView, pending: PendingBlocks) -> CacheHits:
+    announced = np.zeros(len(eligible.exclusion_cost))
+    hits = CacheHits(request, eligible, max(request.prompt_tokens, 1), announced, announced)
+    usable = [keys for keys in request.keys if keys.hashes and keys.dialect in eligible.dialects]
     for keys in usable:
-        members = pool.dialects[keys.dialect]
-        match = cache.match(demand, keys)
-        prospect.tokens = max(prospect.tokens, keys.tokens)
-        prospect.longest = max(prospect.longest, _spread(announced, match.device, members, keys))
+        members = eligible.dialects[keys.dialect]
+        match = cache.match(request, keys)
+        hits.tokens = max(hits.tokens, keys.tokens)
+        hits.longest = max(hits.longest, _spread(announced, match.device, members, keys))
         if match.host:
-            prospect.host = np.zeros_like(announced) if prospect.host is None else prospect.host
-            _spread(prospect.host, match.host, members, keys)
+            hits.host = np.zeros_like(announced) if hits.host is None else hits.host
+            _spread(hits.host, match.host, members, keys)
         if match.disk:
-            prospect.disk = np.zeros_like(announced) if prospect.disk is None else prospect.disk
-            _spread(prospect.disk, match.disk, members, keys)
-    prospect.cached = announced.copy()
+            hits.disk = np.zeros_like(announced) if hits.disk is None else hits.disk
+            _spread(hits.disk, match.disk, members, keys)
+    hits.cached = announced.copy()
     for keys in usable:
-        prospect.longest = max(prospect.longest, overlay.extend(prospect.cached, pool.slots, demand, keys))
-    return prospect
+        hits.longest = max(hits.longest, pending.extend(hits.cached, eligible.slots, request, keys))
+    return hits
 
 
 def _spread(tokens_by_slot: Floats, steps: Steps, members: int, keys: PromptKeys) -> int:

@@ -23,12 +23,14 @@ class Match(NamedTuple):
 
 
 class CacheView(Protocol):
+    """The ranks' caches, as the scheduler reads them and reports to them."""
+
     def slot(self, rank: RankId) -> int:
         """The rank's bit in masks and its position in arrays. Small, and reused after a rank leaves."""
 
     def block_size(self, instance: str) -> int: ...
 
-    def match(self, demand: PlacementRequest, keys: PromptKeys) -> Match: ...
+    def match(self, request: PlacementRequest, keys: PromptKeys) -> Match: ...
 
     def evicted_last_use(self) -> NDArray[np.float64]:
         """By slot: when the block that the rank evicted most recently had last been used; NaN until it evicts."""
@@ -36,16 +38,19 @@ class CacheView(Protocol):
     def approximate_slots(self) -> int:
         """A mask of the silent ranks, whose blocks are guessed from our own placements."""
 
-    def was_evicted(self, demand: PlacementRequest, keys: PromptKeys, block: int) -> bool:
+    def hybrid_slots(self) -> int:
+        """A mask of the ranks whose engine may reuse less of a prompt than its blocks match."""
+
+    def was_evicted(self, request: PlacementRequest, keys: PromptKeys, block: int) -> bool:
         """Whether some rank recently dropped this block of the prompt."""
 
-    def routed(self, rank: RankId, demand: PlacementRequest, keys: PromptKeys, now: float) -> None:
+    def routed(self, rank: RankId, request: PlacementRequest, keys: PromptKeys, now: float) -> None:
         """The prompt is being sent to the rank: its blocks there are in use, and its stores can be anchored."""
 
     def served(
         self,
         rank: RankId,
-        demand: PlacementRequest,
+        request: PlacementRequest,
         keys: PromptKeys,
         promised_tokens: int,
         cached_tokens: int | None,

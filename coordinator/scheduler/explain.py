@@ -10,37 +10,37 @@ from coordinator.scheduler.filters import Floats
 from coordinator.scheduler.load.ledger import Ledger
 
 
-def reason(prospect: CacheHits, slot: int, policy: Policy) -> Reason:
-    if prospect.demand.only_instance is not None:
+def reason(hits: CacheHits, slot: int, policy: Policy) -> Reason:
+    if hits.request.only_instance is not None:
         return "previous_response"
     if policy == "round_robin":
         return "round_robin"
     if policy == "load_balance":
         return "load"
-    if not prospect.demand.keys:
+    if not hits.request.keys:
         return "no_tokens"
-    reach = prospect.weighted(1.0, 1.0, 1.0)
-    longest = prospect.longest if reach is prospect.cached else reach.max()
+    reach = hits.weighted(1.0, 1.0, 1.0)
+    longest = hits.longest if reach is hits.cached else reach.max()
     if not longest:
         return "cold"
     return "cache_hit" if 2 * reach[slot] > longest else "load"
 
 
 def miss_cause(
-    prospect: CacheHits, slot: int, keys: PromptKeys | None, ledger: Ledger, cache: CacheView
+    hits: CacheHits, slot: int, keys: PromptKeys | None, ledger: Ledger, cache: CacheView
 ) -> MissCause | None:
     """The cause of the first block that the rank lacks. A hit that lacks only its own new tail has none."""
     if keys is None:
         instance = ledger.by_slot[slot].instance
-        distrusted = instance is not None and instance.token_source != "local" and prospect.demand.route != "other"
+        distrusted = instance is not None and instance.token_source != "local" and hits.request.route != "other"
         return "tokenizer_disagreement" if distrusted else None
-    cached = int(prospect.cached[slot])
+    cached = int(hits.cached[slot])
     block = cached // keys.block_size
     if block >= keys.max_hit_blocks:
         return None
-    if prospect.longest > cached:
+    if hits.longest > cached:
         return "traded_for_load"
-    if cache.was_evicted(prospect.demand, keys, block):
+    if cache.was_evicted(hits.request, keys, block):
         return "evicted"
     if 2 * cached >= keys.tokens:
         return None
@@ -48,11 +48,11 @@ def miss_cause(
 
 
 def candidates(
-    prospect: CacheHits, costs: Floats, slots: Iterable[int], ledger: Ledger, cache: CacheView
+    hits: CacheHits, costs: Floats, slots: Iterable[int], ledger: Ledger, cache: CacheView
 ) -> tuple[Candidate, ...]:
     silent, listed = cache.approximate_slots(), []
     for slot in slots:
-        account, cached_tokens = ledger.by_slot[slot], int(prospect.announced.item(slot))
+        state, cached_tokens = ledger.by_slot[slot], int(hits.announced.item(slot))
         approximate = silent >> slot & 1 == 1
-        listed.append(Candidate(*account.rank, cached_tokens, account.in_flight, costs.item(slot), approximate))
+        listed.append(Candidate(*state.rank, cached_tokens, state.in_flight, costs.item(slot), approximate))
     return tuple(listed)

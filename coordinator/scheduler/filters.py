@@ -13,11 +13,13 @@ from coordinator.core.placement import PlacementRequest
 Floats = NDArray[np.float64]
 Pairing = tuple[str, str]
 
-MAX_REMEMBERED_POOLS = 256
+MAX_REMEMBERED_RESULTS = 256
 
 
 @dataclass(slots=True)
 class EligibleRanks:
+    """The ranks that may take a request. Requests with the same needs share one of these."""
+
     slots: dict[RankId, int]
     exclusion_cost: Floats
     """By slot: 0 for a member and infinity for any other rank, to be added to costs."""
@@ -36,6 +38,8 @@ def pairing(instance: Instance) -> Pairing:
 
 
 class RankFilter:
+    """Finds the eligible ranks for a request, and remembers the answer until the fleet changes."""
+
     def __init__(self, instances: Sequence[Instance], slots: Mapping[RankId, int], width: int) -> None:
         self._instances = instances
         self._slots = slots
@@ -43,69 +47,83 @@ class RankFilter:
         self._context_limits = sorted({each.max_model_len for each in instances if each.max_model_len})
         self._known: dict[tuple[object, ...], EligibleRanks | None] = {}
 
-    def for_demand(self, demand: PlacementRequest) -> EligibleRanks | None:
-        too_short = bisect_left(self._context_limits, demand.prompt_tokens)
-        key = demand.model, demand.route, demand.adapter, demand.handoff, demand.only_instance, demand.avoid, too_short
+    def for_request(self, request: PlacementRequest) -> EligibleRanks | None:
+        too_short = bisect_left(self._context_limits, request.prompt_tokens)
+        key = (
+            request.model,
+            request.route,
+            request.adapter,
+            request.handoff,
+            request.only_instance,
+            request.avoid,
+            too_short,
+        )
         try:
             return self._known[key]
         except KeyError:
-            if len(self._known) >= MAX_REMEMBERED_POOLS:
+            if len(self._known) >= MAX_REMEMBERED_RESULTS:
                 self._known.clear()
-        able = self._able(demand)
+        able = self._able(request)
         # If the prompt fits nowhere, an engine says so better than we could.
-        roomy = [instance for instance in able if demand.prompt_tokens <= (instance.max_model_len or np.inf)]
-        pool = self._known[key] = self._avoiding(roomy, demand) or self._avoiding(able, demand)
-        return pool
+        roomy = [instance for instance in able if request.prompt_tokens <= (instance.max_model_len or np.inf)]
+        eligible = self._known[key] = self._avoiding(roomy, request) or self._avoiding(able, request)
+        return eligible
 
-    def _able(self, demand: PlacementRequest) -> list[Instance]:
+    def _able(self, request: PlacementRequest) -> list[Instance]:
         able = [
             instance
             for instance in self._instances
-            if instance.model == demand.model
-            and demand.route in instance.profile.routes
+            if instance.model == request.model
+            and request.route in instance.profile.routes
             and any(rank.available for rank in instance.ranks)
             and (
                 instance.state in ("serving", "cordoned", "draining")
-                if instance.id == demand.only_instance
+                if instance.id == request.only_instance
                 else instance.state == "serving"
             )
         ]
-        if demand.adapter is not None and any(demand.adapter in instance.adapters for instance in able):
-            return [instance for instance in able if demand.adapter in instance.adapters]
+        if request.adapter is not None and any(request.adapter in instance.adapters for instance in able):
+            return [instance for instance in able if request.adapter in instance.adapters]
         return able
 
-    def _avoiding(self, able: Sequence[Instance], demand: PlacementRequest) -> EligibleRanks | None:
+    def _avoiding(self, able: Sequence[Instance], request: PlacementRequest) -> EligibleRanks | None:
         """Leaves out the instances that failed, or else just the ranks that failed, as far as others remain."""
-        failed = frozenset(demand.avoid)
+        failed = frozenset(request.avoid)
         names = {name for name, _ in failed}
         siblings = frozenset((each.id, rank.dp_rank) for each in able if each.id in names for rank in each.ranks)
-        if pool := self._by_role(able, demand, siblings):
-            return pool
+        if eligible := self._by_role(able, request, siblings):
+            return eligible
         # Each role gives way on its own: a lone prefill instance must not bring back the decode rank that failed.
         shunned: set[RankId] = set()
         for role in ("mixed", "prefill", "decode"):
             ranks = self._ranks((instance for instance in able if instance.role == role), frozenset()).keys()
             shunned |= next((ranks & worse for worse in (siblings, failed) if ranks - worse), set())
-        return self._by_role(able, demand, frozenset(shunned)) or self._by_role(able, demand, frozenset())
+        return self._by_role(able, request, frozenset(shunned)) or self._by_role(able, request, frozenset())
 
     def _by_role(
-        self, able: Sequence[Instance], demand: PlacementRequest, without: frozenset[RankId]
+        self, able: Sequence[Instance], request: PlacementRequest, without: frozenset[RankId]
     ) -> EligibleRanks | None:
-        wanted = [instance for instance in able if demand.only_instance in (None, instance.id)]
-        if demand.handoff:
+        wanted = [instance for instance in able if request.only_instance in (None, instance.id)]
+        if request.handoff:
             decoding = [instance for instance in able if instance.role == "decode"]
             decoders = {
-                pair: pool
+                pair: eligible
                 for pair in set(map(pairing, decoding))
-                if (pool := self._pool([instance for instance in decoding if pairing(instance) == pair], without))
+                if (
+                    eligible := self._eligible(
+                        [instance for instance in decoding if pairing(instance) == pair], without
+                    )
+                )
             }
             prefilling = [instance for instance in wanted if instance.role == "prefill"]
-            if pool := self._pool([instance for instance in prefilling if pairing(instance) in decoders], without):
-                pool.decoders = decoders
-                return pool
-        mixed = self._pool([instance for instance in wanted if instance.role == "mixed"], without)
-        if mixed is None and (not demand.handoff or demand.only_instance is not None):
-            return self._pool(wanted, without)
+            if eligible := self._eligible(
+                [instance for instance in prefilling if pairing(instance) in decoders], without
+            ):
+                eligible.decoders = decoders
+                return eligible
+        mixed = self._eligible([instance for instance in wanted if instance.role == "mixed"], without)
+        if mixed is None and (not request.handoff or request.only_instance is not None):
+            return self._eligible(wanted, without)
         return mixed
 
     def _ranks(self, instances: Iterable[Instance], without: frozenset[RankId]) -> dict[RankId, Instance]:
@@ -116,7 +134,7 @@ class RankFilter:
             if rank.available and (instance.id, rank.dp_rank) not in without
         }
 
-    def _pool(self, instances: Sequence[Instance], without: frozenset[RankId]) -> EligibleRanks | None:
+    def _eligible(self, instances: Sequence[Instance], without: frozenset[RankId]) -> EligibleRanks | None:
         ranks = self._ranks(instances, without)
         if not ranks:
             return None

@@ -14,6 +14,8 @@ MEMORY_PRICES = 10.0
 
 
 class HotPrefixes:
+    """For each shared prefix, the waiting that a second copy would have saved."""
+
     def __init__(self) -> None:
         self._waited: OrderedDict[Hashable, tuple[float, float]] = OrderedDict()
 

@@ -32,7 +32,7 @@ class NoCache:
     def block_size(self, instance: str) -> int:
         return self._block_sizes[instance]
 
-    def match(self, demand: PlacementRequest, keys: PromptKeys) -> Match:
+    def match(self, request: PlacementRequest, keys: PromptKeys) -> Match:
         return Match()
 
     def evicted_last_use(self) -> NDArray[np.float64]:
@@ -41,16 +41,19 @@ class NoCache:
     def approximate_slots(self) -> int:
         return 0
 
-    def was_evicted(self, demand: PlacementRequest, keys: PromptKeys, block: int) -> bool:
+    def hybrid_slots(self) -> int:
+        return 0
+
+    def was_evicted(self, request: PlacementRequest, keys: PromptKeys, block: int) -> bool:
         return False
 
-    def routed(self, rank: RankId, demand: PlacementRequest, keys: PromptKeys, now: float) -> None:
+    def routed(self, rank: RankId, request: PlacementRequest, keys: PromptKeys, now: float) -> None:
         pass
 
     def served(
         self,
         rank: RankId,
-        demand: PlacementRequest,
+        request: PlacementRequest,
         keys: PromptKeys,
         promised_tokens: int,
         cached_tokens: int | None,
@@ -71,17 +74,17 @@ class LocalScheduler:
         self._cache.set_fleet(fleet)
         self._scheduler.set_fleet(fleet, now)
 
-    def place(self, key: Hashable, demand: PlacementRequest, now: float) -> Placement | Refusal:
-        answer = self._scheduler.place(key, msgspec.structs.replace(demand, keys=()), now)
+    def place(self, key: Hashable, request: PlacementRequest, now: float) -> Placement | Refusal:
+        answer = self._scheduler.place(key, msgspec.structs.replace(request, keys=()), now)
         assert answer is not None, "load_balance never queues"
         if isinstance(answer, Placement) and answer.reason == "load":
             return msgspec.structs.replace(answer, reason="no_conductor", miss_cause=None)
         return answer
 
     def announce(
-        self, key: Hashable, demand: PlacementRequest, placement: Placement, prefilled: bool, now: float
+        self, key: Hashable, request: PlacementRequest, placement: Placement, prefilled: bool, now: float
     ) -> None:
-        self._scheduler.announce(key, msgspec.structs.replace(demand, keys=()), placement, prefilled, now)
+        self._scheduler.announce(key, msgspec.structs.replace(request, keys=()), placement, prefilled, now)
 
     def prefill_done(self, key: Hashable, now: float) -> None:
         self._scheduler.prefill_done(key, now)

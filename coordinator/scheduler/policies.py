@@ -31,8 +31,8 @@ SORTED_SLOTS = 128
 class ScoringContext:
     """All that a policy may look at besides the prompt."""
 
-    columns: LoadTable
-    curve: PrefillModel
+    table: LoadTable
+    speed: PrefillModel
     cache: CacheView
     affinity: KvAffinity
     contention: float
@@ -43,28 +43,28 @@ class ScoringContext:
 Score = Callable[[CacheHits, ScoringContext], Floats]
 
 
-def wait_seconds(situation: ScoringContext) -> Floats:
+def wait_seconds(context: ScoringContext) -> Floats:
     """The work that is running or queued on each rank. A rank whose next first token is late looks ever worse."""
-    columns, now = situation.columns, situation.now
-    free_at = np.maximum(columns.busy_until, now)
-    if columns.late_after.item(columns.late_after.argmin()) < now:
-        late = np.maximum(now - columns.late_after, 0.0)
-        free_at = np.maximum(columns.busy_until + (1 + LATENESS_WEIGHT) * late, now)
-    wait: Floats = free_at - now + columns.queued_seconds + columns.extra_seconds
+    table, now = context.table, context.now
+    free_at = np.maximum(table.busy_until, now)
+    if table.late_after.item(table.late_after.argmin()) < now:
+        late = np.maximum(now - table.late_after, 0.0)
+        free_at = np.maximum(table.busy_until + (1 + LATENESS_WEIGHT) * late, now)
+    wait: Floats = free_at - now + table.queued_seconds + table.extra_seconds
     return wait
 
 
-def matched_tokens(prospect: CacheHits) -> Floats:
+def matched_tokens(hits: CacheHits) -> Floats:
     """Blocks in a slower tier save less, since they have to be loaded."""
-    return prospect.weighted(1.0, HOST_TIER_WEIGHT, DISK_TIER_WEIGHT)
+    return hits.weighted(1.0, HOST_TIER_WEIGHT, DISK_TIER_WEIGHT)
 
 
-def work_seconds(prospect: CacheHits, curve: PrefillModel) -> Floats | float:
-    """What the uncached tokens would take on a rank of the usual pace."""
-    cached = matched_tokens(prospect) if prospect.longest or prospect.tiered else 0.0
-    fixed_share = min(curve.a / curve.typical_seconds, 1.0)
-    token_seconds = max(curve.b, fixed_share * curve.a / WORTH_OVERHEAD_TOKENS)
-    return (prospect.tokens - cached) * (curve.c * cached + (token_seconds + curve.c * prospect.tokens))
+def work_seconds(hits: CacheHits, speed: PrefillModel) -> Floats | float:
+    """What the uncached tokens would take on a rank of the usual slowdown."""
+    cached = matched_tokens(hits) if hits.longest or hits.tiered else 0.0
+    fixed_share = min(speed.a / speed.typical_seconds, 1.0)
+    token_seconds = max(speed.b, fixed_share * speed.a / WORTH_OVERHEAD_TOKENS)
+    return (hits.tokens - cached) * (speed.c * cached + (token_seconds + speed.c * hits.tokens))
 
 
 def congestion(contention: float) -> float:
@@ -72,74 +72,74 @@ def congestion(contention: float) -> float:
     return IDLE_CONGESTION + (BUSY_CONGESTION - IDLE_CONGESTION) * contention**2
 
 
-def churn(pool: EligibleRanks, situation: ScoringContext) -> Floats | float:
-    """0 where the blocks being evicted are the oldest in the pool, or where none are; towards 1 where they are new."""
-    last_use = situation.cache.evicted_last_use()
-    width = min(len(last_use), len(pool.exclusion_cost))
+def churn(eligible: EligibleRanks, context: ScoringContext) -> Floats | float:
+    """0 where the blocks being evicted are the oldest of all, or where none are; towards 1 where they are new."""
+    last_use = context.cache.evicted_last_use()
+    width = min(len(last_use), len(eligible.exclusion_cost))
     # fmin turns NaN, a rank that has not evicted, into infinity.
-    last_use = np.fmin(last_use[:width] + pool.exclusion_cost[:width], math.inf)
+    last_use = np.fmin(last_use[:width] + eligible.exclusion_cost[:width], math.inf)
     oldest = float(last_use[last_use.argmin()]) if width else math.inf
-    if oldest >= situation.now:
+    if oldest >= context.now:
         return 0.0
-    share = np.zeros(len(pool.exclusion_cost))
-    np.divide(last_use - oldest, situation.now - oldest, out=share[:width], where=last_use < math.inf)
+    share = np.zeros(len(eligible.exclusion_cost))
+    np.divide(last_use - oldest, context.now - oldest, out=share[:width], where=last_use < math.inf)
     return share
 
 
-def crowding(columns: LoadTable) -> Floats | float:
+def crowding(table: LoadTable) -> Floats | float:
     """A prefill stalls the sequences that decode on its rank, and competes with them for KV memory."""
-    if not columns.total_decoding:
+    if not table.total_decoding:
         return 0.0
-    usual = 1 + columns.total_decoding / len(columns.decoding)
-    crowded: Floats = columns.decoding / usual + np.minimum(columns.kv_share, 1.0)
+    usual = 1 + table.total_decoding / len(table.decoding)
+    crowded: Floats = table.decoding / usual + np.minimum(table.kv_share, 1.0)
     return crowded
 
 
-def work_weight(pool: EligibleRanks, situation: ScoringContext) -> Floats:
+def work_weight(eligible: EligibleRanks, context: ScoringContext) -> Floats:
     """What a second of prefill costs on each rank: its own time there, and the harm that it does to others.
 
     It moves slowly, so one reckoning serves all the placements of a few engine steps.
     """
-    columns, now = situation.columns, situation.now
-    if not pool.weighed_at <= now < pool.weighed_at + WEIGHT_LIFE_OVERHEADS * situation.curve.a:
-        harm = congestion(situation.contention) + CHURN_WEIGHT * churn(pool, situation) + crowding(columns)
-        pool.weight, pool.weighed_at = columns.factor + harm, now
-    return pool.weight
+    table, now = context.table, context.now
+    if not eligible.weighed_at <= now < eligible.weighed_at + WEIGHT_LIFE_OVERHEADS * context.speed.a:
+        harm = congestion(context.contention) + CHURN_WEIGHT * churn(eligible, context) + crowding(table)
+        eligible.weight, eligible.weighed_at = table.factor + harm, now
+    return eligible.weight
 
 
-def predicted_latency(prospect: CacheHits, situation: ScoringContext) -> Floats:
-    work = work_seconds(prospect, situation.curve)
-    return wait_seconds(situation) + work * work_weight(prospect.pool, situation)
+def predicted_latency(hits: CacheHits, context: ScoringContext) -> Floats:
+    work = work_seconds(hits, context.speed)
+    return wait_seconds(context) + work * work_weight(hits.eligible, context)
 
 
-def kv_cache_affinity(prospect: CacheHits, situation: ScoringContext) -> Floats:
+def kv_cache_affinity(hits: CacheHits, context: ScoringContext) -> Floats:
     """Motor's formulas, in tokens, and then in seconds at the model's time for a token."""
-    settings, active = situation.affinity, situation.columns.active_tokens
-    matched = np.minimum(np.round(prospect.weighted(settings.w_npu, settings.w_cpu, settings.w_disk)), prospect.tokens)
-    if matched.max() <= settings.hit_rate_threshold * prospect.tokens:
-        return load_balance(prospect, situation)
-    prefill = np.maximum(prospect.tokens - settings.overlap_credit * matched, 0.0)
+    settings, active = context.affinity, context.table.active_tokens
+    matched = np.minimum(np.round(hits.weighted(settings.w_npu, settings.w_cpu, settings.w_disk)), hits.tokens)
+    if matched.max() <= settings.hit_rate_threshold * hits.tokens:
+        return load_balance(hits, context)
+    prefill = np.maximum(hits.tokens - settings.overlap_credit * matched, 0.0)
     if settings.mode == "unified":
-        return (settings.prefill_load_scale * prefill + settings.load_weight * active) * situation.curve.b
+        return (settings.prefill_load_scale * prefill + settings.load_weight * active) * context.speed.b
     # Among equally loaded ranks, the gate lets the longer match through.
-    least_loaded = np.lexsort((-matched, active + prospect.pool.exclusion_cost))[: settings.load_gate_topn or 2]
-    tokens = active + (prospect.tokens + 1.0)
-    tokens[least_loaded] = (prospect.tokens - matched + active / (active.max() + 1))[least_loaded]
-    return tokens * situation.curve.b
+    least_loaded = np.lexsort((-matched, active + hits.eligible.exclusion_cost))[: settings.load_gate_topn or 2]
+    tokens = active + (hits.tokens + 1.0)
+    tokens[least_loaded] = (hits.tokens - matched + active / (active.max() + 1))[least_loaded]
+    return tokens * context.speed.b
 
 
-def load_balance(prospect: CacheHits, situation: ScoringContext) -> Floats:
-    return situation.columns.active_tokens * situation.curve.b
+def load_balance(hits: CacheHits, context: ScoringContext) -> Floats:
+    return context.table.active_tokens * context.speed.b
 
 
-def round_robin(prospect: CacheHits, situation: ScoringContext) -> Floats:
+def round_robin(hits: CacheHits, context: ScoringContext) -> Floats:
     """Every rank ties, and ties go by turn."""
-    return np.zeros(len(prospect.cached))
+    return np.zeros(len(hits.cached))
 
 
-def kv_occupancy(pool: EligibleRanks, columns: LoadTable) -> Floats:
+def kv_occupancy(eligible: EligibleRanks, table: LoadTable) -> Floats:
     """The cost of a decode rank: the share of its cache in use, or its tokens unless all capacities are known."""
-    return (columns.kv_share if pool.capacities_known else columns.kv_tokens) + pool.exclusion_cost
+    return (table.kv_share if eligible.capacities_known else table.kv_tokens) + eligible.exclusion_cost
 
 
 def cheapest(costs: Floats, turn: Floats, count: int) -> list[int]:

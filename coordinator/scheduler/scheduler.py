@@ -24,175 +24,175 @@ class Scheduler:
 
     def __init__(self, settings: Scheduling, cache: CacheView, score: Score | None = None) -> None:
         """`score` stands in for the configured policy, for comparisons."""
-        self._placer = Selector(settings, cache, score)
-        self._ledger = self._placer.ledger
-        self._bookings = self._placer.bookings
+        self._selector = Selector(settings, cache, score)
+        self._ledger = self._selector.ledger
+        self._reservations = self._selector.reservations
         self._queue = Queue()
-        self._alarms = Timers()
+        self._timers = Timers()
         self._outdated: dict[Hashable, None] = {}
         self._decided: dict[Hashable, Placement | Refusal] = {}
 
     def configure(self, settings: Scheduling) -> None:
-        self._placer.configure(settings)
+        self._selector.configure(settings)
 
     def set_fleet(self, instances: Iterable[Instance], now: float) -> None:
         """The cache view must already know these instances. Open reservations outlive any change."""
-        waiters = self._queue.disband()
-        self._placer.set_fleet(list(instances))
+        waiters = self._queue.unlist_all()
+        self._selector.set_fleet(list(instances))
         for waiter in waiters:
             self._retry(waiter, now)
 
-    def place(self, key: Hashable, demand: PlacementRequest, now: float) -> Placement | Refusal | None:
+    def place(self, key: Hashable, request: PlacementRequest, now: float) -> Placement | Refusal | None:
         """None means that the request is queued, and `poll` will give its answer."""
-        placer = self._placer
-        if key in self._ledger.tickets or key in self._queue.waiters:
+        selector = self._selector
+        if key in self._ledger.reservations or key in self._queue.waiters:
             self.release(key, Outcome(succeeded=False), now)
-        placer.expire(now)
-        quote = placer.quote(demand, now)
-        if quote is None:
+        selector.expire(now)
+        choice = selector.choose(request, now)
+        if choice is None:
             return Refusal("no_instance")
-        placer.spread(quote)
-        if placer.shadow:
-            placer.shadow.compare(quote.prospect, quote.situation, quote.account.slot)
-        if not self._holds(key, quote, now):
-            return self._send(key, quote, 0.0)
-        if len(self._queue.waiters) > placer.settings.max_queue_length:
+        selector.spread(choice)
+        if selector.shadow:
+            selector.shadow.compare(choice.hits, choice.context, choice.state.slot)
+        if not self._holds(key, choice, now):
+            return self._send(key, choice, 0.0)
+        if len(self._queue.waiters) > selector.settings.max_queue_length:
             last = self._queue.least_urgent()
-            loser = last if last.demand.priority > demand.priority else self._queue.waiters[key]
+            loser = last if last.request.priority > request.priority else self._queue.waiters[key]
             self._refuse(loser, "queue_full", now)
         return self._decided.pop(key, None)
 
     def prefill_done(self, key: Hashable, now: float) -> None:
-        if ticket := self._ledger.tickets.get(key):
-            self._bookings.prefilled(ticket, now, seen=True)
-            self._wake(ticket.account, now)
+        if reservation := self._ledger.reservations.get(key):
+            self._reservations.prefilled(reservation, now, seen=True)
+            self._wake(reservation.state, now)
 
     def release(self, key: Hashable, outcome: Outcome, now: float) -> None:
         """Ends an attempt, or cancels one that is queued. Unknown keys are ignored."""
         self._decided.pop(key, None)
-        if ticket := self._ledger.tickets.pop(key, None):
-            frees_rank = not ticket.prefilled
-            self._bookings.close(ticket, outcome, now)
+        if reservation := self._ledger.reservations.pop(key, None):
+            frees_rank = reservation.tokens_left
+            self._reservations.close(reservation, outcome, now)
             if frees_rank:
-                self._wake(ticket.account, now)
+                self._wake(reservation.state, now)
         elif waiter := self._queue.waiters.get(key):
             self._queue.remove(waiter)
             self._wake(waiter.home, now)
 
     def announce(
-        self, key: Hashable, demand: PlacementRequest, placement: Placement, prefilled: bool, now: float
+        self, key: Hashable, request: PlacementRequest, placement: Placement, prefilled: bool, now: float
     ) -> None:
         """Takes on an attempt that was placed elsewhere. Repeating it changes nothing."""
         if key in self._queue.waiters:
             self.release(key, Outcome(succeeded=False), now)
-        ticket = self._ledger.tickets.get(key)
-        if ticket is None:
-            ticket = self._bookings.open(key, demand, placement, placement.cached_tokens, now)
-            ticket.timed = False
+        reservation = self._ledger.reservations.get(key)
+        if reservation is None:
+            reservation = self._reservations.open(key, request, placement, placement.cached_tokens, now)
+            reservation.timed = False
         if prefilled:
-            self._bookings.prefilled(ticket, now, seen=False)
+            self._reservations.prefilled(reservation, now, seen=False)
 
     def report_load(self, loads: Iterable[EngineLoad], now: float) -> None:
         for load in loads:
-            if account := self._ledger.accounts.get((load.instance, load.dp_rank)):
-                account.take_report(load, now)
+            if state := self._ledger.ranks.get((load.instance, load.dp_rank)):
+                state.take_report(load, now)
 
     def blocks_stored(self, rank: RankId, now: float) -> None:
         """Call it after the cache view has applied the events."""
-        if account := self._ledger.accounts.get(rank):
-            prefilling = len(account.prefilling)
-            self._bookings.blocks_stored(account, now)
-            if len(account.prefilling) < prefilling:
-                self._wake(account, now)
+        if state := self._ledger.ranks.get(rank):
+            prefilling = len(state.prefilling)
+            self._reservations.blocks_stored(state, now)
+            if len(state.prefilling) < prefilling:
+                self._wake(state, now)
 
     def poll(self, now: float) -> list[Decision]:
         """The answers for queued requests that are due."""
         queue = self._queue
         if not queue.waiters and not self._decided:
             return []
-        if not self._placer.predicting:
-            for waiter in queue.disband():
+        if not self._selector.predicting:
+            for waiter in queue.unlist_all():
                 self._retry(waiter, now)
-        for rank in self._alarms.take_due(now):
-            if account := self._ledger.accounts.get(rank):
-                self._feed(account, now)
+        for rank in self._timers.take_due(now):
+            if state := self._ledger.ranks.get(rank):
+                self._feed(state, now)
         self._refresh_outdated(now)
         while queue.waiters and self._first_deadline() <= now:
             self._refuse(queue.oldest(), "queue_timeout", now)
         if not queue.waiters:
-            self._alarms.clear()
+            self._timers.clear()
         decided, self._decided = self._decided, {}
         return list(decided.items())
 
     def next_poll(self) -> float | None:
-        return min(self._first_deadline(), self._alarms.earliest()) if self._queue.waiters else None
+        return min(self._first_deadline(), self._timers.earliest()) if self._queue.waiters else None
 
-    def explain(self, demand: PlacementRequest, now: float) -> Placement | None:
+    def explain(self, request: PlacementRequest, now: float) -> Placement | None:
         """Where the request would go, with every candidate. It reserves nothing and takes no turn."""
-        self._placer.expire(now)
-        quote = self._placer.quote(demand, now, listed=self._ledger.width)
-        return None if quote is None else self._placer.describe(quote, 0.0)
+        self._selector.expire(now)
+        choice = self._selector.choose(request, now, listed=self._ledger.width)
+        return None if choice is None else self._selector.describe(choice, 0.0)
 
     def rank_load(self, rank: RankId, now: float) -> RankLoad:
-        self._placer.expire(now)
-        account = self._ledger.accounts.get(rank)
-        if account is None:
+        self._selector.expire(now)
+        state = self._ledger.ranks.get(rank)
+        if state is None:
             return RankLoad()
-        self._bookings.settle(account, now)
-        return account.load(len(self._queue.of_rank(rank)), now)
+        self._reservations.settle(state, now)
+        return state.load(len(self._queue.of_rank(rank)), now)
 
     def generating_rank(self, key: Hashable) -> RankId | None:
-        ticket = self._ledger.tickets.get(key)
-        return (ticket.decoder or ticket.account).rank if ticket else None
+        reservation = self._ledger.reservations.get(key)
+        return (reservation.decoder or reservation.state).rank if reservation else None
 
     def only_decodes(self, rank: RankId) -> bool:
         """Its events are then about output, and no decision waits for them."""
-        account = self._ledger.accounts.get(rank)
-        return account is not None and account.in_flight > 0 and not self._bookings.awaits_blocks(account)
+        state = self._ledger.ranks.get(rank)
+        return state is not None and state.in_flight > 0 and not self._reservations.awaits_blocks(state)
 
     @property
     def queue_length(self) -> int:
         return len(self._queue.waiters)
 
     def shadow_totals(self) -> dict[str, float]:
-        return dict(self._placer.shadow.totals) if self._placer.shadow else {}
+        return dict(self._selector.shadow.totals) if self._selector.shadow else {}
 
-    def _holds(self, key: Hashable, quote: ScoredChoice, arrived: float) -> bool:
+    def _holds(self, key: Hashable, choice: ScoredChoice, arrived: float) -> bool:
         """Queues the request if its rank has enough to do."""
-        account, prospect, now = quote.account, quote.prospect, quote.situation.now
-        line = self._queue.of_rank(account.rank)
-        if not (line or account.prefilling) or not self._placer.may_hold(quote):
+        state, hits, now = choice.state, choice.hits, choice.context.now
+        line = self._queue.of_rank(state.rank)
+        if not (line or state.prefilling) or not self._selector.may_hold(choice):
             return False
-        seconds = quote.own_seconds()
-        if not line and ready_at(account, seconds, 0.0) <= now:
+        seconds = choice.own_seconds()
+        if not line and ready_at(state, seconds, 0.0) <= now:
             return False
-        weight = congestion(quote.situation.contention)
-        doubt_at = math.nextafter(now + max(now - arrived, seconds), math.inf)
-        self._queue.line_up(
-            Waiter(key, prospect.demand, arrived, account, seconds, prospect.pool, prospect.cached, weight, doubt_at)
+        weight = congestion(choice.context.contention)
+        recheck_at = math.nextafter(now + max(now - arrived, seconds), math.inf)
+        self._queue.add(
+            Waiter(key, hits.request, arrived, state, seconds, hits.eligible, hits.cached, weight, recheck_at)
         )
-        self._wake(account, now)
+        self._wake(state, now)
         return True
 
     def _retry(self, waiter: Waiter, now: float, ready: RankState | None = None) -> None:
         """Matches a waiter afresh, since caches have changed. `ready` is a rank that has asked for it."""
-        self._queue.step_out(waiter)
-        quote = self._placer.quote(waiter.demand, now)
-        if quote is None:
+        self._queue.unlist(waiter)
+        choice = self._selector.choose(waiter.request, now)
+        if choice is None:
             self._decided[waiter.key] = Refusal("no_instance")
         else:
-            cached = quote.prospect.cached
-            if ready and ready.rank in quote.prospect.pool.slots and cached[ready.slot] >= cached[quote.account.slot]:
-                quote.account = ready
-            if quote.account is not ready and self._holds(waiter.key, quote, waiter.arrived):
+            cached = choice.hits.cached
+            if ready and ready.rank in choice.hits.eligible.slots and cached[ready.slot] >= cached[choice.state.slot]:
+                choice.state = ready
+            if choice.state is not ready and self._holds(waiter.key, choice, waiter.arrived):
                 return
-            self._decided[waiter.key] = self._send(waiter.key, quote, now - waiter.arrived)
+            self._decided[waiter.key] = self._send(waiter.key, choice, now - waiter.arrived)
         self._queue.remove(waiter)
 
-    def _send(self, key: Hashable, quote: ScoredChoice, queued_seconds: float) -> Placement:
-        placement = self._placer.commit(key, quote, queued_seconds)
+    def _send(self, key: Hashable, choice: ScoredChoice, queued_seconds: float) -> Placement:
+        placement = self._selector.commit(key, choice, queued_seconds)
         if self._queue.waiters:
-            for waiter in self._queue.helped_by(quote.prospect.demand, placement.cached_tokens, quote.account):
+            for waiter in self._queue.helped_by(choice.hits.request, placement.cached_tokens, choice.state):
                 self._outdated[waiter.key] = None
         return placement
 
@@ -203,32 +203,32 @@ class Scheduler:
                 self._wake(waiter.home, now)
                 self._retry(waiter, now)
 
-    def _feed(self, account: RankState, now: float) -> None:
+    def _feed(self, state: RankState, now: float) -> None:
         """Gives the rank the most urgent requests that suit it, whichever rank they were waiting for."""
-        if account.instance is None or account.slot == DETACHED:
+        if state.instance is None or state.slot == DETACHED:
             return
         tried: set[Hashable] = set()
-        while waiter := self._queue.next_for(account, account.instance.model, tried, now):
-            when = ready_at(account, waiter.seconds, account.columns.queued_seconds.item(account.slot))
-            doubt_at = max(account.late_after, waiter.doubt_at) if waiter.home is account else math.inf
-            if min(when, doubt_at) > now:
-                self._wake(account, min(when, doubt_at))
+        while waiter := self._queue.next_for(state, state.instance.model, tried, now):
+            when = ready_at(state, waiter.seconds, state.table.queued_seconds.item(state.slot))
+            recheck_at = max(state.late_after, waiter.recheck_at) if waiter.home is state else math.inf
+            if min(when, recheck_at) > now:
+                self._wake(state, min(when, recheck_at))
                 return
             tried.add(waiter.key)
             home = waiter.home
-            self._retry(waiter, now, ready=account if when <= now else None)
-            if home is not account:
+            self._retry(waiter, now, ready=state if when <= now else None)
+            if home is not state:
                 self._wake(home, now)
             self._refresh_outdated(now)
-        if (when := ready_at(account, math.inf, 0.0)) > now:
-            self._wake(account, when)
+        if (when := ready_at(state, math.inf, 0.0)) > now:
+            self._wake(state, when)
 
-    def _wake(self, account: RankState, when: float) -> None:
+    def _wake(self, state: RankState, when: float) -> None:
         if self._queue.waiters:
-            self._alarms.set(account.rank, when)
+            self._timers.set(state.rank, when)
 
     def _first_deadline(self) -> float:
-        return self._queue.oldest().arrived + self._placer.settings.max_queue_seconds
+        return self._queue.oldest().arrived + self._selector.settings.max_queue_seconds
 
     def _refuse(self, waiter: Waiter, cause: Literal["queue_full", "queue_timeout"], now: float) -> None:
         backlog_seconds = waiter.home.load(1, now).backlog_seconds

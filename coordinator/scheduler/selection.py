@@ -29,25 +29,25 @@ CONTENTION_MEMORY_REQUESTS = 100
 
 @dataclass(slots=True)
 class ScoredChoice:
-    prospect: CacheHits
-    situation: ScoringContext
+    hits: CacheHits
+    context: ScoringContext
     costs: Floats
     best_slots: list[int]
-    account: RankState
+    state: RankState
     """The choice so far."""
 
     def own_seconds(self) -> float:
-        tokens, cached = self.prospect.tokens, self.prospect.cached.item(self.account.slot)
-        return self.account.seconds(tokens - cached, attention_pairs(tokens, cached))
+        tokens, cached = self.hits.tokens, self.hits.cached.item(self.state.slot)
+        return self.state.seconds(tokens - cached, attention_pairs(tokens, cached))
 
 
 class Selector:
     def __init__(self, settings: Scheduling, cache: CacheView, score: Score | None) -> None:
         self.ledger = Ledger()
         self._cache = cache
-        self._overlay = PendingBlocks()
-        self.bookings = Reservations(self.ledger, self._overlay, cache)
-        self._pools = RankFilter((), {}, self.ledger.width)
+        self._pending = PendingBlocks()
+        self.reservations = Reservations(self.ledger, self._pending, cache)
+        self._filter = RankFilter((), {}, self.ledger.width)
         self._hot = HotPrefixes()
         self._contention: dict[str, float] = {}
         self._foreign_score = score
@@ -66,87 +66,87 @@ class Selector:
         ranks = [(instance.id, rank.dp_rank) for instance in instances for rank in instance.ranks]
         slots = {rank: self._cache.slot(rank) for rank in ranks}
         self.ledger.set_fleet(instances, slots)
-        self._contention = {model: self._contention.get(model, 0.0) for model in self.ledger.curves}
-        self._pools = RankFilter(instances, slots, self.ledger.width)
+        self._contention = {model: self._contention.get(model, 0.0) for model in self.ledger.speeds}
+        self._filter = RankFilter(instances, slots, self.ledger.width)
 
     def expire(self, now: float) -> None:
-        self._overlay.expire(now)
+        self._pending.expire(now)
         self.ledger.expire_reports(now)
 
-    def quote(self, demand: PlacementRequest, now: float, listed: int = LISTED_CANDIDATES) -> ScoredChoice | None:
-        pool = self._pools.for_demand(demand)
-        if pool is None:
+    def choose(self, request: PlacementRequest, now: float, listed: int = LISTED_CANDIDATES) -> ScoredChoice | None:
+        eligible = self._filter.for_request(request)
+        if eligible is None:
             return None
-        ledger, columns = self.ledger, self.ledger.columns
-        prospect = look_up(demand, pool, self._cache, self._overlay)
-        curve, contention = ledger.curves[demand.model], self._contention[demand.model]
-        situation = ScoringContext(columns, curve, self._cache, self.settings.kv_affinity, contention, now)
-        costs = self._score(prospect, situation) + pool.exclusion_cost
-        best_slots = policies.cheapest(costs, columns.turn, min(listed, len(pool.slots)))
+        ledger, table = self.ledger, self.ledger.table
+        hits = look_up(request, eligible, self._cache, self._pending)
+        speed, contention = ledger.speeds[request.model], self._contention[request.model]
+        context = ScoringContext(table, speed, self._cache, self.settings.kv_affinity, contention, now)
+        costs = self._score(hits, context) + eligible.exclusion_cost
+        best_slots = policies.cheapest(costs, table.turn, min(listed, len(eligible.slots)))
         slot = best_slots[0]
-        passed_over = prospect.cached.item(slot) < prospect.longest or prospect.tiered
-        if self.predicting and passed_over and not columns.sequences[pool.exclusion_cost == 0].any():
+        passed_over = hits.cached.item(slot) < hits.longest or hits.tiered
+        if self.predicting and passed_over and not table.sequences[eligible.exclusion_cost == 0].any():
             # On an idle fleet the longest match wins, whatever has been learnt about speeds and evictions.
-            matched = policies.matched_tokens(prospect)
-            slot = pick(np.where(matched == matched.max(), costs, math.inf), columns.turn)
-        return ScoredChoice(prospect, situation, costs, best_slots, ledger.by_slot[slot])
+            matched = policies.matched_tokens(hits)
+            slot = pick(np.where(matched == matched.max(), costs, math.inf), table.turn)
+        return ScoredChoice(hits, context, costs, best_slots, ledger.by_slot[slot])
 
-    def spread(self, quote: ScoredChoice) -> None:
+    def spread(self, choice: ScoredChoice) -> None:
         """Moves the request to a free rank if the users of its prefix have waited long enough to pay for a copy."""
-        prospect, home, now = quote.prospect, quote.account, quote.situation.now
+        hits, home, now = choice.hits, choice.state, choice.context.now
         if not home.prefilling or not self.predicting:
             return
-        cached = int(prospect.cached.item(home.slot))
-        waiting = home.idle_at - now + home.columns.queued_seconds.item(home.slot)
-        keys = self.bookings.keys_for(home, prospect.demand)
+        cached = int(hits.cached.item(home.slot))
+        waiting = home.idle_at - now + home.table.queued_seconds.item(home.slot)
+        keys = self.reservations.keys_for(home, hits.request)
         # Waiting for blocks that are still being computed is no loss: any other rank would have to compute them too.
-        if waiting <= 0 or keys is None or not cached or prospect.announced.item(home.slot) < cached:
+        if waiting <= 0 or keys is None or not cached or hits.announced.item(home.slot) < cached:
             return
-        waits = policies.wait_seconds(quote.situation) + prospect.pool.exclusion_cost
-        other = self.ledger.by_slot[pick(waits, home.columns.turn)]
-        price = quote.costs.item(other.slot) - quote.costs.item(home.slot)
-        if price <= 0 or prospect.cached.item(other.slot) >= cached or waits.item(other.slot) >= waiting:
+        waits = policies.wait_seconds(choice.context) + hits.eligible.exclusion_cost
+        other = self.ledger.by_slot[pick(waits, home.table.turn)]
+        price = choice.costs.item(other.slot) - choice.costs.item(home.slot)
+        if price <= 0 or hits.cached.item(other.slot) >= cached or waits.item(other.slot) >= waiting:
             return
         prefix = hash(keys.hashes[: cached // keys.block_size * HASH_BYTES])
         if self._hot.earns_copy(prefix, waiting - waits.item(other.slot), price, now) and other.idle_at <= now:
             self._hot.copied(prefix)
-            quote.account = other
+            choice.state = other
 
-    def may_hold(self, quote: ScoredChoice) -> bool:
+    def may_hold(self, choice: ScoredChoice) -> bool:
         """Holding a request back takes a learnt speed, a rank that can be pinned, and word of when prefills end."""
-        account, demand = quote.account, quote.prospect.demand
-        if not self.predicting or not account.curve.trusted or demand.route == "other":
+        state, request = choice.state, choice.hits.request
+        if not self.predicting or not state.speed.trusted or request.route == "other":
             return False
-        if account.instance is None or not account.instance.can_pin(demand.route):
+        if state.instance is None or not state.instance.can_pin(request.route):
             return False
-        reports_first_token = demand.streamed or bool(quote.prospect.pool.decoders)
-        return reports_first_token or not self._cache.approximate_slots() >> account.slot & 1
+        reports_first_token = request.streamed or bool(choice.hits.eligible.decoders)
+        return reports_first_token or not self._cache.approximate_slots() >> state.slot & 1
 
-    def commit(self, key: Hashable, quote: ScoredChoice, queued_seconds: float) -> Placement:
-        placement = self.describe(quote, queued_seconds)
-        waits = queued_seconds > 0 or quote.account.busy_until > quote.situation.now
-        model = quote.prospect.demand.model
+    def commit(self, key: Hashable, choice: ScoredChoice, queued_seconds: float) -> Placement:
+        placement = self.describe(choice, queued_seconds)
+        waits = queued_seconds > 0 or choice.state.busy_until > choice.context.now
+        model = choice.hits.request.model
         self._contention[model] += (waits - self._contention[model]) / CONTENTION_MEMORY_REQUESTS
         by_cache = self.settings.policy in ("predicted_latency", "kv_cache_affinity")
         credit_tokens = placement.cached_tokens if by_cache else 0
-        ticket = self.bookings.open(key, quote.prospect.demand, placement, credit_tokens, quote.situation.now)
-        ticket.promised_tokens = placement.candidates[0].cached_tokens
+        reservation = self.reservations.open(key, choice.hits.request, placement, credit_tokens, choice.context.now)
+        reservation.promised_tokens = placement.candidates[0].cached_tokens
         return placement
 
-    def describe(self, quote: ScoredChoice, queued_seconds: float) -> Placement:
-        ledger, prospect, account = self.ledger, quote.prospect, quote.account
+    def describe(self, choice: ScoredChoice, queued_seconds: float) -> Placement:
+        ledger, hits, state = self.ledger, choice.hits, choice.state
         decode_rank = None
-        if prospect.pool.decoders and account.instance is not None:
-            occupancy = policies.kv_occupancy(prospect.pool.decoders[pairing(account.instance)], ledger.columns)
-            decode_rank = ledger.by_slot[pick(occupancy, ledger.columns.turn)].rank
-        keys = self.bookings.keys_for(account, prospect.demand)
-        slots = [account.slot, *(slot for slot in quote.best_slots if slot != account.slot)]
+        if hits.eligible.decoders and state.instance is not None:
+            occupancy = policies.kv_occupancy(hits.eligible.decoders[pairing(state.instance)], ledger.table)
+            decode_rank = ledger.by_slot[pick(occupancy, ledger.table.turn)].rank
+        keys = self.reservations.keys_for(state, hits.request)
+        slots = [state.slot, *(slot for slot in choice.best_slots if slot != state.slot)]
         return Placement(
-            account.rank,
-            explain.reason(prospect, account.slot, self.settings.policy),
-            int(prospect.cached.item(account.slot)),
+            state.rank,
+            explain.reason(hits, state.slot, self.settings.policy),
+            int(hits.cached.item(state.slot)),
             decode_rank,
-            explain.miss_cause(prospect, account.slot, keys, ledger, self._cache),
+            explain.miss_cause(hits, state.slot, keys, ledger, self._cache),
             queued_seconds,
-            explain.candidates(prospect, quote.costs, slots, ledger, self._cache),
+            explain.candidates(hits, choice.costs, slots, ledger, self._cache),
         )

@@ -7,6 +7,8 @@ from coordinator.scheduler.policies import Score, ScoringContext, pick, wait_sec
 
 
 class Shadow:
+    """Totals that compare the shadow policy's choices with the live policy's."""
+
     def __init__(self, score: Score) -> None:
         self._score = score
         self._turn: Floats | None = None
@@ -14,18 +16,18 @@ class Shadow:
         for side in ("live", "shadow"):
             self.totals |= {f"{side}_cached_tokens": 0.0, f"{side}_predicted_seconds": 0.0}
 
-    def compare(self, prospect: CacheHits, situation: ScoringContext, live_slot: int) -> None:
-        columns, totals = situation.columns, self.totals
-        if self._turn is None or len(self._turn) != len(columns.turn):
-            self._turn = columns.turn - columns.turn.max()
-        shadow_slot = pick(self._score(prospect, situation) + prospect.pool.exclusion_cost, self._turn)
+    def compare(self, hits: CacheHits, context: ScoringContext, live_slot: int) -> None:
+        table, totals = context.table, self.totals
+        if self._turn is None or len(self._turn) != len(table.turn):
+            self._turn = table.turn - table.turn.max()
+        shadow_slot = pick(self._score(hits, context) + hits.eligible.exclusion_cost, self._turn)
         totals["placements"] += 1
         totals["agreements"] += shadow_slot == live_slot
-        totals["prompt_tokens"] += prospect.tokens
+        totals["prompt_tokens"] += hits.tokens
         self._turn[shadow_slot] = totals["placements"]
-        wait = wait_seconds(situation)
+        wait = wait_seconds(context)
         for side, slot in (("live", live_slot), ("shadow", shadow_slot)):
-            cached = prospect.cached.item(slot)
-            own = situation.curve.seconds(prospect.tokens - cached, attention_pairs(prospect.tokens, cached))
+            cached = hits.cached.item(slot)
+            own = context.speed.seconds(hits.tokens - cached, attention_pairs(hits.tokens, cached))
             totals[f"{side}_cached_tokens"] += cached
-            totals[f"{side}_predicted_seconds"] += wait.item(slot) + own * columns.factor.item(slot)
+            totals[f"{side}_predicted_seconds"] += wait.item(slot) + own * table.factor.item(slot)

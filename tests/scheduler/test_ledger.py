@@ -150,5 +150,5 @@ def test_any_history_answers_each_request_once_and_ends_with_an_empty_ledger(see
         load = rig.load(rank)
         assert (load.in_flight, load.queued, load.prefill_tokens, load.backlog_seconds) == (0, 0, 0, 0)
     rig.set_fleet()
-    placer = rig.scheduler._placer
-    assert (placer.ledger.accounts, placer.ledger.tickets, len(placer._overlay)) == ({}, {}, 0)
+    selector = rig.scheduler._selector
+    assert (selector.ledger.ranks, selector.ledger.reservations, len(selector._pending)) == ({}, {}, 0)

@@ -1,4 +1,4 @@
-"""Every rank's account and every open ticket, kept across changes of the fleet."""
+"""The load of every rank, kept across changes of the fleet."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -11,61 +11,63 @@ REPORT_LIFE_SECONDS = 30.0
 
 
 class Ledger:
+    """Every rank's state, every model's learnt speed and every open reservation."""
+
     def __init__(self) -> None:
-        self.columns = LoadTable(1)
-        self.accounts: dict[RankId, RankState] = {}
+        self.table = LoadTable(1)
+        self.ranks: dict[RankId, RankState] = {}
         self.by_slot: dict[int, RankState] = {}
-        self.curves: dict[str, PrefillModel] = {}
-        self.tickets: dict[Hashable, Reservation] = {}
+        self.speeds: dict[str, PrefillModel] = {}
+        self.reservations: dict[Hashable, Reservation] = {}
         self._turns = 0
         self._next_sweep = 0.0
 
     @property
     def width(self) -> int:
-        return len(self.columns.turn)
+        return len(self.table.turn)
 
     def set_fleet(self, instances: Sequence[Instance], slots: Mapping[RankId, int]) -> None:
-        self.columns = LoadTable(max(slots.values(), default=-1) + 2)
-        self.curves = {each.model: self.curves.get(each.model) or PrefillModel() for each in instances}
+        self.table = LoadTable(max(slots.values(), default=-1) + 2)
+        self.speeds = {each.model: self.speeds.get(each.model) or PrefillModel() for each in instances}
         self.by_slot = {}
-        for account in self.accounts.values():
-            account.slot, account.columns = DETACHED, self.columns
+        for state in self.ranks.values():
+            state.slot, state.table = DETACHED, self.table
         for position, instance in enumerate(instances):
             for rank in instance.ranks:
-                account = self.account((instance.id, rank.dp_rank), instance.model)
-                if account.curve is not self.curves[instance.model]:
-                    account.curve = self.curves[instance.model]
-                    account.stopwatch = PrefillSampler(account.curve)
-                if account.instance is None:
+                state = self.state_of((instance.id, rank.dp_rank), instance.model)
+                if state.speed is not self.speeds[instance.model]:
+                    state.speed = self.speeds[instance.model]
+                    state.sampler = PrefillSampler(state.speed)
+                if state.instance is None:
                     # First turns go across instances before they go across one instance's ranks.
-                    account.turn = -1 / (1 + rank.dp_rank + position / len(instances))
-                elif account.instance.started != instance.started:
-                    account.stopwatch.pace = Slowdown()
-                account.instance, account.slot = instance, slots[account.rank]
-                self.by_slot[account.slot] = account
-                account.capacity_tokens = instance.capacity_tokens or math.inf
-                account.publish()
-        for account in list(self.accounts.values()):
-            self.close_if_gone(account)
+                    state.turn = -1 / (1 + rank.dp_rank + position / len(instances))
+                elif state.instance.started != instance.started:
+                    state.sampler.slowdown = Slowdown()
+                state.instance, state.slot = instance, slots[state.rank]
+                self.by_slot[state.slot] = state
+                state.capacity_tokens = instance.capacity_tokens or math.inf
+                state.publish()
+        for state in list(self.ranks.values()):
+            self.close_if_gone(state)
 
-    def account(self, rank: RankId, model: str) -> RankState:
-        if rank not in self.accounts:
-            self.accounts[rank] = RankState(rank, self.curves.get(model) or PrefillModel(), self.columns)
-        return self.accounts[rank]
+    def state_of(self, rank: RankId, model: str) -> RankState:
+        if rank not in self.ranks:
+            self.ranks[rank] = RankState(rank, self.speeds.get(model) or PrefillModel(), self.table)
+        return self.ranks[rank]
 
-    def close_if_gone(self, account: RankState) -> None:
-        if account.slot == DETACHED and not account.in_flight:
-            self.accounts.pop(account.rank, None)
+    def close_if_gone(self, state: RankState) -> None:
+        if state.slot == DETACHED and not state.in_flight:
+            self.ranks.pop(state.rank, None)
 
-    def take_turn(self, account: RankState) -> None:
+    def take_turn(self, state: RankState) -> None:
         self._turns += 1
-        account.turn = self._turns
-        account.publish()
+        state.turn = self._turns
+        state.publish()
 
     def expire_reports(self, now: float) -> None:
         if now < self._next_sweep:
             return
         self._next_sweep = now + REPORT_LIFE_SECONDS / 4
-        for account in self.accounts.values():
-            if account.report and now - account.reported > REPORT_LIFE_SECONDS:
-                account.take_report(None, now)
+        for state in self.ranks.values():
+            if state.report and now - state.reported > REPORT_LIFE_SECONDS:
+                state.take_report(None, now)

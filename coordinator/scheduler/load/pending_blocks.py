@@ -25,12 +25,12 @@ def shared_blocks(first: bytes, second: bytes) -> int:
     return shared_bytes(first, second, 0) // HASH_BYTES
 
 
-def _root(demand: PlacementRequest, keys: PromptKeys) -> PromptScope:
-    return demand.model, demand.adapter, demand.salt, keys.dialect, keys.block_size
+def _scope(request: PlacementRequest, keys: PromptKeys) -> PromptScope:
+    return request.model, request.adapter, request.salt, keys.dialect, keys.block_size
 
 
 class PendingBlocks:
-    """Prompts are kept sorted, so those that share the most with a new one are its neighbours."""
+    """The prompts in flight, kept sorted so that those that share the most with a new one are its neighbours."""
 
     def __init__(self) -> None:
         self._prompts: dict[PromptScope, list[PendingPrompt]] = {}
@@ -41,8 +41,8 @@ class PendingBlocks:
     def __len__(self) -> int:
         return sum(map(len, self._prompts.values()))
 
-    def add(self, rank: RankId, demand: PlacementRequest, keys: PromptKeys) -> PendingPrompt:
-        entry = (keys.hashes, next(self._serial), rank, _root(demand, keys))
+    def add(self, rank: RankId, request: PlacementRequest, keys: PromptKeys) -> PendingPrompt:
+        entry = (keys.hashes, next(self._serial), rank, _scope(request, keys))
         insort(self._prompts.setdefault(entry[3], []), entry)
         return entry
 
@@ -74,10 +74,10 @@ class PendingBlocks:
                 del self._fading[rank]
 
     def extend(
-        self, cached: NDArray[np.float64], slots: dict[RankId, int], demand: PlacementRequest, keys: PromptKeys
+        self, cached: NDArray[np.float64], slots: dict[RankId, int], request: PlacementRequest, keys: PromptKeys
     ) -> int:
         """Raises `cached`, tokens by slot, to what is in flight on those ranks. Returns the highest value written."""
-        prompts = self._prompts.get(_root(demand, keys))
+        prompts = self._prompts.get(_scope(request, keys))
         if not prompts:
             return 0
         middle = bisect_left(prompts, (keys.hashes,))

@@ -1,4 +1,4 @@
-"""The work in flight on one rank. Each account keeps its row of the ledger's columns, which policies read whole."""
+"""The work in flight on one rank. Each rank keeps its row of the load table up to date."""
 
 import math
 from dataclasses import dataclass
@@ -18,15 +18,15 @@ TYPICAL_OUTPUT_TOKENS = 512
 """The KV memory booked for a reply, unless the request asks for fewer tokens."""
 
 DETACHED = -1
-"""The slot of a rank that is not in the fleet but still has open requests. It is a spare row that no pool admits."""
+"""The slot of a rank that is not in the fleet but still has open requests. No request is given this spare row."""
 
 
 @dataclass(slots=True, eq=False)
 class Reservation:
     """One attempt that has been given a rank."""
 
-    demand: PlacementRequest
-    account: "RankState"
+    request: PlacementRequest
+    state: "RankState"
     keys: PromptKeys | None
     new_tokens: int
     pairs: float
@@ -38,15 +38,19 @@ class Reservation:
     """Whether the front end will say when its prefill is done."""
     promised_tokens: int = 0
     decoder: "RankState | None" = None
-    expected: PendingPrompt | None = None
-    """Its blocks in the overlay."""
+    pending: PendingPrompt | None = None
+    """Its entry in `PendingBlocks`."""
     watched: bool = False
     """Whether the end of its prefill will show in the rank's events."""
     timed: bool = True
-    prefilled: bool = False
+    """Whether its prefill's time may teach the speed model."""
+    tokens_left: int = 0
+    """Of `new_tokens`, those that the rank has yet to compute. 0 once the prefill is over."""
 
 
 class LoadTable:
+    """The load of all ranks as arrays by slot, so that a policy scores them all at once."""
+
     def __init__(self, width: int) -> None:
         self.busy_until = np.full(width, -math.inf)
         """When the prefills that were sent should be done."""
@@ -68,13 +72,15 @@ class LoadTable:
 
 
 class RankState:
-    def __init__(self, rank: RankId, curve: PrefillModel, columns: LoadTable) -> None:
+    """One rank's open requests, and when its prefills should end."""
+
+    def __init__(self, rank: RankId, speed: PrefillModel, table: LoadTable) -> None:
         self.rank = rank
         self.instance: Instance | None = None
         self.slot = DETACHED
-        self.columns = columns
-        self.curve = curve
-        self.stopwatch = PrefillSampler(curve)
+        self.table = table
+        self.speed = speed
+        self.sampler = PrefillSampler(speed)
         self.prefilling: dict[Reservation, None] = {}
         self.in_flight = 0
         self.prefill_tokens = 0
@@ -91,11 +97,11 @@ class RankState:
         self._last_surplus = self._foreign = self._foreign_waiting = self._foreign_kv_tokens = 0
 
     def seconds(self, new_tokens: float, pairs: float) -> float:
-        return self.stopwatch.pace.factor * self.curve.seconds(new_tokens, pairs)
+        return self.sampler.slowdown.factor * self.speed.seconds(new_tokens, pairs)
 
     @property
     def overhead_seconds(self) -> float:
-        return self.stopwatch.pace.factor * self.curve.a
+        return self.sampler.slowdown.factor * self.speed.a
 
     @property
     def idle_at(self) -> float:
@@ -108,47 +114,48 @@ class RankState:
         self.active_tokens += active_tokens
         self._peak_in_flight = max(self._peak_in_flight, self.in_flight)
 
-    def let_go(self, kv_tokens: int, active_tokens: int) -> None:
+    def release(self, kv_tokens: int, active_tokens: int) -> None:
         self.in_flight -= 1
         self.kv_tokens -= kv_tokens
         self.active_tokens -= active_tokens
 
-    def start_prefill(self, ticket: Reservation, now: float) -> None:
+    def start_prefill(self, reservation: Reservation, now: float) -> None:
         # While a first token is awaited, work counts from when that was due: lateness is reckoned apart.
         start = self.busy_until if self.late_after < math.inf else max(self.busy_until, now)
-        self.busy_until = start + self.seconds(ticket.new_tokens, ticket.pairs)
-        if not self.prefilling and ticket.reports_first_token and self.curve.trusted:
+        self.busy_until = start + self.seconds(reservation.new_tokens, reservation.pairs)
+        if not self.prefilling and reservation.reports_first_token and self.speed.trusted:
             self.late_after = self.busy_until
-        self.prefilling[ticket] = None
-        self.prefill_tokens += ticket.new_tokens
-        self._pairs += ticket.pairs
+        self.prefilling[reservation] = None
+        reservation.tokens_left = reservation.new_tokens
+        self.prefill_tokens += reservation.tokens_left
+        self._pairs += reservation.pairs
 
-    def end_prefill(self, ticket: Reservation, now: float, *, seen: bool) -> None:
+    def end_prefill(self, reservation: Reservation, now: float, *, seen: bool) -> None:
         """`seen` means that the rank finished it just now; otherwise it failed, or its end is only inferred."""
-        del self.prefilling[ticket]
-        ticket.prefilled = True
-        self.prefill_tokens -= ticket.new_tokens
-        self._pairs -= ticket.pairs
-        if seen and ticket.timed:
+        del self.prefilling[reservation]
+        self.prefill_tokens -= reservation.tokens_left
+        reservation.tokens_left = 0
+        self._pairs -= reservation.pairs
+        if seen and reservation.timed:
             decoding = self.in_flight + self._foreign > len(self.prefilling) + 1
-            self.stopwatch.finished(ticket.new_tokens, ticket.pairs, decoding, ticket.sent, now)
+            self.sampler.finished(reservation.new_tokens, reservation.pairs, decoding, reservation.sent, now)
         if not self.prefilling:
-            self.stopwatch.flush()
+            self.sampler.flush()
             self._pairs, self.busy_until, self.late_after = 0.0, -math.inf, math.inf
             return
         left = self._prefill_seconds()
         self.busy_until = now + left if seen else min(self.busy_until, now + left)
         head = next(iter(self.prefilling))
-        punctual = head.reports_first_token and self.curve.trusted
+        punctual = head.reports_first_token and self.speed.trusted
         self.late_after = now + self.seconds(head.new_tokens, head.pairs) if punctual else math.inf
         if not seen and self.busy_until > now:
-            # Part of the next gap between first tokens went on this ticket.
+            # Part of the next gap between first tokens went on this reservation.
             head.timed = False
 
-    def reckon_afresh(self) -> None:
-        """For when the curve has changed too much for earlier predictions to stand."""
+    def predict_again(self) -> None:
+        """Call it when the learnt speed has changed too much for earlier predictions to stand."""
         if self.prefilling:
-            started = max(next(iter(self.prefilling)).sent, self.stopwatch.last_finish)
+            started = max(next(iter(self.prefilling)).sent, self.sampler.last_finish)
             self.busy_until = started + self._prefill_seconds()
         self.publish()
 
@@ -170,34 +177,34 @@ class RankState:
         self.publish()
 
     def publish(self) -> None:
-        columns, slot, factor = self.columns, self.slot, self.stopwatch.pace.factor
+        table, slot, factor = self.table, self.slot, self.sampler.slowdown.factor
         sequences = self.in_flight + self._foreign
-        columns.busy_until[slot] = self.busy_until
-        columns.late_after[slot] = self.late_after
-        columns.extra_seconds[slot] = factor * (
-            SEQUENCE_SHARE * self.curve.a * sequences + self._foreign_waiting * self.curve.typical_seconds
+        table.busy_until[slot] = self.busy_until
+        table.late_after[slot] = self.late_after
+        table.extra_seconds[slot] = factor * (
+            SEQUENCE_SHARE * self.speed.a * sequences + self._foreign_waiting * self.speed.typical_seconds
         )
-        columns.factor[slot] = factor
-        columns.sequences[slot] = sequences
-        columns.active_tokens[slot] = self.active_tokens
+        table.factor[slot] = factor
+        table.sequences[slot] = sequences
+        table.active_tokens[slot] = self.active_tokens
         decoding = sequences - len(self.prefilling) - self._foreign_waiting
-        columns.total_decoding += decoding - columns.decoding.item(slot)
-        columns.decoding[slot] = decoding
-        columns.kv_tokens[slot] = kv_tokens = self.kv_tokens + self._foreign_kv_tokens
-        columns.kv_share[slot] = kv_tokens / self.capacity_tokens
-        columns.turn[slot] = self.turn
+        table.total_decoding += decoding - table.decoding.item(slot)
+        table.decoding[slot] = decoding
+        table.kv_tokens[slot] = kv_tokens = self.kv_tokens + self._foreign_kv_tokens
+        table.kv_share[slot] = kv_tokens / self.capacity_tokens
+        table.turn[slot] = self.turn
 
     def load(self, queued: int, now: float) -> RankLoad:
-        factor, curve = self.stopwatch.pace.factor, self.curve
+        factor, speed = self.sampler.slowdown.factor, self.speed
         usage = self.report.kv_usage if self.report else None
         if usage is None and self.capacity_tokens < math.inf:
             usage = min(self.kv_tokens / self.capacity_tokens, 1.0)
-        backlog = max(self.busy_until - now, 0.0) + self._foreign_waiting * factor * curve.typical_seconds
+        backlog = max(self.busy_until - now, 0.0) + self._foreign_waiting * factor * speed.typical_seconds
         return RankLoad(
             in_flight=self.in_flight,
             queued=queued,
             prefill_tokens=self.prefill_tokens,
-            backlog_seconds=backlog + (float(self.columns.queued_seconds[self.slot]) if queued else 0.0),
+            backlog_seconds=backlog + (float(self.table.queued_seconds[self.slot]) if queued else 0.0),
             kv_usage=usage,
-            speed=(factor * curve.a, factor * curve.b, factor * curve.c) if curve.trusted else None,
+            speed=(factor * speed.a, factor * speed.b, factor * speed.c) if speed.trusted else None,
         )

@@ -1,4 +1,4 @@
-"""The life of a ticket, from its reservation to its release, in the ledger, the overlay and the cache view."""
+"""The life of a reservation, from the choice of its rank to its release."""
 
 from collections.abc import Hashable
 from itertools import takewhile
@@ -13,126 +13,128 @@ from coordinator.scheduler.load.speed import attention_pairs
 
 
 class Reservations:
-    def __init__(self, ledger: Ledger, overlay: PendingBlocks, cache: CacheView) -> None:
+    """Opens and closes reservations, keeping the ledger, the pending blocks and the cache view in step."""
+
+    def __init__(self, ledger: Ledger, pending: PendingBlocks, cache: CacheView) -> None:
         self._ledger = ledger
-        self._overlay = overlay
+        self._pending = pending
         self._cache = cache
 
-    def keys_for(self, account: RankState, demand: PlacementRequest) -> PromptKeys | None:
-        if demand.keys and account.instance is not None and account.slot != DETACHED:
-            block_size = self._cache.block_size(account.instance.id)
-            for keys in demand.keys:
-                if keys.block_size == block_size and keys.dialect == account.instance.dialect:
+    def keys_for(self, state: RankState, request: PlacementRequest) -> PromptKeys | None:
+        if request.keys and state.instance is not None and state.slot != DETACHED:
+            block_size = self._cache.block_size(state.instance.id)
+            for keys in request.keys:
+                if keys.block_size == block_size and keys.dialect == state.instance.dialect:
                     return keys
         return None
 
     def open(
-        self, key: Hashable, demand: PlacementRequest, placement: Placement, credit_tokens: int, now: float
+        self, key: Hashable, request: PlacementRequest, placement: Placement, credit_tokens: int, now: float
     ) -> Reservation:
         """Reserves both legs. `credit_tokens` of the prompt do not count as load."""
         ledger = self._ledger
-        account = ledger.account(placement.rank, demand.model)
-        keys = self.keys_for(account, demand)
-        total = max(demand.prompt_tokens, placement.cached_tokens + 1)
-        pinned = account.instance is not None and account.instance.can_pin(demand.route)
-        ticket = ledger.tickets[key] = Reservation(
-            demand,
-            account,
+        state = ledger.state_of(placement.rank, request.model)
+        keys = self.keys_for(state, request)
+        total = max(request.prompt_tokens, placement.cached_tokens + 1)
+        pinned = state.instance is not None and state.instance.can_pin(request.route)
+        reservation = ledger.reservations[key] = Reservation(
+            request,
+            state,
             keys,
             new_tokens=total - placement.cached_tokens,
             pairs=attention_pairs(total, placement.cached_tokens),
             active_tokens=total - credit_tokens,
-            kv_tokens=total + max(min(demand.max_output_tokens or TYPICAL_OUTPUT_TOKENS, TYPICAL_OUTPUT_TOKENS), 0),
+            kv_tokens=total + max(min(request.max_output_tokens or TYPICAL_OUTPUT_TOKENS, TYPICAL_OUTPUT_TOKENS), 0),
             sent=now,
             pinned=pinned,
-            reports_first_token=demand.streamed or placement.decode_rank is not None,
-            timed=pinned and demand.route != "other",
+            reports_first_token=request.streamed or placement.decode_rank is not None,
+            timed=pinned and request.route != "other",
         )
         if keys is not None and keys.hashes:
-            self._cache.routed(account.rank, demand, keys, now)
-            ticket.expected = self._overlay.add(account.rank, demand, keys)
+            self._cache.routed(state.rank, request, keys, now)
+            reservation.pending = self._pending.add(state.rank, request, keys)
             stores = len(keys.hashes) // HASH_BYTES * keys.block_size > placement.cached_tokens + keys.block_size
-            if stores and pinned and not ticket.reports_first_token:
-                ticket.watched = not self._cache.approximate_slots() >> account.slot & 1
-        self.settle(account, now)
-        account.hold(ticket.kv_tokens, ticket.active_tokens)
-        account.start_prefill(ticket, now)
-        ledger.take_turn(account)
+            if stores and pinned and not reservation.reports_first_token:
+                reservation.watched = not self._cache.approximate_slots() >> state.slot & 1
+        self.settle(state, now)
+        state.hold(reservation.kv_tokens, reservation.active_tokens)
+        state.start_prefill(reservation, now)
+        ledger.take_turn(state)
         if placement.decode_rank is not None:
-            ticket.decoder = ledger.account(placement.decode_rank, demand.model)
-            ticket.decoder.hold(ticket.kv_tokens, ticket.kv_tokens)
-            ledger.take_turn(ticket.decoder)
-        return ticket
+            reservation.decoder = ledger.state_of(placement.decode_rank, request.model)
+            reservation.decoder.hold(reservation.kv_tokens, reservation.kv_tokens)
+            ledger.take_turn(reservation.decoder)
+        return reservation
 
-    def prefilled(self, ticket: Reservation, now: float, *, seen: bool) -> None:
-        if ticket.prefilled:
+    def prefilled(self, reservation: Reservation, now: float, *, seen: bool) -> None:
+        if not reservation.tokens_left:
             return
-        account = ticket.account
-        samples, trusted = account.curve.samples, account.curve.trusted
-        if seen and next(iter(account.prefilling)) is not ticket:
+        state = reservation.state
+        samples, trusted = state.speed.samples, state.speed.trusted
+        if seen and next(iter(state.prefilling)) is not reservation:
             # Engines prefill in order, so earlier requests that will never say so are done too.
-            for earlier in list(takewhile(lambda other: other is not ticket, account.prefilling)):
+            for earlier in list(takewhile(lambda other: other is not reservation, state.prefilling)):
                 if not earlier.reports_first_token:
-                    ticket.timed = False
+                    reservation.timed = False
                     self._end_prefill(earlier, now, seen=False)
-        self._end_prefill(ticket, now, seen=seen)
-        account.publish()
-        if not trusted and account.curve.samples > samples:
-            for other in self._ledger.accounts.values():
-                if other.curve is account.curve:
-                    other.reckon_afresh()
+        self._end_prefill(reservation, now, seen=seen)
+        state.publish()
+        if not trusted and state.speed.samples > samples:
+            for other in self._ledger.ranks.values():
+                if other.speed is state.speed:
+                    other.predict_again()
 
-    def blocks_stored(self, account: RankState, now: float) -> None:
+    def blocks_stored(self, state: RankState, now: float) -> None:
         """A reply that is not streamed has no first token, but its prefill is over when its last block is stored."""
-        self._overlay.forget_faded(account.rank)
-        while ticket := next((each for each in account.prefilling if each.watched), None):
-            if ticket.keys is None or account.slot == DETACHED:
+        self._pending.forget_faded(state.rank)
+        while reservation := next((each for each in state.prefilling if each.watched), None):
+            if reservation.keys is None or state.slot == DETACHED:
                 return
-            steps = self._cache.match(ticket.demand, ticket.keys).device
-            held = next((blocks for blocks, mask in steps if mask >> account.slot & 1), 0)
-            if held < len(ticket.keys.hashes) // HASH_BYTES:
+            steps = self._cache.match(reservation.request, reservation.keys).device
+            held = next((blocks for blocks, mask in steps if mask >> state.slot & 1), 0)
+            if held < len(reservation.keys.hashes) // HASH_BYTES:
                 return
-            self._drop_expected(ticket)
-            self.prefilled(ticket, now, seen=True)
+            self._drop_pending(reservation)
+            self.prefilled(reservation, now, seen=True)
 
-    def awaits_blocks(self, account: RankState) -> bool:
-        return bool(account.prefilling) or self._overlay.is_fading(account.rank)
+    def awaits_blocks(self, state: RankState) -> bool:
+        return bool(state.prefilling) or self._pending.is_fading(state.rank)
 
-    def settle(self, account: RankState, now: float) -> None:
+    def settle(self, state: RankState, now: float) -> None:
         """Ends, by the estimate, the prefills whose end nothing will show."""
-        if account.prefilling and account.busy_until <= now:
-            for ticket in list(
-                takewhile(lambda each: not (each.reports_first_token or each.watched), account.prefilling)
+        if state.prefilling and state.busy_until <= now:
+            for reservation in list(
+                takewhile(lambda each: not (each.reports_first_token or each.watched), state.prefilling)
             ):
-                self._end_prefill(ticket, now, seen=False)
-            account.publish()
+                self._end_prefill(reservation, now, seen=False)
+            state.publish()
 
-    def close(self, ticket: Reservation, outcome: Outcome, now: float) -> None:
-        account, demand = ticket.account, ticket.demand
+    def close(self, reservation: Reservation, outcome: Outcome, now: float) -> None:
+        state, request = reservation.state, reservation.request
         if not outcome.succeeded:
-            self._drop_expected(ticket)
+            self._drop_pending(reservation)
         # A whole reply of one token took as long as its prefill.
-        brief = outcome.output_tokens if outcome.output_tokens is not None else demand.max_output_tokens
-        self.prefilled(ticket, now, seen=outcome.succeeded and brief is not None and brief <= 1)
-        if outcome.succeeded and ticket.keys is not None and account.slot != DETACHED:
+        brief = outcome.output_tokens if outcome.output_tokens is not None else request.max_output_tokens
+        self.prefilled(reservation, now, seen=outcome.succeeded and brief is not None and brief <= 1)
+        if outcome.succeeded and reservation.keys is not None and state.slot != DETACHED:
             # Where the engine chose the rank, its figure may be that of another.
-            reported = outcome.cached_tokens if ticket.pinned else None
-            self._cache.served(account.rank, demand, ticket.keys, ticket.promised_tokens, reported, now)
-        last = ticket.decoder or account
-        last.let_go(ticket.kv_tokens, ticket.kv_tokens if ticket.decoder else ticket.active_tokens)
+            reported = outcome.cached_tokens if reservation.pinned else None
+            self._cache.served(state.rank, request, reservation.keys, reservation.promised_tokens, reported, now)
+        last = reservation.decoder or state
+        last.release(reservation.kv_tokens, reservation.kv_tokens if reservation.decoder else reservation.active_tokens)
         last.publish()
         self._ledger.close_if_gone(last)
 
-    def _end_prefill(self, ticket: Reservation, now: float, *, seen: bool) -> None:
-        ticket.account.end_prefill(ticket, now, seen=seen)
-        if ticket.expected is not None:
-            self._overlay.fade(ticket.expected, now)
-            ticket.expected = None
-        if ticket.decoder is not None:
-            ticket.account.let_go(ticket.kv_tokens, ticket.active_tokens)
-            self._ledger.close_if_gone(ticket.account)
+    def _end_prefill(self, reservation: Reservation, now: float, *, seen: bool) -> None:
+        reservation.state.end_prefill(reservation, now, seen=seen)
+        if reservation.pending is not None:
+            self._pending.fade(reservation.pending, now)
+            reservation.pending = None
+        if reservation.decoder is not None:
+            reservation.state.release(reservation.kv_tokens, reservation.active_tokens)
+            self._ledger.close_if_gone(reservation.state)
 
-    def _drop_expected(self, ticket: Reservation) -> None:
-        if ticket.expected is not None:
-            self._overlay.remove(ticket.expected)
-            ticket.expected = None
+    def _drop_pending(self, reservation: Reservation) -> None:
+        if reservation.pending is not None:
+            self._pending.remove(reservation.pending)
+            reservation.pending = None

@@ -1,8 +1,8 @@
-"""Prefill time, learnt from traffic: one curve for each model, and one factor on it for each rank."""
+"""Prefill time, learnt from traffic: one formula for each model, and one factor on it for each rank."""
 
 import math
 
-# The curve before any traffic. Only its proportions outlive the first sample, and only until the data say otherwise.
+# The formula before any traffic. Only its proportions outlive the first sample, and only until the data say otherwise.
 PRIOR_TOKEN_SECONDS = 1e-4
 PRIOR_OVERHEAD_TOKENS = 200.0
 PRIOR_DOUBLING_TOKENS = 128_000.0
@@ -13,9 +13,9 @@ MAX_OVERHEAD_TOKENS = 4000.0
 """The floor under b. On a fast or noisy engine a plain fit finds that tokens cost nothing."""
 
 TRUSTED_SAMPLES = 4
-CURVE_MEMORY_SAMPLES = 400
-PACE_MEMORY_SAMPLES = 32
-SAME_PACE = math.log(1.15)
+FIT_MEMORY_SAMPLES = 400
+SLOWDOWN_MEMORY_SAMPLES = 32
+SAME_SPEED = math.log(1.15)
 MAX_SURPRISE = math.log(4.0)
 
 
@@ -47,10 +47,10 @@ class PrefillModel:
         return self.a + self.b * new_tokens + self.c * pairs
 
     def learn(self, new_tokens: float, pairs: float, seconds: float, factor: float, decoding: bool) -> None:
-        """`factor` is the pace of the rank that took `seconds`, and `decoding` whether it had other sequences."""
+        """`factor` is the slowdown of the rank that took `seconds`, and `decoding` whether it had other sequences."""
         self.samples += 1
         self.trusted = self.samples >= TRUSTED_SAMPLES
-        share = 1 / min(self.samples, PACE_MEMORY_SAMPLES)
+        share = 1 / min(self.samples, SLOWDOWN_MEMORY_SAMPLES)
         self.typical_factor += share * (factor - self.typical_factor)
         seconds *= self.typical_factor / factor
         self.typical_seconds += share * (seconds - self.typical_seconds)
@@ -62,7 +62,7 @@ class PrefillModel:
         # Dividing by the mean of both times bounds the pull of an outlier in either direction.
         u = 2 / (seconds + self._idle_a + decoding * self._step_seconds + self.b * new_tokens + self.c * pairs)
         v, w, y = u * new_tokens, u * pairs, u * seconds
-        keep = 1 - 1 / CURVE_MEMORY_SAMPLES
+        keep = 1 - 1 / FIT_MEMORY_SAMPLES
         uu, uv, uw, vv, vw, ww, uy, vy, wy = self._sums
         self._sums = (
             keep * uu + u * u, keep * uv + u * v, keep * uw + u * w,
@@ -71,7 +71,7 @@ class PrefillModel:
         )  # fmt: skip
         z, (zu, zv, zw, zy) = u * decoding, self._step_sums
         self._step_sums = keep * zu + z * u, keep * zv + z * v, keep * zw + z * w, keep * zy + z * y
-        if self.samples < CURVE_MEMORY_SAMPLES or self.samples % 4 == 0:
+        if self.samples < FIT_MEMORY_SAMPLES or self.samples % 4 == 0:
             self._fit(sweeps=1 + 200 // self.samples)
 
     def _fit(self, sweeps: int) -> None:
@@ -95,7 +95,7 @@ class PrefillModel:
 
 
 class Slowdown:
-    """One rank's time as a multiple of its model's curve. It is exactly 1 until the rank clearly differs."""
+    """One rank's time as a multiple of its model's. It is exactly 1 until the rank clearly differs."""
 
     __slots__ = ("_mean", "_samples", "_variance", "factor")
 
@@ -106,11 +106,11 @@ class Slowdown:
 
     def learn(self, ratio: float) -> None:
         self._samples += 1
-        count = min(self._samples, PACE_MEMORY_SAMPLES)
+        count = min(self._samples, SLOWDOWN_MEMORY_SAMPLES)
         surprise = max(-MAX_SURPRISE, min(math.log(ratio) - self._mean, MAX_SURPRISE))
         self._mean += surprise / count
         self._variance += (surprise * surprise - self._variance) / count
-        differs = count >= TRUSTED_SAMPLES and abs(self._mean) > SAME_PACE + 2 * math.sqrt(self._variance / count)
+        differs = count >= TRUSTED_SAMPLES and abs(self._mean) > SAME_SPEED + 2 * math.sqrt(self._variance / count)
         self.factor = math.exp(self._mean) if differs else 1.0
 
 
@@ -120,13 +120,13 @@ class PrefillSampler:
     An engine that batches answers several prompts at once, so first tokens that come close together are one sample.
     """
 
-    __slots__ = ("_decoding", "_first_gap", "_new_tokens", "_pairs", "_seconds", "curve", "last_finish", "pace")
+    __slots__ = ("_decoding", "_first_gap", "_new_tokens", "_pairs", "_seconds", "last_finish", "slowdown", "speed")
 
     SAME_BATCH_SHARE = 0.1
 
-    def __init__(self, curve: PrefillModel) -> None:
-        self.curve = curve
-        self.pace = Slowdown()
+    def __init__(self, speed: PrefillModel) -> None:
+        self.speed = speed
+        self.slowdown = Slowdown()
         self.last_finish = -math.inf
         self._new_tokens = self._pairs = self._seconds = self._first_gap = 0.0
         self._decoding = False
@@ -143,7 +143,7 @@ class PrefillSampler:
 
     def flush(self) -> None:
         if self._seconds > 0:
-            if self.curve.trusted:
-                self.pace.learn(self._seconds / self.curve.seconds(self._new_tokens, self._pairs))
-            self.curve.learn(self._new_tokens, self._pairs, self._seconds, self.pace.factor, self._decoding)
+            if self.speed.trusted:
+                self.slowdown.learn(self._seconds / self.speed.seconds(self._new_tokens, self._pairs))
+            self.speed.learn(self._new_tokens, self._pairs, self._seconds, self.slowdown.factor, self._decoding)
         self._new_tokens = self._pairs = self._seconds = self._first_gap = 0.0

@@ -30,35 +30,35 @@ Place = tuple[int, float, int, "Waiter"]
 @dataclass(slots=True, eq=False)
 class Waiter:
     key: Hashable
-    demand: PlacementRequest
+    request: PlacementRequest
     arrived: float
     home: RankState
     """The rank that it will go to unless another is ready first."""
     seconds: float
     """Its predicted prefill there."""
-    pool: EligibleRanks
+    eligible: EligibleRanks
     cached: Floats
     congestion: float
-    doubt_at: float
+    recheck_at: float
     """From then on, if its rank is late, the choice is made again."""
     place: Place | None = None
 
 
-def ready_at(account: RankState, seconds: float, queued_seconds: float) -> float:
+def ready_at(state: RankState, seconds: float, queued_seconds: float) -> float:
     """When the rank should be sent a prefill of this length.
 
     That is a round trip before it runs dry, or sooner while the prefill fits in a batch with those already sent.
     A batch spreads the fixed time of a step, so it is worth more, and is made larger, the more work is waiting.
     """
-    overhead = account.overhead_seconds
+    overhead = state.overhead_seconds
     batch = BATCH_OVERHEADS * overhead + math.sqrt(BATCH_OVERHEADS * overhead * queued_seconds)
-    when = account.idle_at - max(LEAD_OVERHEADS * overhead, batch - seconds)
+    when = state.idle_at - max(LEAD_OVERHEADS * overhead, batch - seconds)
     # Past the time of the next first token, its absence would show that the rank is not keeping to the prediction.
-    return when + LATE_SLOWDOWN * max(when - account.late_after, 0.0)
+    return when + LATE_SLOWDOWN * max(when - state.late_after, 0.0)
 
 
-def _hashes(demand: PlacementRequest) -> bytes:
-    return demand.keys[0].hashes if demand.keys else b""
+def _hashes(request: PlacementRequest) -> bytes:
+    return request.keys[0].hashes if request.keys else b""
 
 
 class Queue:
@@ -81,73 +81,73 @@ class Queue:
     def oldest(self) -> Waiter:
         return next(iter(self.waiters.values()))
 
-    def next_for(self, account: RankState, model: str, passed_over: Container[Hashable], now: float) -> Waiter | None:
+    def next_for(self, state: RankState, model: str, passed_over: Container[Hashable], now: float) -> Waiter | None:
         """The most urgent waiter that is this rank's own, or that gains more by moving here than others lose."""
-        own = self.of_rank(account.rank)
+        own = self.of_rank(state.rank)
         ahead: dict[RankState, tuple[int, float]] = {}
         for *_, waiter in self._by_model.get(model, [])[:LOOK_AHEAD]:
             home = waiter.home
-            if home is account:
+            if home is state:
                 return waiter
             position, ahead_seconds = ahead.get(home, (0, 0.0))
             ahead[home] = position + 1, ahead_seconds + waiter.seconds
-            if waiter.key in passed_over or account.rank not in waiter.pool.slots:
+            if waiter.key in passed_over or state.rank not in waiter.eligible.slots:
                 continue
             behind = len(self._by_rank[home.rank]) - position - 1
             saved = max(home.busy_until - now, now - home.late_after, 0.0) + ahead_seconds
             saved += DELAY_WEIGHT * waiter.seconds * (behind - len(own))
-            slower = waiter.seconds * (account.stopwatch.pace.factor / home.stopwatch.pace.factor - 1)
-            recomputed = (waiter.cached.item(home.slot) - waiter.cached.item(account.slot)) * account.curve.b
+            slower = waiter.seconds * (state.sampler.slowdown.factor / home.sampler.slowdown.factor - 1)
+            recomputed = (waiter.cached.item(home.slot) - waiter.cached.item(state.slot)) * state.speed.b
             if saved > slower + (1 + waiter.congestion) * recomputed:
                 return waiter
         return own[0][3] if own else None
 
-    def helped_by(self, demand: PlacementRequest, cached_tokens: int, account: RankState) -> Iterator[Waiter]:
+    def helped_by(self, request: PlacementRequest, cached_tokens: int, state: RankState) -> Iterator[Waiter]:
         """The waiters that will find more on this rank than they think, now that it computes this prompt."""
-        hashes = _hashes(demand)
+        hashes = _hashes(request)
         if not hashes:
             return
         middle = bisect_left(self._by_prompt, (hashes,))
         for side in (range(middle, len(self._by_prompt)), range(middle - 1, -1, -1)):
             for position in side[:LOOK_AHEAD]:
                 other, _, waiter = self._by_prompt[position]
-                shared_tokens = shared_blocks(hashes, other) * demand.keys[0].block_size
+                shared_tokens = shared_blocks(hashes, other) * request.keys[0].block_size
                 if shared_tokens <= cached_tokens:
                     break
-                if account.rank in waiter.pool.slots and shared_tokens > waiter.cached.item(account.slot):
+                if state.rank in waiter.eligible.slots and shared_tokens > waiter.cached.item(state.slot):
                     yield waiter
 
-    def line_up(self, waiter: Waiter) -> None:
+    def add(self, waiter: Waiter) -> None:
         self.waiters[waiter.key] = waiter
-        waiter.place = (waiter.demand.priority, waiter.seconds + AGEING * waiter.arrived, next(self._serial), waiter)
-        insort(self._by_model.setdefault(waiter.demand.model, []), waiter.place)
+        waiter.place = (waiter.request.priority, waiter.seconds + AGEING * waiter.arrived, next(self._serial), waiter)
+        insort(self._by_model.setdefault(waiter.request.model, []), waiter.place)
         insort(self._by_rank.setdefault(waiter.home.rank, []), waiter.place)
-        insort(self._by_prompt, (_hashes(waiter.demand), waiter.place[2], waiter))
-        waiter.home.columns.queued_seconds[waiter.home.slot] += waiter.seconds
+        insort(self._by_prompt, (_hashes(waiter.request), waiter.place[2], waiter))
+        waiter.home.table.queued_seconds[waiter.home.slot] += waiter.seconds
 
-    def step_out(self, waiter: Waiter) -> None:
+    def unlist(self, waiter: Waiter) -> None:
         """Takes the waiter out of its lines, but keeps its order of arrival for when it lines up again."""
         if waiter.place is None:
             return
         home = waiter.home
-        for line in (self._by_model[waiter.demand.model], self._by_rank[home.rank]):
+        for line in (self._by_model[waiter.request.model], self._by_rank[home.rank]):
             del line[bisect_left(line, waiter.place)]
-        del self._by_prompt[bisect_left(self._by_prompt, (_hashes(waiter.demand), waiter.place[2]))]
+        del self._by_prompt[bisect_left(self._by_prompt, (_hashes(waiter.request), waiter.place[2]))]
         waiter.place = None
-        home.columns.queued_seconds[home.slot] -= waiter.seconds
+        home.table.queued_seconds[home.slot] -= waiter.seconds
         if not self._by_rank[home.rank]:
             del self._by_rank[home.rank]
-            home.columns.queued_seconds[home.slot] = 0.0
-        if not self._by_model[waiter.demand.model]:
-            del self._by_model[waiter.demand.model]
+            home.table.queued_seconds[home.slot] = 0.0
+        if not self._by_model[waiter.request.model]:
+            del self._by_model[waiter.request.model]
 
-    def disband(self) -> list[Waiter]:
+    def unlist_all(self) -> list[Waiter]:
         """Steps every waiter out, and returns them with the most urgent first."""
         waiters = [place[3] for line in self._by_model.values() for place in line]
         for waiter in reversed(waiters):
-            self.step_out(waiter)
+            self.unlist(waiter)
         return waiters
 
     def remove(self, waiter: Waiter) -> None:
-        self.step_out(waiter)
+        self.unlist(waiter)
         self.waiters.pop(waiter.key, None)

@@ -7,7 +7,7 @@ from coordinator.core.fleet import RankId
 
 
 class Timers:
-    """A rank has at most one alarm: the earliest that was asked for."""
+    """One timer for each rank, set to the earliest time that was asked for."""
 
     def __init__(self) -> None:
         self._heap: list[tuple[float, RankId]] = []
