@@ -32,6 +32,8 @@ OnEvents = Callable[[int, list[Event]], None]
 
 @dataclass(slots=True)
 class RankTally:
+    """Counts one rank's requests and tokens."""
+
     in_progress: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
@@ -39,7 +41,7 @@ class RankTally:
 
 
 @dataclass(slots=True)
-class _Open:
+class _OpenRequest:
     request: Request
     rank: int
     on_output: OnOutput
@@ -67,6 +69,8 @@ class _Sink:
 
 
 class Dispatcher:
+    """Checks requests, gives each to a rank, and turns the ranks' tokens into text for the caller."""
+
     info: RankInfo
 
     def __init__(self, settings: Settings, renderer: ChatRenderer, ranks: list[Rank]) -> None:
@@ -80,7 +84,7 @@ class Dispatcher:
         self._vocab_size: int = renderer.tokenizer.get_vocab_size()
         self._tickets = itertools.count()
         self._ticket_of: dict[str, int] = {}
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _OpenRequest] = {}
         self._held: list[int] = []
         self._hold: tuple[int, asyncio.TimerHandle] | None = None
 
@@ -138,7 +142,7 @@ class Dispatcher:
         if tally.in_progress >= self.settings.max_queued and self._queued(rank) >= self.settings.max_queued:
             raise QueueFull(f"the queue of rank {rank} is full ({self.settings.max_queued} requests); try again later")
         ticket = next(self._tickets)
-        entry = _Open(request, rank, on_output, Detokenizer(self.renderer.tokenizer, request))
+        entry = _OpenRequest(request, rank, on_output, Detokenizer(self.renderer.tokenizer, request))
         if self._hold is None:
             self.ranks[rank].add(ticket, request)
         self._open[ticket] = entry

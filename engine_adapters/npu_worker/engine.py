@@ -52,7 +52,7 @@ CALL_SECONDS = 30.0
 
 
 class Engine:
-    """Runs in a thread of its own and can be called from any thread, its own callbacks included.
+    """An LLM engine that runs in a thread of its own and can be called from any thread, even from its callbacks.
 
     Callbacks run in that thread, so they must be quick. A wait that runs out raises TimeoutError.
     """

@@ -60,6 +60,8 @@ class _Outgoing:
 
 
 class Handoff:
+    """Sends and receives one rank's KV for prefill/decode, and holds the blocks while they move."""
+
     def __init__(self, settings: Settings, index: int, info: RankInfo, rank: "PagedRank", sink: RankSink) -> None:
         self._settings = settings
         self._rank = rank

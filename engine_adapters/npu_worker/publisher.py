@@ -20,6 +20,8 @@ _TOPIC = b""
 
 
 class EventPublisher:
+    """One rank's ZMQ sockets for KV events, with a buffer of recent batches for replay."""
+
     def __init__(self, rank: int, endpoint: str, replay_endpoint: str | None, replay_batches: int) -> None:
         self._rank = rank
         self.replay_batches = replay_batches

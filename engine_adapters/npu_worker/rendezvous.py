@@ -21,6 +21,8 @@ _Name = Annotated[str, Meta(max_length=255)]
 
 
 class Rendezvous(Struct, frozen=True, rename=lambda name: f"remote_{name}"):
+    """The `kv_transfer_params` with which one worker tells another where a prompt's KV is to be moved."""
+
     engine_id: _Name
     """The group."""
     host: _Name

@@ -8,6 +8,8 @@ from engine_adapters.npu_worker.core.sequence import FinishReason
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
+    """How a request's tokens are chosen, and when it stops."""
+
     max_tokens: int | None = None
     """None: until the context is full."""
     min_tokens: int = 0
@@ -32,6 +34,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class Request(Struct, frozen=True):
+    """A prompt to complete, as token ids."""
+
     id: str
     prompt_token_ids: list[int]
     sampling: Sampling = Sampling()
@@ -42,6 +46,8 @@ class Request(Struct, frozen=True):
 
 
 class Logprob(Struct, frozen=True):
+    """The log probability of an output token, and of its likeliest alternatives."""
+
     logprob: float
     top: list[tuple[int, float]] = []
     """(token id, log probability), likeliest first."""
@@ -79,6 +85,8 @@ class Output(Struct):
 
 
 class Quotas(Struct, frozen=True):
+    """How much more work the engine could take now."""
+
     blocks: int
     """Device blocks that no request holds."""
     slots: int
@@ -88,7 +96,7 @@ class Quotas(Struct, frozen=True):
 
 
 class WorkerError(Exception):
-    """Its message is one line, fit to show to the user."""
+    """The base of the engine's refusals, with a one-line message that is fit to show to a user."""
 
     status = 500
 
@@ -98,18 +106,26 @@ class SetupError(WorkerError):
 
 
 class InvalidRequest(WorkerError):
+    """The request is malformed, or asks for something that the worker cannot do."""
+
     status = 400
 
 
 class UnknownModel(WorkerError):
+    """The request names a model that this worker does not serve."""
+
     status = 404
 
 
 class DuplicateRequest(WorkerError):
+    """A request with this id is still in flight."""
+
     status = 409
 
 
 class QueueFull(WorkerError):
+    """The rank has too many requests waiting."""
+
     status = 429
 
 

@@ -9,6 +9,8 @@ _CONTEXT_TOKENS = 4
 
 
 class Detokenizer:
+    """Turns one request's tokens into text, holding back what may be the start of a stop string."""
+
     def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
         self._tokenizer = tokenizer
         self._sampling = sampling = request.sampling

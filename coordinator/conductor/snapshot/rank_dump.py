@@ -117,8 +117,8 @@ def restore_rank(cache: RankCache, dump: RankDump, now: float) -> Iterator[None]
             yield
             if cache.clears != clears:
                 return
-    for blocks, copies in zip(cache.tiers, dump.copies, strict=False):
-        blocks.copies = {block_id: count for block_id, count in copies.items() if block_id in blocks.by_id}
+    for tier, copies in zip(cache.tiers, dump.copies, strict=False):
+        tier.copies = {block_id: count for block_id, count in copies.items() if block_id in tier.by_id}
     for anchor in dump.anchors:
         root = Root(layout.model, layout.namespace, dump.block_size, anchor.adapter, anchor.salt)
         cache.anchors.attach(anchor.parent, anchor.children, root, anchor.prefix, now)

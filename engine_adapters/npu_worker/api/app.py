@@ -33,17 +33,23 @@ log = logging.getLogger(__name__)
 
 
 class Unauthorized(WorkerError):
+    """The request lacks the worker's API key."""
+
     status = 401
 
 
 @dataclass(frozen=True)
 class ApiSettings:
+    """The flags that concern the HTTP API."""
+
     model_names: list[str]
     api_key: str | None = None
     callback_networks: list[Network] = field(default_factory=list)
 
 
 class WorkerApp:
+    """The ASGI app that serves the worker's routes."""
+
     def __init__(self, dispatcher: Dispatcher, publishers: list[EventPublisher], settings: ApiSettings) -> None:
         self._dispatcher = dispatcher
         self._publishers = publishers

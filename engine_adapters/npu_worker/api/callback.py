@@ -22,7 +22,10 @@ log = logging.getLogger(__name__)
 
 
 class Callback:
-    """A URL from a request. It must lead back to the sender or to a trusted network, or any client could aim us."""
+    """A request's callback URL, which must lead back to its sender or to a trusted network.
+
+    Otherwise any client could make the worker post to an address of its choice.
+    """
 
     def __init__(self, url: httpx.URL, address: str, request_id: str) -> None:
         self._url = url

@@ -19,14 +19,18 @@ _ERROR_TYPES = {404: "NotFoundError", 409: "ConflictError", 429: "RateLimitError
 
 
 class ClientGone(Exception):
-    pass
+    """The client disconnected before its reply was complete."""
 
 
 class BodyTooSlow(WorkerError):
+    """The request's body did not arrive in time."""
+
     status = 408
 
 
 class BodyTooLarge(WorkerError):
+    """The request's body is over the size limit."""
+
     status = 413
 
 
@@ -36,6 +40,8 @@ def error_body(status: int, message: str) -> Json:
 
 
 class Exchange:
+    """Reads one ASGI request and writes its reply, whole or as a stream."""
+
     def __init__(self, scope: Message, receive: Receive, send: Send) -> None:
         self.scope = scope
         self.receive = receive

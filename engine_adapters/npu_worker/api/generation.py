@@ -17,6 +17,8 @@ AskForPrefill = Callable[[Json], Coroutine[Any, Any, None]]
 
 
 class Generation:
+    """Submits one HTTP request's sequences to the engine, sends their output, and stops them if the client goes."""
+
     def __init__(self, dispatcher: Dispatcher, exchange: Exchange, ask_for_prefill: AskForPrefill | None) -> None:
         self._dispatcher = dispatcher
         self._exchange = exchange

@@ -11,6 +11,8 @@ _LABELS = ["engine", "model_name"]
 
 
 class WorkerCollector(Collector):
+    """Collects the ranks' load and token counts for /metrics."""
+
     def __init__(self, dispatcher: Dispatcher, model_name: str) -> None:
         self._dispatcher = dispatcher
         self._model_name = model_name

@@ -21,11 +21,15 @@ _UNSUPPORTED_IN_GENERATE = ("json_schema", "regex", "ebnf", "structural_tag")
 
 
 class StreamOptions(Struct, frozen=True):
+    """The `stream_options` of a request."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
 class Options(Struct, frozen=True):
+    """A request's options, apart from those for sampling."""
+
     model: str | None = None
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     stream: bool = False

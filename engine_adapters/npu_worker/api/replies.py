@@ -13,6 +13,8 @@ from engine_adapters.npu_worker.request import Output
 
 @dataclass(slots=True)
 class Choice:
+    """One sequence of a reply: its prompt and its output so far."""
+
     index: int
     prompt: list[int]
     total: Output = field(default_factory=lambda: Output([]))
@@ -20,6 +22,8 @@ class Choice:
 
 
 class Reply(ABC):
+    """Formats outputs as one API's reply, whole or as stream events."""
+
     id_prefix: ClassVar[str]
 
     def __init__(
@@ -89,6 +93,8 @@ class _OpenAiReply(Reply):
 
 
 class CompletionReply(_OpenAiReply):
+    """A reply to /v1/completions."""
+
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
@@ -134,6 +140,8 @@ class CompletionReply(_OpenAiReply):
 
 
 class ChatReply(_OpenAiReply):
+    """A reply to /v1/chat/completions."""
+
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -178,7 +186,7 @@ class ChatReply(_OpenAiReply):
 
 
 class GenerateReply(Reply):
-    """Each event holds everything so far."""
+    """A reply to SGLang's /generate, in which each stream event repeats all the output so far."""
 
     id_prefix = ""
 

@@ -11,7 +11,7 @@ power hour game line end member law car city name team minute idea body back fac
 
 
 class Script:
-    """Speaks in whole words that tokenize back to themselves, so a reply can be continued from its ids or its text."""
+    """Makes up output in whole words that tokenize back to themselves, so that replies can be continued."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         def encode(text: str) -> list[int]:

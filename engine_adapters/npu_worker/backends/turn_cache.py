@@ -16,6 +16,8 @@ MAX_TURN_CHARS = 256 << 10
 
 
 class TurnCachingRenderer(ChatRenderer):
+    """A chat renderer that remembers the token ids of recent turns."""
+
     def __init__(
         self, files: ModelFiles, template: str | None, default_options: Json, content_format: ContentFormat
     ) -> None:

@@ -8,13 +8,18 @@ from engine_adapters.npu_worker.core.sequence import Sequence
 
 
 class Copy(NamedTuple):
+    """One block to copy between the device and host memory."""
+
     to_host: bool
     device_block: int
     host_block: int
 
 
 class BlockManager:
-    """Decides where blocks live. The back end makes the copies, in order, before it computes the next batch."""
+    """Assigns blocks to sequences, keeps the prefix cache, and lists the copies that the back end must make.
+
+    The back end makes them in order, before it computes the next batch.
+    """
 
     def __init__(self, num_blocks: int, block_size: int, host_blocks: int = 0) -> None:
         self.block_size = block_size

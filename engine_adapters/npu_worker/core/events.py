@@ -7,6 +7,8 @@ HOST = "CPU"
 
 
 class BlockStored(Struct, tag=True, omit_defaults=True):
+    """Says that consecutive blocks of a prompt have entered a tier's cache."""
+
     block_hashes: list[int]
     parent_block_hash: int | None
     token_ids: list[int]
@@ -19,12 +21,14 @@ class BlockStored(Struct, tag=True, omit_defaults=True):
 
 
 class BlockRemoved(Struct, tag=True):
+    """Says that blocks have been evicted from a tier."""
+
     block_hashes: list[int]
     medium: str
 
 
 class AllBlocksCleared(Struct, tag=True):
-    pass
+    """Says that the prefix cache has been emptied, in every tier."""
 
 
 Event = BlockStored | BlockRemoved | AllBlocksCleared

@@ -4,6 +4,8 @@ from collections import OrderedDict
 
 
 class BlockPool:
+    """Allocates the blocks of one tier, and evicts the cached ones that have been idle longest."""
+
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self.by_hash: dict[int, int] = {}

@@ -10,6 +10,8 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclass(slots=True, eq=False)
 class Sequence:
+    """One prompt with its output so far, and the blocks that hold their KV."""
+
     id: int
     tokens: list[int]
     """The prompt, then the output. The sequence appends to this list."""

@@ -27,7 +27,10 @@ def _torch() -> Any:
 
 
 class Cache:
-    """Tensor 2i is layer i's K and tensor 2i+1 its V. A contiguous cache is a row of slots of consecutive blocks."""
+    """A set of K and V tensors, addressed by block, whose contents a manager can move.
+
+    Tensor 2i is layer i's K and tensor 2i+1 its V. A contiguous cache is a row of slots of consecutive blocks.
+    """
 
     def __init__(self, layout: Layout, layers: Sequence[tuple[Any, Any]], slots: int | None = None) -> None:
         self.tensors = [tensor for key, value in layers for tensor in (key, value)]

@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 
 from engine_adapters.discovery.addresses import is_loopback
 from engine_adapters.npu_worker.kv.connection import Connection
-from engine_adapters.npu_worker.kv.frames import Accepted, Confirmed, Received, Request
+from engine_adapters.npu_worker.kv.frames import Accepted, Confirmed, Received, TransferRequest
 from engine_adapters.npu_worker.kv.handshake import HANDSHAKE_SECONDS, Identity
 from engine_adapters.npu_worker.kv.settings import SECRET_VARIABLE
 from engine_adapters.npu_worker.kv.transport import Region, Transport
@@ -21,9 +21,9 @@ _OVERRUN_SECONDS = 60.0
 
 
 class Transfer:
-    """A pull. `done` resolves once the local blocks are no longer touched, with None or a TransferError."""
+    """A running pull, whose `done` resolves with None or a TransferError once it has stopped writing blocks."""
 
-    def __init__(self, peer: Peer, request: Request, region: Region) -> None:
+    def __init__(self, peer: Peer, request: TransferRequest, region: Region) -> None:
         self.peer = peer
         self.done = Future[None]()
         self.done.set_running_or_notify_cancel()
@@ -67,7 +67,7 @@ class Transfer:
 
 
 class Push(Transfer):
-    """Sends each layer as soon as it has been computed."""
+    """A running push, which sends each layer as soon as it has been computed."""
 
     _ready_layers = 0
 
@@ -96,6 +96,8 @@ class Push(Transfer):
 
 
 class Client:
+    """Runs the transfers that this manager starts, and keeps their connections for reuse."""
+
     def __init__(self, identity: Identity, transport: Transport) -> None:
         self._identity = identity
         self._transport = transport

@@ -13,14 +13,17 @@ from typing import TypeVar
 from engine_adapters.npu_worker.kv import frames
 from engine_adapters.npu_worker.kv.types import Mismatch, TransferError
 
-F = TypeVar("F", bound=frames.Frame)
+F = TypeVar("F", bound=frames.TransferFrame)
 
 # The most that one system call takes. Smaller batches cost measurably more.
 _BATCH_BUFFERS = 1024
 
 
 class Connection:
-    """Methods raise OSError (TimeoutError included) and TransferError. Only `interrupt` is for other threads."""
+    """A blocking socket to a peer, whose methods raise OSError or TransferError.
+
+    Only `interrupt` may be called from another thread.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -38,7 +41,7 @@ class Connection:
             raise TimeoutError("timed out")
         return seconds
 
-    def send(self, frame: frames.Frame) -> None:
+    def send(self, frame: frames.TransferFrame) -> None:
         self.write([memoryview(frames.encode(frame))])
 
     def receive(self, kind: type[F], max_bytes: int = frames.MAX_FRAME_BYTES) -> F:
@@ -48,7 +51,7 @@ class Connection:
         frame = frames.decode(self.read(size))
         if isinstance(frame, kind):
             return frame
-        if isinstance(frame, frames.Refused):
+        if isinstance(frame, frames.TransferRefused):
             raise (Mismatch if frame.mismatch else TransferError)(frame.reason)
         raise TransferError(f"the peer sent {type(frame).__name__} in place of {kind.__name__}")
 

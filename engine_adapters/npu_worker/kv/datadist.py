@@ -34,7 +34,10 @@ class _Link:
 
 
 class DatadistTransport(Transport):
-    """The receiver links to the sender on first use and pulls. Calls take turns, as the library refuses a busy link."""
+    """A transport in which the receiver links to the sender on first use and pulls through llm_datadist.
+
+    Calls take turns, because the library refuses a link that is busy.
+    """
 
     def __init__(self, host: str, settings: DatadistSettings, role: Role, rank: int) -> None:
         self._plan = plan = datadist_plan(host, settings, role, rank)

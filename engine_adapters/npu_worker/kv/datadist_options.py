@@ -11,6 +11,8 @@ ROLE_NAMES: dict[str, str] = {"prefill": "PROMPT", "decode": "DECODER", "mixed":
 
 @dataclass(frozen=True)
 class DatadistPlan:
+    """The arguments with which one rank starts llm_datadist."""
+
     role: str
     cluster_id: int
     ip: str

@@ -1,7 +1,7 @@
 """What cache managers say to each other: a 4-byte big-endian length and then msgpack, with KV bytes in between.
 
-    listener: Challenge       dialler: Hello       listener: Welcome or Refused
-    then, for each transfer:  dialler: Request     listener: Accepted or Refused
+    listener: Challenge       dialler: Hello       listener: Welcome or TransferRefused
+    then, for each transfer:  dialler: TransferRequest   listener: Accepted or TransferRefused
                               sender: the blocks, or a Location at which the receiver reads them
                               receiver: Received   sender: Confirmed
 
@@ -23,35 +23,43 @@ Index = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]
 
 
-class Frame(Struct, tag=True, array_like=True):
-    """Fields travel by position, so new ones go last and have defaults."""
+class TransferFrame(Struct, tag=True, array_like=True):
+    """A message between cache managers. Its fields travel by position, so new ones go last and have defaults."""
 
 
-class Challenge(Frame):
+class Challenge(TransferFrame):
+    """The listener's first frame: its protocol version, and a nonce for the dialler to sign."""
+
     version: int
     nonce: Digest
 
 
-class Hello(Frame):
+class Hello(TransferFrame):
+    """The dialler's proof that it has the secret, with its layout and transport."""
+
     nonce: Digest
     proof: Digest
     layout: Layout
     transport: str
 
 
-class Welcome(Frame):
+class Welcome(TransferFrame):
+    """The listener's proof that it has the secret, with its layout and transport."""
+
     proof: Digest
     layout: Layout
     transport: str
 
 
-class Refused(Frame):
+class TransferRefused(TransferFrame, tag="Refused"):
+    """The listener's refusal of a handshake or a transfer."""
+
     reason: str
     mismatch: bool = False
 
 
-class Request(Frame):
-    """Names positions in the key's list of blocks, never a block."""
+class TransferRequest(TransferFrame, tag="Request"):
+    """Asks to read or write some of a key's blocks, named by their positions in the key's list."""
 
     key: str
     write: bool
@@ -64,17 +72,21 @@ class Request(Frame):
     keep: bool = False
 
 
-class Accepted(Frame):
-    pass
+class Accepted(TransferFrame):
+    """The listener agrees to the transfer."""
 
 
-class MooncakeLocation(Frame):
+class MooncakeLocation(TransferFrame):
+    """Where the receiver can read the sender's blocks with Mooncake."""
+
     session: str
     addresses: list[Annotated[int, Meta(ge=0)]]
     blocks: list[Index]
 
 
-class DatadistLocation(Frame):
+class DatadistLocation(TransferFrame):
+    """Where the receiver can read the sender's blocks with llm_datadist."""
+
     cluster_id: Annotated[int, Meta(ge=0)]
     role: str
     ip: str
@@ -86,20 +98,20 @@ class DatadistLocation(Frame):
     blocks: list[Index]
 
 
-class Received(Frame):
-    pass
+class Received(TransferFrame):
+    """The receiver has all the blocks."""
 
 
-class Confirmed(Frame):
-    pass
+class Confirmed(TransferFrame):
+    """The sender held the blocks until the receiver had finished."""
 
 
 AnyFrame = (
     Challenge
     | Hello
     | Welcome
-    | Refused
-    | Request
+    | TransferRefused
+    | TransferRequest
     | Accepted
     | MooncakeLocation
     | DatadistLocation
@@ -109,14 +121,14 @@ AnyFrame = (
 _decoder = msgspec.msgpack.Decoder(AnyFrame)
 
 
-def encode(frame: Frame) -> bytes:
+def encode(frame: TransferFrame) -> bytes:
     body = msgspec.msgpack.encode(frame)
     return len(body).to_bytes(4) + body
 
 
-def decode(body: bytes | bytearray) -> Frame:
+def decode(body: bytes | bytearray) -> TransferFrame:
     try:
-        frame: Frame = _decoder.decode(body)
+        frame: TransferFrame = _decoder.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise TransferError(f"the peer sent a bad frame: {error}") from None
     return frame

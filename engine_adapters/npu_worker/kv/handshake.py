@@ -6,7 +6,14 @@ import secrets
 from dataclasses import dataclass, field
 
 from engine_adapters.npu_worker.kv.connection import Connection
-from engine_adapters.npu_worker.kv.frames import MAX_HANDSHAKE_BYTES, VERSION, Challenge, Hello, Refused, Welcome
+from engine_adapters.npu_worker.kv.frames import (
+    MAX_HANDSHAKE_BYTES,
+    VERSION,
+    Challenge,
+    Hello,
+    TransferRefused,
+    Welcome,
+)
 from engine_adapters.npu_worker.kv.settings import SECRET_VARIABLE
 from engine_adapters.npu_worker.kv.types import Layout, Mismatch, TransferError
 
@@ -17,6 +24,8 @@ _WRONG_SECRET = f"the two workers have different values of {SECRET_VARIABLE}"
 
 @dataclass(frozen=True)
 class Identity:
+    """A manager's layout, transport and secret, which a handshake checks against the peer's."""
+
     layout: Layout
     transport: str
     secret: str = field(repr=False)
@@ -39,7 +48,7 @@ class Identity:
         connection.send(Challenge(VERSION, nonce))
         hello = connection.receive(Hello, MAX_HANDSHAKE_BYTES)
         if not hmac.compare_digest(hello.proof, self._proof(b"dial", nonce, hello.nonce)):
-            connection.send(Refused(_WRONG_SECRET))
+            connection.send(TransferRefused(_WRONG_SECRET))
             raise TransferError(_WRONG_SECRET)
         connection.send(Welcome(self._proof(b"listen", nonce, hello.nonce), self.layout, self.transport))
         self._require_same(hello)

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
-from engine_adapters.npu_worker.kv.frames import Request
+from engine_adapters.npu_worker.kv.frames import TransferRequest
 from engine_adapters.npu_worker.kv.types import Mismatch, Outcome, TransferError
 
 MAX_KEYS = 65_536
@@ -19,6 +19,8 @@ Kind = Literal["offer", "share", "expect"]
 
 @dataclass(eq=False, slots=True)
 class Lease(Generic[C]):
+    """The blocks that one key makes available to peers, and until when."""
+
     key: str
     kind: Kind
     cache: C
@@ -42,7 +44,10 @@ class Claim(Generic[C]):
 
 
 class LeaseBook(Generic[C]):
-    """A cache lives while its owner, a lease or a transfer holds it. A lease lives while its key or a claim does."""
+    """Tracks who holds each cache and each lease, so that it is freed when the last holder lets go.
+
+    A cache is held by its owner, its leases and its transfers. A lease is held by its key and its claims.
+    """
 
     def __init__(self) -> None:
         self.references: Counter[C] = Counter()
@@ -87,7 +92,7 @@ class LeaseBook(Generic[C]):
             lease.claimed = [0] * layers
         return lease
 
-    def claim(self, request: Request, now: float) -> Claim[C]:
+    def claim(self, request: TransferRequest, now: float) -> Claim[C]:
         """The one check that confines a peer to what was lent to it."""
         key, write, first, count = request.key[: MAX_KEY_CHARS + 1], request.write, request.first, request.count
         layers = range(request.first_layer or 0, (request.first_layer or 0) + request.layers)

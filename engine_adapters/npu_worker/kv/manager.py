@@ -9,7 +9,7 @@ from engine_adapters.discovery.addresses import is_loopback
 from engine_adapters.npu_worker.kv.cache import Cache
 from engine_adapters.npu_worker.kv.client import Client, Push, Transfer
 from engine_adapters.npu_worker.kv.datadist import DatadistTransport
-from engine_adapters.npu_worker.kv.frames import Request
+from engine_adapters.npu_worker.kv.frames import TransferRequest
 from engine_adapters.npu_worker.kv.handshake import Identity
 from engine_adapters.npu_worker.kv.mooncake import MooncakeTransport
 from engine_adapters.npu_worker.kv.server import Server
@@ -29,7 +29,10 @@ T = TypeVar("T", bound=Transfer)
 
 
 class KvManager:
-    """Thread-safe. Peers name positions in a key's list of blocks, so they reach nothing that was not lent to them."""
+    """Owns KV caches and moves their blocks to and from peers, who can reach only what was lent to them.
+
+    It can be called from any thread.
+    """
 
     def __init__(
         self,
@@ -246,7 +249,7 @@ def _request(
     remote: range | None,
     seconds: float,
     keep: bool,
-) -> Request:
+) -> TransferRequest:
     if remote is None:
         remote = local
     if remote is not None and (remote.step != 1 or remote.start < 0 or len(remote) != len(region.layers)):
@@ -254,4 +257,4 @@ def _request(
     if first < 0 or not 0 < seconds <= MAX_TRANSFER_SECONDS:
         raise ValueError(f"first must not be negative, and the timeout must be in (0, {MAX_TRANSFER_SECONDS:.0f}] s")
     first_layer = None if remote is None else remote.start
-    return Request(key, write, first, len(region.blocks), first_layer, len(region.layers), float(seconds), keep)
+    return TransferRequest(key, write, first, len(region.blocks), first_layer, len(region.layers), float(seconds), keep)

@@ -16,6 +16,8 @@ CALLS_AT_ONCE = 4
 
 
 class MooncakeTransport(Transport):
+    """A transport in which the receiver reads the sender's memory through Mooncake."""
+
     def __init__(self, host: str, settings: MooncakeSettings) -> None:
         try:
             from mooncake.engine import TransferEngine

@@ -7,7 +7,7 @@ import threading
 import time
 
 from engine_adapters.npu_worker.kv.connection import Connection
-from engine_adapters.npu_worker.kv.frames import Accepted, Confirmed, Received, Refused, Request
+from engine_adapters.npu_worker.kv.frames import Accepted, Confirmed, Received, TransferRefused, TransferRequest
 from engine_adapters.npu_worker.kv.handshake import HANDSHAKE_SECONDS, Identity
 from engine_adapters.npu_worker.kv.settings import SettingsError
 from engine_adapters.npu_worker.kv.store import Store
@@ -21,6 +21,8 @@ IDLE_SECONDS = 120.0
 
 
 class Server:
+    """Accepts peers' connections and serves the transfers that they ask for."""
+
     def __init__(self, address: Peer, identity: Identity, store: Store, transport: Transport) -> None:
         self._identity = identity
         self._store = store
@@ -75,7 +77,7 @@ class Server:
             self._identity.admit(connection)
             while True:
                 connection.allow(IDLE_SECONDS)
-                self._answer(connection, connection.receive(Request))
+                self._answer(connection, connection.receive(TransferRequest))
         except OSError as error:
             log.debug("KV connection from %s ended: %s", host, error)
         except TransferError as error:
@@ -87,12 +89,12 @@ class Server:
                 del self._serving[connection]
             connection.close()
 
-    def _answer(self, connection: Connection, request: Request) -> None:
+    def _answer(self, connection: Connection, request: TransferRequest) -> None:
         connection.allow(request.seconds)
         try:
             claim = self._store.claim(request, connection.interrupt)
         except TransferError as error:
-            connection.send(Refused(str(error), mismatch=isinstance(error, Mismatch)))
+            connection.send(TransferRefused(str(error), mismatch=isinstance(error, Mismatch)))
             return
         region = Region(claim.lease.cache, list(claim.blocks), claim.layers)
         moved = False

@@ -20,12 +20,14 @@ class SettingsError(ValueError):
 
 
 class MooncakeSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The `mooncake` member of --kv-transfer-config."""
+
     protocol: Literal["tcp", "rdma", "ascend"] = "tcp"
     devices: str = ""
 
 
 class DatadistSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The rank is added to `cluster_id`, `device_id` and `port`."""
+    """The `llm_datadist` member of --kv-transfer-config. The rank is added to its ids and its port."""
 
     cluster_id: Annotated[int, Meta(ge=0, le=1 << 62)] | None = None
     device_id: Annotated[int, Meta(ge=0, le=1 << 16)] = 0
@@ -43,6 +45,8 @@ class DatadistSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 
 class TransferSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Which transport moves KV, and the address at which peers reach this manager."""
+
     transport: Literal["tcp", "mooncake", "llm_datadist"] = "tcp"
     host: Text = "127.0.0.1"
     port: Port = 0

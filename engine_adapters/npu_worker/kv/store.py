@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 
 from engine_adapters.npu_worker.kv.cache import Cache
-from engine_adapters.npu_worker.kv.frames import Request
+from engine_adapters.npu_worker.kv.frames import TransferRequest
 from engine_adapters.npu_worker.kv.leases import Claim, Kind, Lease, LeaseBook
 from engine_adapters.npu_worker.kv.types import Outcome, TransferError, Usage
 
@@ -15,6 +15,8 @@ EXPIRY_INTERVAL_SECONDS = 0.1
 
 
 class Store:
+    """Makes the lease book safe to use from several threads, and ends leases on time."""
+
     def __init__(self, on_freed: Callable[[Cache], None]) -> None:
         self._book = LeaseBook[Cache]()
         self._lock = threading.Lock()
@@ -47,7 +49,7 @@ class Store:
             self._endings[book.grant(key, kind, cache, blocks, cache.layers, seconds, time.monotonic())] = ending
         return ending
 
-    def claim(self, request: Request, interrupt: Callable[[], None]) -> Claim[Cache]:
+    def claim(self, request: TransferRequest, interrupt: Callable[[], None]) -> Claim[Cache]:
         with self.book() as book:
             claim = book.claim(request, time.monotonic())
             self._interrupts[claim] = interrupt

@@ -13,6 +13,8 @@ _STAGING_BYTES = 16 << 20
 
 
 class Region(NamedTuple):
+    """Some blocks of a cache, in a range of its layers."""
+
     cache: Cache
     blocks: list[int]
     layers: range

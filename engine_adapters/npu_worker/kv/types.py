@@ -40,6 +40,8 @@ class Layout(Struct, frozen=True):
 
 
 class Peer(NamedTuple):
+    """The address of another cache manager."""
+
     host: str
     port: int
 
@@ -48,6 +50,8 @@ class Peer(NamedTuple):
 
 
 class Usage(NamedTuple):
+    """How many caches, keys and running transfers a manager has."""
+
     caches: int
     keys: int
     transfers: int

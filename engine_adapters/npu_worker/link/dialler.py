@@ -30,6 +30,8 @@ _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
 
 
 class Link:
+    """The worker's connection to a coordinator, which it dials again whenever it breaks."""
+
     def __init__(
         self,
         url: str,
@@ -67,7 +69,7 @@ class Link:
                 reason = await self._failure_of_one_link()
                 if self._draining:
                     return
-                # Only a link that lasted earns a quick retry, or one that keeps failing would be dialled without pause.
+                # The pause is reset only after a link that lasted, so one that keeps failing is not dialled in a loop.
                 if self._unlinked.is_set() and time.monotonic() - started > MAX_RETRY_SECONDS:
                     retry_seconds, last_reason = FIRST_RETRY_SECONDS, None
                 level = logging.DEBUG if reason == last_reason else logging.WARNING

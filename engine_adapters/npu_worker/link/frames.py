@@ -1,7 +1,8 @@
 """What travels on the link. Each WebSocket message is a msgpack list of frames.
 
-The worker sends Register and gets Registered or Refused. From then on the gateway opens a stream for each connection
-to one of its ports, and the worker joins that stream to its own HTTP server or to a rank's event or replay socket.
+The worker sends Register and gets Registered or Refused. From then on the coordinator opens a stream for each
+connection to one of the ports that stand for the worker, and the worker joins that stream to its own HTTP server or to
+a rank's event or replay socket.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -28,11 +29,11 @@ class LinkError(ValueError):
 
 
 class Frame(Struct, tag=True, array_like=True):
-    """Fields travel by position, so new ones go last and have defaults."""
+    """A message on the link. Its fields travel by position, so new ones go last and have defaults."""
 
 
 class Register(Frame):
-    """It names no address: the gateway makes its own."""
+    """Introduces the worker. It names no address, because the coordinator reaches the worker through the link."""
 
     version: int
     name: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,99}\Z")]
@@ -44,43 +45,51 @@ class Register(Frame):
 
 
 class Registered(Frame):
+    """The coordinator accepts the worker, under this instance id."""
+
     instance: str
 
 
 class Refused(Frame):
+    """The coordinator refuses the worker's registration."""
+
     reason: str
 
 
 class Open(Frame):
+    """Opens a stream to the worker's HTTP server, or to a rank's event or replay socket."""
+
     stream: Index
     service: Service
     rank: Index = 0
 
 
 class Data(Frame):
+    """The next bytes of a stream."""
+
     stream: Index
     data: bytes
 
 
 class Credit(Frame):
-    """This many more of the stream's bytes have been passed on, so as many more may be sent."""
+    """Lets the other end send this many more bytes on a stream."""
 
     stream: Index
     size_bytes: Index
 
 
 class Close(Frame):
-    """From the gateway it aborts the stream's request. From the worker, in the middle of a reply, it is an error."""
+    """Ends a stream: the coordinator's aborts the request, and the worker's in mid-reply is an error."""
 
     stream: Index
 
 
 class Heartbeat(Frame):
-    pass
+    """Shows that the sender is alive."""
 
 
 class Drain(Frame):
-    """Asks for no new requests. The gateway closes the link once the open ones have finished."""
+    """Asks for no new requests. The coordinator closes the link once the open ones have finished."""
 
 
 _decoder = msgspec.msgpack.Decoder(

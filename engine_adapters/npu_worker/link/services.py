@@ -1,4 +1,4 @@
-"""The worker's own sockets, to which the link joins the gateway's streams. No others can be reached through it."""
+"""The worker's own sockets, to which the link joins the coordinator's streams. No others can be reached through it."""
 
 import asyncio
 import contextlib
@@ -22,6 +22,8 @@ _BACKLOG = 4096
 
 
 class Services:
+    """Connects the link's streams to the worker's HTTP server and event sockets."""
+
     def __init__(self, app: App, event_sources: Sequence[EventSource], folder: str) -> None:
         """`folder` is for the app's Unix socket, and must be closed to other users."""
         self.coordinator: tuple[str, int] | None = None
@@ -64,7 +66,7 @@ class Services:
 
     async def _serve(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["path"] == "/kv_event_sources":
-            # Our own addresses mean nothing at the far end, where the gateway names its ports itself.
+            # Our own addresses mean nothing at the far end, where the coordinator names its ports itself.
             await send({"type": "http.response.start", "status": 404, "headers": [(b"content-length", b"0")]})
             await send({"type": "http.response.body"})
         else:

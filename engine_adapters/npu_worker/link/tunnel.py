@@ -94,6 +94,8 @@ class Stream(asyncio.Protocol):
 
 
 class Tunnel:
+    """Carries many streams over one WebSocket, with flow control for each."""
+
     def __init__(self, on_frame: Callable[[Frame], None]) -> None:
         """`on_frame` gets the frames that only one end understands, and raises LinkError for those that it does not."""
         self.streams: dict[int, Stream] = {}
@@ -146,7 +148,7 @@ class Tunnel:
             message = await receive()
             self._silent_heartbeats = 0
             for frame in frames.decode(message):
-                # A frame for an unknown stream crossed our Close on the way.
+                # A frame for an unknown stream was sent before the other end saw our Close.
                 if isinstance(frame, Data):
                     if stream := self.streams.get(frame.stream):
                         stream.deliver(frame.data)

@@ -21,7 +21,7 @@ _MODULES = ("llm_manager_python", "llm_manager_python_api_demo.llm_manager_pytho
 
 
 class Statistics(Struct, frozen=True):
-    """Releases differ in what they report."""
+    """The figures of MindIE's status callback, any of which a release may leave out."""
 
     total_npu_block_num: int | None = None
     free_npu_block_num: int | None = None
@@ -35,7 +35,7 @@ class Statistics(Struct, frozen=True):
 
 
 class Listener(Protocol):
-    """Called on the event loop."""
+    """Receives MindIE's callbacks, on the event loop."""
 
     def on_acknowledgement(self, ticket: int, refusal: str | None) -> None: ...
 
@@ -56,7 +56,10 @@ def load_module() -> Any:
 
 
 class Bridge:
-    """MindIE knows a request by its ticket, which is never reused, so nothing late can reach a newer request."""
+    """Passes requests to MindIE's threads, and their callbacks to the event loop.
+
+    MindIE knows a request by its ticket, which is never reused, so a late callback cannot reach a newer request.
+    """
 
     def __init__(self, api: Any, listener: Listener) -> None:
         self._api = api

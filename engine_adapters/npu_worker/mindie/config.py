@@ -13,16 +13,22 @@ Count = Annotated[int, Meta(ge=1)]
 
 
 class Schedule(Struct, frozen=True, rename="camel"):
+    """The `ScheduleConfig` of MindIE's config.json."""
+
     cache_block_size: Count = 128
     max_prefill_tokens: Count = 8192
     max_prefill_batch_size: Count = 50
 
 
 class Deployment(Struct, frozen=True, rename="camel"):
+    """The `ModelDeployConfig` of MindIE's config.json."""
+
     max_seq_len: Count | None = None
 
 
 class Backend(Struct, frozen=True):
+    """The `BackendConfig` of MindIE's config.json."""
+
     devices: list[list[Annotated[int, Meta(ge=0)]]] = msgspec.field(name="npuDeviceIds")
     """For each model instance."""
     schedule: Schedule = msgspec.field(name="ScheduleConfig")

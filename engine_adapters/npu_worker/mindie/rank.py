@@ -26,13 +26,15 @@ SHUTDOWN_SECONDS = 20.0
 
 
 @dataclass(slots=True)
-class _Open:
+class _MindieRequest:
     request: Request
     remaining_tokens: int
     unacknowledged: asyncio.TimerHandle
 
 
 class MindieRank:
+    """A rank that passes its requests to one MindIE model instance."""
+
     _bridge: Bridge
     _sink: RankSink
 
@@ -45,7 +47,7 @@ class MindieRank:
         self._settings = settings
         self._rank = rank
         self._manager: Any = None
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _MindieRequest] = {}
         self._statistics = Statistics()
         self._sized = asyncio.Event()
 
@@ -75,7 +77,7 @@ class MindieRank:
         assert request.sampling.max_tokens is not None
         self._bridge.submit(ticket, request)
         timer = asyncio.get_running_loop().call_later(ACKNOWLEDGEMENT_SECONDS, self._give_up, ticket)
-        self._open[ticket] = _Open(request, request.sampling.max_tokens, timer)
+        self._open[ticket] = _MindieRequest(request, request.sampling.max_tokens, timer)
 
     def abort(self, ticket: int) -> None:
         if self._forget(ticket):
@@ -155,7 +157,7 @@ class MindieRank:
         return entry is not None
 
 
-def _apply_limits(entry: _Open, output: Output) -> None:
+def _apply_limits(entry: _MindieRequest, output: Output) -> None:
     """Cuts at a stop token or at max_tokens. A step may bring several tokens, and not every release obeys the limit."""
     sampling = entry.request.sampling
     for count, token in enumerate(output.token_ids, 1):

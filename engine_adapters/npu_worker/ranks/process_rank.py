@@ -27,34 +27,44 @@ _ANSWER_SECONDS = 10.0
 
 
 class Start(Struct, tag=True):
+    """Tells a rank's process to load the model."""
+
     settings: Settings
     rank: int
     log_level: int
 
 
 class Add(Struct, tag=True):
+    """Gives a rank's process a request."""
+
     ticket: int
     request: Request
 
 
 class Abort(Struct, tag=True):
+    """Tells a rank's process to stop a request."""
+
     ticket: int
 
 
 class ComputeLocally(Struct, tag=True):
+    """Tells a rank's process to compute a prompt whose KV will not come from a peer."""
+
     ticket: int
 
 
 class Refuse(Struct, tag=True):
+    """Tells a rank's process that a request was refused, so that a peer can free the KV it holds for it."""
+
     request: Request
 
 
 class ClearCache(Struct, tag=True):
-    pass
+    """Tells a rank's process to empty its prefix cache."""
 
 
 class Report(Struct, omit_defaults=True):
-    """All that a child sends."""
+    """The one kind of message from a rank's process: its latest outputs, events and figures."""
 
     info: RankInfo | None = None
     stats: RankStats | None = None
@@ -81,6 +91,8 @@ async def read_messages(reader: asyncio.StreamReader, kind: Any) -> AsyncIterato
 
 
 class ProcessRank:
+    """A rank that runs in a child process and is reached by messages."""
+
     def __init__(self, settings: Settings, rank: int) -> None:
         self._start = Start(settings, rank, logging.getLogger(__name__).getEffectiveLevel())
         self._stats = RankStats()

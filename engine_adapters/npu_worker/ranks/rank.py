@@ -14,6 +14,8 @@ from engine_adapters.npu_worker.request import Output, Request
 
 
 class RankInfo(Struct, frozen=True):
+    """What a rank reports once it has started: its cache's size and the model's limits."""
+
     num_blocks: int
     block_size: int
     max_model_len: int
@@ -29,6 +31,8 @@ class RankInfo(Struct, frozen=True):
 
 
 class RankStats(Struct, frozen=True):
+    """A rank's current load and its running totals."""
+
     running: int = 0
     waiting: int = 0
     free_blocks: int = 0
@@ -42,6 +46,8 @@ class RankStats(Struct, frozen=True):
 
 
 class RankSink(Protocol):
+    """Receives a rank's outputs, KV events and news of its failure."""
+
     def outputs(self, outputs: list[tuple[int, Output]]) -> None:
         """(ticket, output) pairs. The engine adds the id and the text, applies stop strings, and drops late ones."""
 
@@ -52,6 +58,8 @@ class RankSink(Protocol):
 
 
 class Rank(Protocol):
+    """One data-parallel rank of any back end, which takes requests and produces tokens."""
+
     async def start(self, sink: RankSink) -> RankInfo:
         """Raises SetupError."""
 
@@ -71,7 +79,7 @@ class Rank(Protocol):
 
 @runtime_checkable
 class CacheOwner(Protocol):
-    """What a rank can also do if its blocks are ours to manage."""
+    """The extra methods of a rank whose KV blocks the worker manages itself."""
 
     def compute_locally(self, ticket: int) -> None:
         """Stops waiting for a peer's KV."""

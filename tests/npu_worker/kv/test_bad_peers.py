@@ -17,10 +17,10 @@ from tests.support.waiting import eventually
 SAMPLES = [
     frames.Challenge(1, bytes(32)),
     frames.Hello(bytes(32), bytes(32), LAYOUT, "tcp"),
-    frames.Request("key", False, 0, 2, None, 3, 1.0),
-    frames.Request("key", True, 1, 1, 1, 2, 1.0),
+    frames.TransferRequest("key", False, 0, 2, None, 3, 1.0),
+    frames.TransferRequest("key", True, 1, 1, 1, 2, 1.0),
     frames.MooncakeLocation("host:1", [1 << 40], [1, 2]),
-    frames.Refused("no"),
+    frames.TransferRefused("no"),
 ]
 
 
@@ -58,7 +58,7 @@ def test_a_damaged_frame_is_a_frame_or_a_transfer_error():
     rng, refused = random.Random(0), 0
     for _ in range(20_000):
         try:
-            assert isinstance(frames.decode(mutated(rng, frames.encode(rng.choice(SAMPLES))[4:])), frames.Frame)
+            assert isinstance(frames.decode(mutated(rng, frames.encode(rng.choice(SAMPLES))[4:])), frames.TransferFrame)
         except TransferError:
             refused += 1
     assert refused > 10_000
@@ -122,3 +122,8 @@ def test_without_a_secret_only_loopback_is_used(manager, monkeypatch):
         ours.link(Peer("prefill.invalid", 1))
     with pytest.raises(SettingsError, match="set NPU_WORKER_TRANSFER_KEY"):
         manager(settings=TransferSettings(host="prefill.invalid"), secret="")
+
+
+def test_frames_keep_the_tags_that_older_workers_send():
+    assert frames.decode(b"\x92\xa7Refused\xa2no") == frames.TransferRefused("no")
+    assert frames.encode(frames.TransferRequest("key", False, 0, 2, None, 3, 1.0))[5:].startswith(b"\xa7Request")

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from engine_adapters.npu_worker.kv import TransferError
-from engine_adapters.npu_worker.kv.frames import Request
+from engine_adapters.npu_worker.kv.frames import TransferRequest
 from engine_adapters.npu_worker.kv.leases import LeaseBook
 
 LAYERS = 2
@@ -54,7 +54,7 @@ def test_no_cache_or_key_leaks_and_none_is_freed_while_in_use(seed):
                 written[lease] = []
             elif action == "claim":
                 write, first, count = rng.random() < 0.5, rng.randint(0, 1), rng.randint(0, 2)
-                request = Request(key, write, first, count, rng.choice([None, 0, 1]), rng.randint(1, 2), 1.0)
+                request = TransferRequest(key, write, first, count, rng.choice([None, 0, 1]), rng.randint(1, 2), 1.0)
                 claim = book.claim(request, now)
                 assert write == (claim.lease.kind == "expect") and claim.lease.outcome is None
                 assert list(claim.blocks) == list(range(10 + first, 10 + first + count))
@@ -84,7 +84,7 @@ def test_a_pull_renews_a_shared_prefix_and_a_transfer_holds_off_expiry():
     book = LeaseBook()
     book.add("pool")
     lease = book.grant("prefix", "share", "pool", [0], 1, seconds=10, now=0)
-    claim = book.claim(Request("prefix", False, 0, 1, None, 1, 60.0), now=9)
+    claim = book.claim(TransferRequest("prefix", False, 0, 1, None, 1, 60.0), now=9)
     book.expire(20)
     book.settle(claim, moved=True, keep=False, now=20)
     book.expire(29)

@@ -34,7 +34,10 @@ def slots_of(span: Span, block_size: int) -> torch.Tensor:
 
 
 class GatheredAttention:
-    """Plans a step once for all its layers. The first `decodes` spans have one token each, shortest sequence first."""
+    """One step's attention from stock torch operators, with its slots worked out once for all layers.
+
+    The first `decodes` spans have one token each, and come shortest sequence first.
+    """
 
     def __init__(self, pool: KvPool, spans: list[Span], decodes: int) -> None:
         self._pool = pool

@@ -18,6 +18,8 @@ _CACHE_SHARE = 0.8
 
 @dataclass(frozen=True)
 class Device:
+    """The CPU or accelerator on which a rank computes."""
+
     kind: str
     place: torch.device
     api: Any = None

@@ -16,6 +16,8 @@ _ATTENTION = "npu_worker_paged"
 
 
 class Attention(Protocol):
+    """Computes one layer's attention for the current step, over the paged cache."""
+
     def __call__(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
     ) -> torch.Tensor:
@@ -33,6 +35,8 @@ AttentionInterface.register(_ATTENTION, _attend)
 
 
 class Model:
+    """A transformers model whose attention is supplied anew for each step."""
+
     def __init__(self, settings: Settings, device: Device) -> None:
         transformers_logging.disable_progress_bar()
         try:

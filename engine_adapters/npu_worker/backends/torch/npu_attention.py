@@ -21,6 +21,8 @@ def _mask(device: torch.device) -> torch.Tensor:
 
 
 class NpuAttention:
+    """One step's attention on an Ascend device, with its block table built once for all layers."""
+
     def __init__(self, pool: KvPool, spans: list[Span], decodes: int) -> None:
         self._pool = pool
         device = pool.layers[0][0].device

@@ -15,6 +15,8 @@ _NPU_ALIGNMENT_BYTES = 2 << 20
 
 
 class KvPool:
+    """The K and V tensors of a rank's blocks, on the device and in host memory."""
+
     def __init__(self, settings: Settings, model: Model, device: Device) -> None:
         self.block_size = settings.block_size
         block_shape = (settings.block_size, model.kv_heads, model.head_dim)

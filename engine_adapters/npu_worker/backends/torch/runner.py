@@ -35,6 +35,8 @@ class _Step(NamedTuple):
 
 
 class TorchRunner:
+    """A runner that computes batches with a real model, in a thread of its own."""
+
     default_batch_tokens = 8192
 
     def __init__(self, settings: Settings, rank: int) -> None:

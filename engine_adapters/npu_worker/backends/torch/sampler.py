@@ -17,6 +17,8 @@ _DRAW_BITS = 23
 
 
 class Row(NamedTuple):
+    """A sequence that needs its next token, with its sampling options."""
+
     sequence: Sequence
     sampling: Sampling
 
