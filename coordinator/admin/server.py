@@ -2,11 +2,12 @@
 
 import logging
 import socket
+from functools import partial
 
 from coordinator.admin.app import create_app
-from coordinator.admin.slow_heads import protocol_with_deadline
 from coordinator.supervisor.runtime import Runtime
 from engine_adapters.asgi_server import AsgiServer
+from engine_adapters.http_protocol import BoundedHttpProtocol
 from engine_adapters.npu_worker.link.frames import MAX_MESSAGE_BYTES
 from engine_adapters.tls import renew_certificate
 
@@ -18,8 +19,7 @@ class AdminServer(AsgiServer):
         tls = self._tls = runtime.config.admin.tls
         super().__init__(
             create_app(runtime),
-            # Of uvicorn's parsers only h11 bounds the size of a request's head.
-            http=protocol_with_deadline(lambda: runtime.config.listen.upload_timeout_seconds),
+            http=partial(BoundedHttpProtocol, lambda: runtime.config.listen.upload_timeout_seconds),
             date_header=False,
             timeout_keep_alive=75,
             timeout_graceful_shutdown=1,

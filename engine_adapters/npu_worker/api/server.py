@@ -1,8 +1,11 @@
 """uvicorn as the worker runs it, on its port or behind its link."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from engine_adapters.asgi_server import AsgiServer
+from engine_adapters.http_protocol import BoundedHttpProtocol
+from engine_adapters.npu_worker.api.exchange import UPLOAD_SECONDS
 
 _KEEP_ALIVE_SECONDS = 120
 
@@ -11,6 +14,7 @@ def worker_server(app: Callable[..., Awaitable[None]], graceful_seconds: int, ba
     return AsgiServer(
         app,
         interface="asgi3",
+        http=partial(BoundedHttpProtocol, lambda: UPLOAD_SECONDS),
         lifespan="off",
         ws="none",
         backlog=backlog,
