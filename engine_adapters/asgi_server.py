@@ -9,6 +9,8 @@ import uvicorn
 
 
 class AsgiServer(uvicorn.Server):
+    """A uvicorn server that leaves logging and signals to the process that runs it."""
+
     def __init__(self, app: Callable[..., Any], **options: Any) -> None:
         """`options` are those of `uvicorn.Config`."""
         super().__init__(

@@ -10,7 +10,9 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from engine_adapters.profile import Engine, parse_version, profile_of
+from engine_adapters.engines import Engine, engine_named_in, profile_of
+from engine_adapters.profile import UNNAMED_ADAPTER as UNNAMED_ADAPTER
+from engine_adapters.profile import EventTraits as EventTraits
 
 DEVICE, HOST, DISK = 0, 1, 2
 TIERS = {
@@ -18,8 +20,6 @@ TIERS = {
     **dict.fromkeys(("cpu", "cpu_pinned", "host", "memory"), HOST),
     **dict.fromkeys(("disk", "ssd", "nvme", "dfs", "nof_ssd", "storage", "external"), DISK),
 }
-UNNAMED_ADAPTER = "\0unnamed"
-"""Stands for any adapter of a release whose events give only a number that is local to the server."""
 
 END_OF_REPLAY = (1 << 64) - 1
 _UNSIGNED = (1 << 64) - 1
@@ -30,6 +30,8 @@ _PARTIAL_KINDS = frozenset(
 
 
 class Stored(Struct, gc=False):
+    """A rank has cached a run of blocks, each the child of the one before."""
+
     hashes: list[int]
     parent: int | None
     tokens: Sequence[int]
@@ -48,53 +50,35 @@ class Stored(Struct, gc=False):
 
 
 class Removed(Struct, gc=False):
+    """A rank has evicted blocks from one tier."""
+
     hashes: list[int]
     tier: int = DEVICE
     group: int | None = None
 
 
 class Cleared(Struct, gc=False):
-    pass
+    """A rank has emptied its cache."""
 
 
 Event = Stored | Removed | Cleared
 
 
 class Batch(Struct, gc=False):
+    """The events of one message, in order."""
+
     events: list[Event]
     garbled: int = 0
     """How many events, or whole payloads, could not be read."""
 
 
-class EventTraits(Struct, frozen=True):
-    """What a release's events tell."""
-
-    chained: bool = True
-    """Whether parents are given, without which the events are of no use."""
-    shows_salt: bool = True
-    names_adapter: bool = True
-    marks_adapter: bool = True
-
-    def visible(self, adapter: str | None, salt: str | None) -> tuple[str | None, str | None]:
-        """The adapter and salt under which a request's blocks will be announced."""
-        if adapter is not None and not self.names_adapter:
-            adapter = UNNAMED_ADAPTER if self.marks_adapter else None
-        return adapter, salt if self.shows_salt else None
-
-
 def event_traits(engine: Engine, version: str | None) -> EventTraits:
-    release = parse_version(version)
-    if engine == "sglang":
-        named = release >= (0, 5, 22)
-        return EventTraits(release >= (0, 5, 7), release >= (0, 5, 18), named, named)
-    if engine == "vllm":
-        return EventTraits(shows_salt=release >= (0, 17, 0), names_adapter=release >= (0, 14, 0))
-    return EventTraits()
+    return profile_of(engine, version).events
 
 
 def counts_duplicates(engine_name: str) -> bool:
     """For an engine that is known only by a name that someone else spelt."""
-    return profile_of("sglang" if "sglang" in engine_name.lower() else "vllm", None).counts_duplicates
+    return profile_of(engine_named_in(engine_name), None).counts_duplicates
 
 
 def split_message(frames: Sequence[bytes]) -> tuple[int, bytes] | None:

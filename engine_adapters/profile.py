@@ -1,11 +1,11 @@
-"""What an engine release can do: the routes that it serves and how a request is pinned to one of its ranks."""
+"""The types in which an engine's file says what each of its releases can do."""
 
 import re
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
 from typing import Literal
 
-Engine = Literal["vllm", "sglang", "npu_worker"]
+from msgspec import Struct
+
 Route = Literal["completions", "chat", "responses", "messages", "generate", "other"]
 Role = Literal["mixed", "prefill", "decode"]
 HandoffKind = Literal["nixl", "ascend_pull", "ascend_layerwise", "bootstrap"]
@@ -14,7 +14,10 @@ Version = tuple[int, int, int]
 NEWEST: Version = (1 << 30, 0, 0)
 RANK_HEADER = "x-data-parallel-rank"
 
-_OPENAI: frozenset[Route] = frozenset({"completions", "chat", "responses", "messages"})
+UNNAMED_ADAPTER = "\0unnamed"
+"""Stands for any adapter of a release whose events give only a number that is local to the server."""
+
+OPENAI_ROUTES: frozenset[Route] = frozenset({"completions", "chat", "responses", "messages"})
 
 
 def parse_version(text: str | None) -> Version:
@@ -26,8 +29,26 @@ def parse_version(text: str | None) -> Version:
     return version if version > (0, 1, 0) else NEWEST
 
 
+class EventTraits(Struct, frozen=True):
+    """What one release's KV events tell about a block."""
+
+    chained: bool = True
+    """Whether parents are given, without which the events are of no use."""
+    shows_salt: bool = True
+    names_adapter: bool = True
+    marks_adapter: bool = True
+
+    def visible(self, adapter: str | None, salt: str | None) -> tuple[str | None, str | None]:
+        """The adapter and salt under which a request's blocks will be announced."""
+        if adapter is not None and not self.names_adapter:
+            adapter = UNNAMED_ADAPTER if self.marks_adapter else None
+        return adapter, salt if self.shows_salt else None
+
+
 @dataclass(frozen=True, slots=True)
 class EngineProfile:
+    """What one release of an engine can do."""
+
     routes: frozenset[Route]
     header_pinned: frozenset[Route]
     """Routes that obey RANK_HEADER."""
@@ -37,37 +58,10 @@ class EngineProfile:
     counts_duplicates: bool = True
     """Whether a block that was stored twice takes two removals to go."""
     default_handoff: HandoffKind = "nixl"
+    default_block_size: int = 16
+    events: EventTraits = field(default_factory=EventTraits)
+    overlaps_slices: bool = False
+    """Whether a prefill slice may be sent while the one before still runs, without being computed twice."""
 
     def can_pin(self, route: Route) -> bool:
         return route in self.header_pinned or route in self.body_pinned
-
-
-@lru_cache(maxsize=256)
-def profile_of(engine: Engine, version: str | None) -> EngineProfile:
-    release = parse_version(version)
-    if engine == "sglang":
-        return _sglang(release)
-    if engine == "vllm":
-        return _vllm(release)
-    routes: frozenset[Route] = frozenset({"completions", "chat", "generate"})
-    return EngineProfile(routes | {"other"}, header_pinned=routes)
-
-
-def _vllm(release: Version) -> EngineProfile:
-    pinned = _OPENAI if release >= (0, 35, 0) else _OPENAI - {"responses"}
-    return EngineProfile(_OPENAI | {"other"}, header_pinned=pinned if release >= (0, 11, 1) else frozenset())
-
-
-def _sglang(release: Version) -> EngineProfile:
-    by_header = release >= (0, 5, 10)
-    by_body: set[Route] = {"generate"}
-    if (0, 5, 7) <= release < (0, 5, 10):
-        by_body |= {"completions", "chat"}
-    return EngineProfile(
-        _OPENAI | {"generate", "other"},
-        header_pinned=_OPENAI if by_header else frozenset(),
-        body_pinned=frozenset(by_body),
-        pin_field="routed_dp_rank" if by_header else "data_parallel_rank",
-        counts_duplicates=False,
-        default_handoff="bootstrap",
-    )

@@ -11,7 +11,8 @@ from coordinator.fleet.member import Member
 from coordinator.fleet.view import FleetView
 from coordinator.ipc.conductor import RankStatus, StreamStatus
 from coordinator.supervisor.runtime import Runtime
-from engine_adapters.profile import Engine, HandoffKind, Role
+from engine_adapters.engines import Engine
+from engine_adapters.profile import HandoffKind, Role
 
 
 class RankReport(Struct):

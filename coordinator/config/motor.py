@@ -12,7 +12,7 @@ from coordinator.config.schema import LOOPBACK, KvAffinity
 from engine_adapters.discovery.addresses import is_loopback
 from engine_adapters.discovery.facts import EngineFacts
 from engine_adapters.discovery.fields import section
-from engine_adapters.discovery.vllm import read_transfer
+from engine_adapters.engines.vllm import read_transfer
 
 COORDINATOR = "motor_coordinator_config"
 

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from engine_adapters.discovery.addresses import MAX_RANKS
-from engine_adapters.profile import Engine, HandoffKind, Role
+from engine_adapters.engines import Engine
+from engine_adapters.profile import HandoffKind, Role
 
 Policy = Literal["predicted_latency", "kv_cache_affinity", "load_balance", "round_robin"]
 

@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from engine_adapters.profile import Engine, EngineProfile, HandoffKind, Role, Route, profile_of
+from engine_adapters.engines import DEFAULT_ENGINE, Engine, profile_of
+from engine_adapters.profile import EngineProfile, HandoffKind, Role, Route
 
 BOOTSTRAP_PORT = 8998
 
@@ -41,7 +42,7 @@ class Instance(Struct, frozen=True, kw_only=True):
     ranks: tuple[Rank, ...]
     block_size: int
     """As configured or discovered. The conductor goes by the events where they differ."""
-    engine: Engine = "vllm"
+    engine: Engine = DEFAULT_ENGINE
     version: str | None = None
     state: InstanceState = "serving"
     role: Role = "mixed"

@@ -8,8 +8,8 @@ from coordinator.config.urls import base_url, instance_id, url_host
 from coordinator.core.fleet import BOOTSTRAP_PORT, EventSource, Instance, Rank
 from engine_adapters.chat.dialects import dialect_name
 from engine_adapters.discovery.addresses import EVENTS_PORT, REPLAY_PORT, Endpoint, is_loopback, is_wildcard
-from engine_adapters.discovery.facts import EngineFacts, Publisher, default_block_size
-from engine_adapters.profile import Engine, profile_of
+from engine_adapters.discovery.facts import EngineFacts, Publisher
+from engine_adapters.engines import DEFAULT_ENGINE, Engine, profile_of
 from engine_adapters.remedies import REMEDIES
 
 T = TypeVar("T")
@@ -42,8 +42,9 @@ def resolve(config: InstanceConfig, facts: EngineFacts, model: str) -> Resolutio
             warnings.append(f"{key} is set to {configured}, but the engine says {told}")
         return configured if configured is not None else told if told is not None else default
 
-    engine: Engine = choose("engine", config.engine, facts.engine, "vllm")
+    engine: Engine = choose("engine", config.engine, facts.engine, DEFAULT_ENGINE)
     version = choose("version", config.version, facts.version, None)
+    profile = profile_of(engine, version)
     host = url_host(config.url)
     numbers = _rank_numbers(config, facts, origins, warnings)
     first_pinned = facts.ranks[0] if facts.ranks else 0
@@ -62,7 +63,7 @@ def resolve(config: InstanceConfig, facts: EngineFacts, model: str) -> Resolutio
         url=base_url(config.url),
         model=model,
         ranks=ranks,
-        block_size=choose("block_size", config.block_size, facts.block_size, default_block_size(engine, version)),
+        block_size=choose("block_size", config.block_size, facts.block_size, profile.default_block_size),
         engine=engine,
         version=version,
         role=choose("role", config.role, facts.role, "mixed"),
@@ -73,7 +74,7 @@ def resolve(config: InstanceConfig, facts: EngineFacts, model: str) -> Resolutio
         capacity_tokens=facts.capacity_tokens,
         hybrid=bool(facts.hybrid),
         output_parsers=choose("output_parsers", config.output_parsers, facts.output_parsers, False),
-        handoff=choose("handoff", config.handoff, facts.handoff, profile_of(engine, version).default_handoff),
+        handoff=choose("handoff", config.handoff, facts.handoff, profile.default_handoff),
         group=choose("group", config.group or None, facts.group, ""),
         bootstrap_host=config.bootstrap_host or host,
         bootstrap_port=choose("bootstrap_port", config.bootstrap_port, facts.bootstrap_port, BOOTSTRAP_PORT),

@@ -40,6 +40,8 @@ def use_one_thread() -> None:
 
 
 class TokenizerBackend:
+    """Turns texts into packed ids with the fastest library that gives the right ones."""
+
     def __init__(self, renderer: ChatRenderer) -> None:
         self._renderer = renderer
         self._fast = _checked_fastokens(renderer)

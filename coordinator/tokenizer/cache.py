@@ -14,7 +14,10 @@ _LARGEST_SHARE = 4
 
 
 class PieceCache:
-    """Least recently used first out, and a chain loses its end before its start. Safe to share between threads."""
+    """The tokenized pieces of recent prompts, safe to share between threads.
+
+    The least recently used go first, and a prompt loses its end before its start.
+    """
 
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes

@@ -32,7 +32,10 @@ class EncodingPlan:
 
 
 class IncrementalEncoder:
-    """Only a prompt's first segment is cached. A second one is the start of a reply that is to be continued."""
+    """Tokenizes rendered text, reusing the ids of the start that an earlier prompt shares.
+
+    Only the first segment is cached. A second one is the start of a reply that is to be continued.
+    """
 
     def __init__(
         self, backend: TokenizerBackend, splitter: Splitter, cache: PieceCache, piece_chars: int = PIECE_CHARS

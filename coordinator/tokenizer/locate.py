@@ -9,6 +9,8 @@ _TOOL_CLOSING_CHARS = 32
 
 
 class Origin(NamedTuple):
+    """The message of a request, or its other part, from which some rendered text came."""
+
     message_index: int | None
     role: str
 

@@ -13,7 +13,7 @@ from coordinator.tokenizer.cache import PieceCache
 from coordinator.tokenizer.divergence import RecentPrompts, find_divergence
 from coordinator.tokenizer.incremental import EncodingPlan, IncrementalEncoder
 from coordinator.tokenizer.locate import Origin, origin_of
-from coordinator.tokenizer.offload import Lane
+from coordinator.tokenizer.offload import JobThread
 from coordinator.tokenizer.prompt import Prompt, TokenizeError, no_pause
 from engine_adapters.chat.architecture import is_hybrid
 from engine_adapters.chat.errors import RenderError, malformed_requests
@@ -37,6 +37,8 @@ _HUGE_BODY_BYTES = 1 << 20
 
 
 class Divergence(msgspec.Struct, frozen=True):
+    """Where a prompt first differs from an earlier one that it otherwise repeats."""
+
     position: int
     """Of the first token that differs from the earlier prompt."""
     message_index: int | None
@@ -48,6 +50,8 @@ class Divergence(msgspec.Struct, frozen=True):
 
 
 class ModelTokenizer:
+    """Turns one model's requests into token ids and block hashes, off the event loop when they are long."""
+
     def __init__(
         self, renderer: ChatRenderer, cache_bytes: int = CACHE_BYTES, recent_bytes: int = RECENT_BYTES
     ) -> None:
@@ -58,8 +62,8 @@ class ModelTokenizer:
         self._recent = RecentPrompts(recent_bytes)
         self._inline_new_chars = _INLINE_NEW_CHARS[self.backend]
         # Huge prompts take seconds, so they queue apart from those that take milliseconds.
-        self._long_lane = Lane(most_jobs=1024)
-        self._huge_lane = Lane(most_jobs=16)
+        self._long_thread = JobThread(most_jobs=1024)
+        self._huge_thread = JobThread(most_jobs=16)
 
     @classmethod
     def load(cls, settings: ModelConfig) -> Self:
@@ -115,7 +119,7 @@ class ModelTokenizer:
                 pause()
             return prompts
 
-        return await (self._huge_lane if body_bytes > _HUGE_BODY_BYTES else self._long_lane).run(job)
+        return await (self._huge_thread if body_bytes > _HUGE_BODY_BYTES else self._long_thread).run(job)
 
     def encode_continuation(self, text: str) -> list[int]:
         """With no special tokens."""

@@ -12,8 +12,8 @@ from coordinator.tokenizer.prompt import TokenizeError
 Result = TypeVar("Result")
 
 
-class Lane:
-    """A thread with a bounded queue. It starts with the first job."""
+class JobThread:
+    """A thread that runs tokenizing jobs from a bounded queue; it starts with the first job."""
 
     def __init__(self, most_jobs: int) -> None:
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="tokenizer")

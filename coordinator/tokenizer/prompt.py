@@ -14,11 +14,11 @@ _serials = count(1)
 
 
 class TokenizeError(Exception):
-    """The text names the cause and never quotes a prompt."""
+    """A request cannot be tokenized; the message names the cause and never quotes a prompt."""
 
 
 class Piece:
-    """The ids of a stretch of text, at one place in one chain."""
+    """The ids and block hashes of one stretch of text, shared by the prompts that begin alike up to its end."""
 
     __slots__ = ("__weakref__", "charged_bytes", "hashes", "ids", "key", "serial", "successor")
 
@@ -39,6 +39,8 @@ def no_pause() -> None:
 
 
 class Prompt:
+    """One prompt's token ids, and the hashes of its blocks."""
+
     __slots__ = ("_hashed", "_hashes", "complete", "pieces", "tokens")
 
     def __init__(

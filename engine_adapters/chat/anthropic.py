@@ -4,26 +4,25 @@ import json
 from typing import Any
 
 from engine_adapters.chat.conversation import BILLING_HEADER
-from engine_adapters.chat.dialects import Dialect
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.tools import Json
-from engine_adapters.chat.traits import Traits
+from engine_adapters.chat.traits import TemplateTraits
+from engine_adapters.engines.dialect import Dialect
 
 _IMAGE = {"type": "image_url"}
 """Where an image is matters here, and not what it shows."""
 
 
-def messages_as_chat(body: Json, dialect: Dialect, traits: Traits) -> Json:
+def messages_as_chat(body: Json, dialect: Dialect, traits: TemplateTraits) -> Json:
     if not isinstance(body.get("messages"), list):
         raise RenderError('"messages" must be a list of at least one message')
-    vllm = dialect.family == "vllm"
-    system = _system_texts(body.get("system"), vllm)
+    system = _system_texts(body.get("system"), dialect)
     messages: list[Json] = []
     for message in body["messages"]:
         if message["role"] == "system":
-            texts = _system_texts(message["content"], vllm)
+            texts = _system_texts(message["content"], dialect)
             if traits.inline_system:
-                messages += _system(texts, vllm)
+                messages += _system(texts, dialect)
             elif not (dialect.tags_late_system and messages):
                 system += texts
             elif texts:
@@ -31,18 +30,18 @@ def messages_as_chat(body: Json, dialect: Dialect, traits: Traits) -> Json:
         elif isinstance(message["content"], str):
             messages.append({"role": message["role"], "content": message["content"]})
         else:
-            messages += _blocks(message["role"], message["content"], vllm)
+            messages += _blocks(message["role"], message["content"], dialect)
 
     tools = [tool for tool in body.get("tools") or () if "input_schema" in tool]
     effort = (body.get("output_config") or {}).get("effort")
     chat = {
-        "messages": _system(system, vllm) + messages,
+        "messages": _system(system, dialect) + messages,
         "tools": [{"type": "function", "function": _function(tool)} for tool in tools],
         "tool_choice": _tool_choice(body.get("tool_choice") or {}),
         "chat_template_kwargs": body.get("chat_template_kwargs"),
     }
     thinking = (body.get("thinking") or {}).get("type")
-    if vllm:
+    if dialect.thinking_sets_effort:
         return chat | {"reasoning_effort": traits.least_effort if thinking == "disabled" else effort}
     # SGLang sets these after validation, so here the effort does not switch thinking on.
     options: Json = {} if thinking is None else dict.fromkeys(("thinking", "enable_thinking"), thinking != "disabled")
@@ -51,15 +50,15 @@ def messages_as_chat(body: Json, dialect: Dialect, traits: Traits) -> Json:
     return chat | {"chat_template_kwargs": (chat["chat_template_kwargs"] or {}) | options}
 
 
-def _system_texts(system: Any, vllm: bool) -> list[str]:
+def _system_texts(system: Any, dialect: Dialect) -> list[str]:
     if isinstance(system, str):
-        return [system] if (system if vllm else system.strip()) else []
+        return [system] if (system.strip() if dialect.skips_blank_system else system) else []
     texts = [block["text"] for block in system or () if block.get("text")]
-    return [text for text in texts if not (vllm and text.startswith(BILLING_HEADER))]
+    return [text for text in texts if not (dialect.skips_billing_block and text.startswith(BILLING_HEADER))]
 
 
-def _system(texts: list[str], vllm: bool) -> list[Json]:
-    return [{"role": "system", "content": ("" if vllm else "\n").join(texts)}] if texts else []
+def _system(texts: list[str], dialect: Dialect) -> list[Json]:
+    return [{"role": "system", "content": dialect.system_separator.join(texts)}] if texts else []
 
 
 def _add_note(messages: list[Json], text: str) -> None:
@@ -72,15 +71,15 @@ def _add_note(messages: list[Json], text: str) -> None:
         previous["content"] = f"{previous['content']}\n\n{note}" if previous["content"] else note
 
 
-def _blocks(role: str, blocks: list[Json], vllm: bool) -> list[Json]:
-    """Tool results become messages of their own: before all of the user's text in vLLM, in place in SGLang."""
+def _blocks(role: str, blocks: list[Json], dialect: Dialect) -> list[Json]:
+    """Tool results become messages of their own."""
     messages: list[Json] = []
     parts: list[Json] = []
     calls: list[Json] = []
     thoughts: list[str] = []
     for block in blocks:
         kind = block["type"]
-        if kind == "text" and (block["text"] or not vllm):
+        if kind == "text" and (block["text"] or not dialect.skips_empty_text):
             parts.append({"type": "text", "text": block["text"]})
         elif kind == "image":
             parts.append(_IMAGE)
@@ -90,10 +89,10 @@ def _blocks(role: str, blocks: list[Json], vllm: bool) -> list[Json]:
             function = {"name": block["name"], "arguments": json.dumps(block.get("input") or {})}
             calls.append({"id": block.get("id"), "type": "function", "function": function})
         elif kind == "tool_result":
-            if parts and not vllm:
+            if parts and not dialect.results_first:
                 messages.append({"role": role, "content": _content(parts)})
                 parts = []
-            messages += _tool_result(block, vllm)
+            messages += _tool_result(block, dialect)
 
     if role == "user" and not parts:
         return messages
@@ -101,7 +100,7 @@ def _blocks(role: str, blocks: list[Json], vllm: bool) -> list[Json]:
     if calls:
         message["tool_calls"] = calls
     if thoughts:
-        message["reasoning_content"] = ("" if vllm else "\n").join(thoughts)
+        message["reasoning_content"] = dialect.system_separator.join(thoughts)
     return [*messages, message]
 
 
@@ -109,13 +108,13 @@ def _content(parts: list[Json]) -> Any:
     return parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts
 
 
-def _tool_result(block: Json, vllm: bool) -> list[Json]:
+def _tool_result(block: Json, dialect: Dialect) -> list[Json]:
     message = {"role": "tool", "tool_call_id": block.get("tool_use_id") or "", "content": block.get("content") or ""}
     if isinstance(message["content"], str):
         return [message]
     items = [item for item in message["content"] if item["type"] in ("text", "image")]
     parts = [{"type": "text", "text": item["text"]} if item["type"] == "text" else _IMAGE for item in items]
-    if not vllm:
+    if not dialect.results_first:
         return [message | {"content": _content(parts)}]
     message["content"] = "\n".join(part["text"] for part in parts if part is not _IMAGE)
     images = [part for part in parts if part is _IMAGE]

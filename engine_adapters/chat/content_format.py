@@ -2,11 +2,11 @@
 
 from jinja2 import nodes
 
-_SGLANG_MEDIA_WORDS = ("image", "audio", "video", "vision")
-_SGLANG_MESSAGE_NAMES = {"message", "msg", "m"}
+_MEDIA_WORDS = ("image", "audio", "video", "vision")
+_MESSAGE_NAMES = {"message", "msg", "m"}
 
 
-def vllm_keeps_parts(tree: nodes.Template) -> bool:
+def loops_over_content(tree: nodes.Template) -> bool:
     """True if the template loops over a message's content, directly or in a macro."""
     loops = list(tree.find_all(nodes.For))
     lists = {"messages"}
@@ -30,10 +30,11 @@ def vllm_keeps_parts(tree: nodes.Template) -> bool:
     return any(isinstance(source, nodes.Name) and source.name == "content" for source in outside)
 
 
-def sglang_keeps_parts(source: str, tree: nodes.Template) -> bool:
-    if any(word in source for word in _SGLANG_MEDIA_WORDS):
+def mentions_media(source: str, tree: nodes.Template) -> bool:
+    """True if the template names a kind of media anywhere, or plainly loops over a message's content."""
+    if any(word in source for word in _MEDIA_WORDS):
         return True
-    return any(_is_content(loop.iter, _SGLANG_MESSAGE_NAMES) for loop in tree.find_all(nodes.For))
+    return any(_is_content(loop.iter, _MESSAGE_NAMES) for loop in tree.find_all(nodes.For))
 
 
 def _content_parameters(tree: nodes.Template, macro: nodes.Macro, messages: set[str]) -> set[str]:

@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from engine_adapters.chat.dialects import Dialect
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.options import chat_options
 from engine_adapters.chat.tools import Json, chat_tools
+from engine_adapters.engines.dialect import Dialect
 
 MEDIA = "\ufdd0media\ufdd0"
 """Stands for an image, a sound or a video in rendered text. U+FDD0 is a noncharacter, set aside for such uses."""
@@ -17,8 +17,8 @@ _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refu
 
 
 @dataclass(frozen=True, slots=True)
-class Style:
-    """How a renderer wants its messages."""
+class ContentStyle:
+    """How a prompt format wants each message's content."""
 
     separator: str
     """Between the text parts of a message."""
@@ -29,6 +29,8 @@ class Style:
 
 @dataclass(slots=True)
 class Chat:
+    """The messages, tools and arguments that an engine hands to a prompt format."""
+
     messages: list[Json]
     tools: list[Json] | None
     options: Json
@@ -38,13 +40,13 @@ class Chat:
     """The start of the reply, where the engine tokenizes it apart from the rest."""
 
 
-def read_chat(body: Json, dialect: Dialect, style: Style, defaults: Json, tools_follow_choice: bool) -> Chat:
+def read_chat(body: Json, dialect: Dialect, style: ContentStyle, defaults: Json, tools_follow_choice: bool) -> Chat:
     sent = body.get("messages")
     if not isinstance(sent, list) or not sent:
         raise RenderError('"messages" must be a list of at least one message')
     chat = Chat([], chat_tools(body, dialect, tools_follow_choice), chat_options(body, dialect, defaults))
     chat.messages = [_message(message, dialect, style, chat) for message in sent]
-    if dialect.family == "sglang":
+    if dialect.reopens_final_assistant:
         _reopen_final_assistant(chat, dialect, bool(body.get("continue_final_message")))
     return chat
 
@@ -65,13 +67,13 @@ def merge_system(messages: list[Json], part_separator: str) -> list[Json]:
     return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others] if texts else others
 
 
-def _message(sent: Json, dialect: Dialect, style: Style, chat: Chat) -> Json:
+def _message(sent: Json, dialect: Dialect, style: ContentStyle, chat: Chat) -> Json:
     role, content = sent["role"], sent.get("content")
     if not isinstance(role, str):
         raise RenderError('a message\'s "role" must be a string')
-    if dialect.family == "sglang":
+    if dialect.lowercases_roles:
         role = role.lower()
-    elif role == "assistant" and not content and sent.get("refusal"):
+    if dialect.refusal_is_content and role == "assistant" and not content and sent.get("refusal"):
         content = sent["refusal"]
     if not isinstance(content, str) or style.keeps_parts or role == "system":
         content = _content(content, role, dialect, style, chat)
@@ -83,11 +85,11 @@ def _message(sent: Json, dialect: Dialect, style: Style, chat: Chat) -> Json:
         if sent.get("tool_calls"):
             message["tool_calls"] = [_tool_call(call, dialect, style) for call in sent["tool_calls"]]
         reasoning = sent.get("reasoning_content")
-        short = sent.get("reasoning") if dialect.reads_short_reasoning else None
-        if short is not None and (reasoning is None or dialect.family == "vllm"):
+        short = sent.get("reasoning") if dialect.short_reasoning != "ignored" else None
+        if short is not None and (reasoning is None or dialect.short_reasoning == "preferred"):
             reasoning = short
         if reasoning is not None:
-            if dialect.family == "vllm":
+            if dialect.short_reasoning == "preferred":
                 message["reasoning"] = reasoning
             message["reasoning_content"] = reasoning
     elif role == "tool" and "tool_call_id" in sent:
@@ -97,12 +99,11 @@ def _message(sent: Json, dialect: Dialect, style: Style, chat: Chat) -> Json:
     return message
 
 
-def _content(content: Any, role: str, dialect: Dialect, style: Style, chat: Chat) -> str | list[Json]:
-    vllm = dialect.family == "vllm"
+def _content(content: Any, role: str, dialect: Dialect, style: ContentStyle, chat: Chat) -> str | list[Json]:
     if not isinstance(content, list):
         if not isinstance(content, str | None):
             raise RenderError('a message\'s "content" must be a string, a list of parts or null')
-        if not vllm:
+        if not dialect.content_becomes_parts:
             return content or ""
         content = [] if content is None else [content]
 
@@ -110,8 +111,7 @@ def _content(content: Any, role: str, dialect: Dialect, style: Style, chat: Chat
     if role == "system" and dialect.drops_billing_header:
         texts = _without_billing_header(texts)
     chat.has_media |= MEDIA in texts
-    if vllm and not style.keeps_parts:
-        # In one string, vLLM leaves out empty parts and puts the placeholders of images first.
+    if dialect.content_becomes_parts and not style.keeps_parts:
         texts = sorted(filter(None, texts), key=lambda text: text != MEDIA)
     if role == "tool":
         return style.tool_separator.join(texts)
@@ -144,17 +144,16 @@ def _without_billing_header(texts: list[str]) -> list[str]:
     return kept
 
 
-def _tool_call(call: Json, dialect: Dialect, style: Style) -> Json:
+def _tool_call(call: Json, dialect: Dialect, style: ContentStyle) -> Json:
     name, arguments = call["function"]["name"], _arguments(call["function"].get("arguments"), dialect, style)
     function = (
         {"arguments": arguments, "name": name} if dialect.arguments_first else {"name": name, "arguments": arguments}
     )
-    if dialect.family == "vllm":
-        return {"id": call.get("id"), "function": function, "type": "function"}
-    return {"id": call.get("id"), "index": call.get("index"), "type": "function", "function": function}
+    known = {"id": call.get("id"), "index": call.get("index"), "type": "function", "function": function}
+    return {key: known[key] for key in dialect.call_keys}
 
 
-def _arguments(sent: Any, dialect: Dialect, style: Style) -> Json:
+def _arguments(sent: Any, dialect: Dialect, style: ContentStyle) -> Json:
     try:
         parsed = json.loads(sent) if sent and isinstance(sent, str) else sent or {}
     except ValueError:

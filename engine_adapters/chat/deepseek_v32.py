@@ -1,25 +1,26 @@
 """DeepSeek-V3.2's prompt format, which has no Jinja template."""
 
-from engine_adapters.chat.conversation import Chat, Style, read_chat
+from engine_adapters.chat.conversation import Chat, ContentStyle, read_chat
 from engine_adapters.chat.deepseek_markup import ASSISTANT, BOS, END_THINK, EOS, THINK, USER, calls_text, tools_text
-from engine_adapters.chat.dialects import Dialect
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.tools import Json
+from engine_adapters.engines.dialect import Dialect
 
-_STYLES = {"vllm": Style("\n", "\n"), "sglang": Style(" ", " ")}
 _DEVELOPER_HEAD = "\n\n# The user's message is: "
 
 
 class DeepSeekV32:
+    """Writes a chat in DeepSeek-V3.2's format."""
+
     def render(self, body: Json, dialect: Dialect, defaults: Json) -> tuple[Chat, list[str]]:
-        vllm = dialect.family == "vllm"
-        chat = read_chat(body, dialect, _STYLES[dialect.family], defaults, tools_follow_choice=False)
+        style = ContentStyle(dialect.part_separator, dialect.part_separator)
+        chat = read_chat(body, dialect, style, defaults, tools_follow_choice=False)
         messages, options = chat.messages, chat.options
-        if chat.tools and (vllm or body.get("tool_choice") != "none"):
-            if vllm or messages[0]["role"] != "system":
+        if chat.tools and not (dialect.tools_follow_choice and body.get("tool_choice") == "none"):
+            if not dialect.v32_tools_on_leading_system or messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": ""})
             messages[0]["content"] += tools_text(chat.tools, "v32")
-        thinking = bool(options.get("thinking") or (vllm and options.get("enable_thinking")))
+        thinking = bool(options.get("thinking") or (dialect.reads_enable_thinking and options.get("enable_thinking")))
         if thinking and messages[-1]["role"] == "user":
             messages = [message for message in messages if message["role"] != "developer"]
 
@@ -30,7 +31,7 @@ class DeepSeekV32:
             if not messages[-1]["content"] and "tool_calls" not in messages[-1]:
                 # It is the reasoning that goes on.
                 return chat, ["".join(parts).removesuffix(END_THINK if thinking else "")]
-        elif final_role == "assistant" and answered and vllm:
+        elif final_role == "assistant" and answered and not dialect.reopens_final_assistant:
             parts.append(ASSISTANT + (THINK if thinking else END_THINK))
         elif final_role in ("user", "developer") and not answered:
             del parts[-1]

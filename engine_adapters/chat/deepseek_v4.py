@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine_adapters.chat.conversation import Chat, Style, merge_system, read_chat
+from engine_adapters.chat.conversation import Chat, ContentStyle, merge_system, read_chat
 from engine_adapters.chat.deepseek_markup import (
     ASSISTANT,
     BOS,
@@ -16,25 +16,30 @@ from engine_adapters.chat.deepseek_markup import (
     to_json,
     tools_text,
 )
-from engine_adapters.chat.dialects import Dialect
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.tools import Json
+from engine_adapters.engines.dialect import Dialect
 
 _HIGH, _MAX = TEXTS["v4_effort_high"], TEXTS["v4_effort_max"]
-_VLLM_EFFORTS = {None: _HIGH, "high": _HIGH, "xhigh": _HIGH, "max": _MAX}
-_EARLY_VLLM_EFFORTS = {"xhigh": _HIGH, "max": _HIGH}
-_PREVIEW_EFFORTS = {"max": _HIGH}
-_OFFICIAL_EFFORTS = {"high": _HIGH, "max": _MAX}
-_NATIVE_EFFORTS = _VLLM_EFFORTS | {"medium": _HIGH}
+_HIGH_BY_DEFAULT = {None: _HIGH, "high": _HIGH, "xhigh": _HIGH, "max": _MAX}
+_EFFORTS: dict[str, dict[str | None, str]] = {
+    "high_by_default": _HIGH_BY_DEFAULT,
+    "medium_as_high": _HIGH_BY_DEFAULT | {"medium": _HIGH},
+    "top_only": {"xhigh": _HIGH, "max": _HIGH},
+    "preview": {"max": _HIGH},
+    "official": {"high": _HIGH, "max": _MAX},
+}
 
 
 @dataclass(frozen=True, slots=True)
 class DeepSeekV4:
+    """Writes a chat in DeepSeek-V4's format."""
+
     official_efforts: bool
 
     def render(self, body: Json, dialect: Dialect, defaults: Json) -> tuple[Chat, list[str]]:
-        separator, native = dialect.v4_part_separator, dialect.v4_native
-        style = Style(separator, "\n" if dialect.family == "vllm" else separator, keeps_bad_arguments=native)
+        native = dialect.v4_native
+        style = ContentStyle(dialect.v4_part_separator, dialect.v4_result_separator, keeps_bad_arguments=native)
         chat = read_chat(body, dialect, style, defaults, tools_follow_choice=native)
         if native:
             _prepare_native(chat, body)
@@ -48,18 +53,14 @@ class DeepSeekV4:
         return chat, [text]
 
     def _effort_text(self, effort: object, dialect: Dialect) -> str:
-        level = effort if isinstance(effort, str) else None
-        if dialect.v4_native:
-            return _NATIVE_EFFORTS.get(level, "")
-        if dialect.v4_thinks_by_default:
-            return _VLLM_EFFORTS.get(level, "")
-        if dialect.family == "vllm":
-            return _EARLY_VLLM_EFFORTS.get(level or "", "")
-        return (_OFFICIAL_EFFORTS if self.official_efforts else _PREVIEW_EFFORTS).get(level or "", "")
+        table: str = dialect.v4_efforts
+        if table == "by_checkpoint":
+            table = "official" if self.official_efforts else "preview"
+        return _EFFORTS[table].get(effort if isinstance(effort, str) else None, "")
 
 
 def _is_thinking(options: Json, dialect: Dialect) -> bool:
-    if dialect.family == "sglang":
+    if not dialect.reads_enable_thinking:
         return bool(options.get("thinking"))
     if options.get("reasoning_effort") == "none":
         return False
@@ -68,7 +69,7 @@ def _is_thinking(options: Json, dialect: Dialect) -> bool:
 
 
 def _system_for_tools(messages: list[Json], dialect: Dialect) -> Json:
-    candidates = messages if dialect.v4_tools_on_first_system else messages[:1] if dialect.family == "sglang" else []
+    candidates = {"first_system": messages, "leading_system": messages[:1], "new_system": []}[dialect.v4_tools_on]
     for message in candidates:
         if message["role"] == "system":
             return message

@@ -36,6 +36,8 @@ _EXPORT_TIMEOUT_SECONDS = 300
 
 
 class Export(msgspec.Struct, frozen=True):
+    """A tokenizer, its templates and its special tokens, as transformers loaded them."""
+
     definition: str
     """The tokenizer as AutoTokenizer builds it, which is not always what tokenizer.json says."""
     templates: dict[str, str]
@@ -44,6 +46,8 @@ class Export(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class ModelFiles:
+    """All that is read from a model's folder to render its prompts."""
+
     export: Export
     config: dict[str, Any]
     generation_config: dict[str, Any]

@@ -1,18 +1,18 @@
 """The arguments that an engine gives a chat template: the server's defaults, then the request's."""
 
-from engine_adapters.chat.dialects import Dialect
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.tools import Json
+from engine_adapters.engines.dialect import Dialect
 
 
 def chat_options(body: Json, dialect: Dialect, defaults: Json) -> Json:
     sent = body.get("chat_template_kwargs") or {}
     if not isinstance(sent, dict):
         raise RenderError('"chat_template_kwargs" must be an object')
-    return _vllm(body, sent, defaults) if dialect.family == "vllm" else _sglang(body, sent, defaults)
+    return (_fields_win if dialect.template_options == "fields_win" else _kwargs_win)(body, sent, defaults)
 
 
-def _vllm(body: Json, sent: Json, defaults: Json) -> Json:
+def _fields_win(body: Json, sent: Json, defaults: Json) -> Json:
     top_level = {
         "add_generation_prompt": body.get("add_generation_prompt", True),
         "continue_final_message": body.get("continue_final_message", False),
@@ -29,7 +29,7 @@ def _vllm(body: Json, sent: Json, defaults: Json) -> Json:
     return options
 
 
-def _sglang(body: Json, sent: Json, defaults: Json) -> Json:
+def _kwargs_win(body: Json, sent: Json, defaults: Json) -> Json:
     effort, thinking = body.get("reasoning_effort"), None
     if isinstance(reasoning := body.get("reasoning"), dict):
         effort = reasoning.get("effort") or effort

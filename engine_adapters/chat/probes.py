@@ -1,27 +1,15 @@
 """Requests whose ids show whether we and an engine agree, and how to ask the engine for its ids."""
 
 from engine_adapters.chat.conversation import is_media
-from engine_adapters.chat.dialects import Dialect, dialect_of
+from engine_adapters.chat.dialects import dialect_of
 from engine_adapters.chat.errors import RenderError, malformed_requests
 from engine_adapters.chat.routes import CHAT_ROUTES, as_chat, id_prompts, text_prompts, truncation
 from engine_adapters.chat.tools import Json
-from engine_adapters.chat.traits import Traits
+from engine_adapters.chat.traits import TemplateTraits
+from engine_adapters.engines.dialect import Dialect
 from engine_adapters.profile import Route
 
 _TEXT = "High tide is at 06:40, 1234567 mm.\n\n\tdef naïve(x):  return x**2  # 潮汐表 🌊 Приливы"
-_CHAT_KEYS = (
-    "messages",
-    "tools",
-    "add_generation_prompt",
-    "continue_final_message",
-    "chat_template_kwargs",
-    "reasoning_effort",
-    "response_format",
-)
-_OWN_CHAT_KEYS = {
-    "vllm": ("add_special_tokens", "chat_template", "documents"),
-    "sglang": ("tool_choice", "reasoning", "thinking"),
-}
 
 
 def probe_requests(model: str) -> list[tuple[Route, Json]]:
@@ -58,17 +46,12 @@ def _question(route: Route, body: Json, dialect: Dialect) -> Json | None:
         return None
     if route not in CHAT_ROUTES:
         text, *others = text_prompts(route, body)
-        special = dialect.family == "sglang" or body.get("add_special_tokens", True)
+        special = not dialect.reads_token_options or body.get("add_special_tokens", True)
         return None if others else {"prompt": text, "add_special_tokens": special}
-    chat = as_chat(route, body, dialect, Traits())
-    if not dialect.tokenizes_chat or not chat.get("messages") or _has_media(chat["messages"]):
+    chat = as_chat(route, body, dialect, TemplateTraits())
+    if not dialect.tokenize_chat_keys or not chat.get("messages") or _has_media(chat["messages"]):
         return None
-    keys = (*_CHAT_KEYS, *_OWN_CHAT_KEYS[dialect.family])
-    asked = {key: chat[key] for key in keys if chat.get(key) not in (None, [])}
-    if dialect.family == "sglang":
-        # Its chat route ignores this field, but its /tokenize renders differently when it is there.
-        asked.pop("add_generation_prompt", None)
-    return asked
+    return {key: chat[key] for key in dialect.tokenize_chat_keys if chat.get(key) not in (None, [])}
 
 
 def _has_media(messages: list[Json]) -> bool:

@@ -13,6 +13,8 @@ CHARS_PER_TOKEN = 4
 
 @dataclass(slots=True)
 class Rendered:
+    """A prompt as text that is ready to be tokenized, with any ids that go around it."""
+
     segments: Sequence[str] = ()
     """Texts that the engine tokenizes one by one."""
     before: Sequence[int] = ()

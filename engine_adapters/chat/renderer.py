@@ -13,25 +13,28 @@ from engine_adapters.chat.architecture import native_format
 from engine_adapters.chat.conversation import MEDIA, Chat
 from engine_adapters.chat.deepseek_v4 import DeepSeekV4
 from engine_adapters.chat.deepseek_v32 import DeepSeekV32
-from engine_adapters.chat.dialects import WORKER_DIALECT, Dialect, dialect_of
+from engine_adapters.chat.dialects import WORKER_DIALECT, dialect_of
 from engine_adapters.chat.errors import RenderError, malformed_requests
 from engine_adapters.chat.files import ModelFiles, load_files
 from engine_adapters.chat.rendered import Rendered, cut_at_media
 from engine_adapters.chat.routes import CHAT_ROUTES, as_chat, id_prompts, text_prompts, truncation
 from engine_adapters.chat.template import ContentFormat, Template
 from engine_adapters.chat.tools import Json
-from engine_adapters.chat.traits import Traits, probe_traits
+from engine_adapters.chat.traits import TemplateTraits, probe_traits
+from engine_adapters.engines.dialect import Dialect
 from engine_adapters.profile import Route
 
 _GENERATE_MEDIA_KEYS = ("image_data", "video_data", "audio_data")
 
 
 class ChatFormat(Protocol):
+    """A model's way of writing a chat as text: a Jinja template, or code in its place."""
+
     def render(self, body: Json, dialect: Dialect, defaults: Json) -> tuple[Chat, list[str]]: ...
 
 
 class ChatRenderer:
-    """Safe to share between threads."""
+    """Turns a request into the text and ids that an engine makes of it; safe to share between threads."""
 
     def __init__(
         self, files: ModelFiles, template: str | None, default_options: Json, content_format: ContentFormat
@@ -40,7 +43,7 @@ class ChatRenderer:
         self.tokenizer = Tokenizer.from_str(files.export.definition)
         self._files = files
         self._defaults = default_options
-        self._traits: dict[str, Traits] = {}
+        self._traits: dict[str, TemplateTraits] = {}
         self._before, self._after = _added_ids(self.tokenizer)
 
         sources = {"default": template} if template else files.export.templates
@@ -119,7 +122,7 @@ class ChatRenderer:
                     self._chat(chat, replace(rules, arguments_first=False) if route == "responses" else rules, kept)
                 ]
             texts = text_prompts(route, body)
-            special = rules.family == "sglang" or bool(body.get("add_special_tokens", True))
+            special = not rules.reads_token_options or bool(body.get("add_special_tokens", True))
             has_media = route == "generate" and any(body.get(key) for key in _GENERATE_MEDIA_KEYS)
             # Only the model knows its placeholder, so nothing of a raw prompt with an image is certain.
             return [self._framed([MEDIA + text if has_media else text], special, has_media, kept) for text in texts]
@@ -159,8 +162,7 @@ class ChatRenderer:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=skip_special_tokens))
 
     def _chat(self, body: Json, dialect: Dialect, kept: slice | None) -> Rendered:
-        vllm = dialect.family == "vllm"
-        if vllm and body.get("chat_template"):
+        if dialect.reads_request_template and body.get("chat_template"):
             raise RenderError("a chat template that comes with a request is not run")
         chat_format = (self._formats.get("tool_use") if body.get("tools") else None) or self._formats.get("default")
         if chat_format is None:
@@ -168,9 +170,10 @@ class ChatRenderer:
         chat, segments = chat_format.render(body, dialect, self._defaults)
         if chat.prefill:
             segments.append(chat.prefill)
-        return self._framed(segments, vllm and bool(body.get("add_special_tokens")), chat.has_media, kept)
+        special = dialect.reads_token_options and bool(body.get("add_special_tokens"))
+        return self._framed(segments, special, chat.has_media, kept)
 
-    def _traits_in(self, dialect: Dialect) -> Traits:
+    def _traits_in(self, dialect: Dialect) -> TemplateTraits:
         def text_of(body: Json) -> str | None:
             try:
                 return self._chat(body, dialect, None).text

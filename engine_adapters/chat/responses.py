@@ -3,15 +3,15 @@
 from typing import Any
 
 from engine_adapters.chat.conversation import merge_system
-from engine_adapters.chat.dialects import Dialect
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.tools import Json
-from engine_adapters.chat.traits import Traits
+from engine_adapters.chat.traits import TemplateTraits
+from engine_adapters.engines.dialect import Dialect
 
 _DEVELOPER_LABEL = "Developer instructions:\n"
 
 
-def responses_as_chat(body: Json, dialect: Dialect, traits: Traits) -> Json:
+def responses_as_chat(body: Json, dialect: Dialect, traits: TemplateTraits) -> Json:
     if body.get("previous_response_id"):
         raise RenderError("the prompt of a request with previous_response_id is known only to its engine")
     items = body.get("input")
@@ -20,31 +20,31 @@ def responses_as_chat(body: Json, dialect: Dialect, traits: Traits) -> Json:
     if not isinstance(items, list):
         raise RenderError('"input" must be a string or a list of items')
 
-    vllm = dialect.family == "vllm"
     messages: list[Json] = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
     for item in items:
-        message = _message(item, vllm)
+        message = _message(item, dialect)
         joins = message["role"] == "assistant" and bool(messages) and messages[-1]["role"] == "assistant"
-        if not (joins and _merge(messages[-1], message, vllm)):
+        if not (joins and _merge(messages[-1], message, dialect)):
             messages.append(message)
 
     functions = [tool for tool in body.get("tools") or () if tool.get("type") == "function"]
     chat = {
-        "messages": messages if vllm or traits.inline_system else merge_system(messages, "\n\n"),
-        "tools": [{"type": "function", "function": _function(tool, vllm)} for tool in functions],
+        "messages": messages if not dialect.gathers_system or traits.inline_system else merge_system(messages, "\n\n"),
+        "tools": [{"type": "function", "function": _function(tool, dialect)} for tool in functions],
         "tool_choice": _tool_choice(body.get("tool_choice")),
         "reasoning_effort": (body.get("reasoning") or {}).get("effort"),
         "chat_template_kwargs": body.get("chat_template_kwargs"),
     }
-    if vllm:
+    if dialect.responses_add_special_tokens:
+        chat["add_special_tokens"] = True
+    if dialect.continues_unfinished_item:
         final = items[-1] if items else {}
         unfinished = final.get("type", "message") == "message" and final.get("status") in ("in_progress", "incomplete")
-        chat |= {"add_special_tokens": True, "continue_final_message": unfinished}
-        chat["add_generation_prompt"] = not unfinished
+        chat |= {"continue_final_message": unfinished, "add_generation_prompt": not unfinished}
     return chat
 
 
-def _message(item: Json, vllm: bool) -> Json:
+def _message(item: Json, dialect: Dialect) -> Json:
     kind = item.get("type") or "message"
     if kind == "function_call":
         function = {"name": item["name"], "arguments": item.get("arguments")}
@@ -58,15 +58,15 @@ def _message(item: Json, vllm: bool) -> Json:
         full, summary = ([part["text"] for part in item.get(key) or ()] for key in ("content", "summary"))
         return {
             "role": "assistant",
-            "reasoning_content": "\n".join((full or summary)[:1] if vllm else summary or full),
+            "reasoning_content": "\n".join((full or summary)[:1] if dialect.reads_first_part_only else summary or full),
         }
     if kind != "message":
         raise RenderError("an input item is of a type that is not rendered here")
 
     role, content = item["role"], item.get("content")
-    if vllm and role == "assistant" and isinstance(content, list):
+    if dialect.reads_first_part_only and role == "assistant" and isinstance(content, list):
         content = content[0].get("text", "") if content else ""
-    if not vllm and role == "developer":
+    if dialect.labels_developer and role == "developer":
         role, content = "system", _labelled(content)
     return {"role": role, "content": "" if content is None else content}
 
@@ -77,13 +77,13 @@ def _labelled(content: Any) -> Any:
     return [content[0] | {"text": _DEVELOPER_LABEL + content[0]["text"]}, *content[1:]]
 
 
-def _merge(into: Json, item: Json, vllm: bool) -> bool:
+def _merge(into: Json, item: Json, dialect: Dialect) -> bool:
     """Neighbouring assistant items are one message. vLLM starts another when a text or reasoning comes twice."""
     key = next(key for key in item if key != "role")
     old, new = into.get(key), item[key]
     if key == "tool_calls":
         into.setdefault(key, []).extend(new)
-    elif vllm and old is not None:
+    elif not dialect.joins_assistant_texts and old is not None:
         return False
     elif not (old and new):
         into[key] = old or new
@@ -98,9 +98,9 @@ def _parts(content: str | list[Json]) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _function(tool: Json, vllm: bool) -> Json:
+def _function(tool: Json, dialect: Dialect) -> Json:
     function = {key: tool.get(key) for key in ("name", "description", "parameters", "strict")}
-    return function if vllm else function | {"strict": bool(tool.get("strict"))}
+    return function if not dialect.strict_defaults_false else function | {"strict": bool(tool.get("strict"))}
 
 
 def _tool_choice(choice: Any) -> Any:

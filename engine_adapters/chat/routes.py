@@ -3,17 +3,17 @@
 from typing import Any
 
 from engine_adapters.chat.anthropic import messages_as_chat
-from engine_adapters.chat.dialects import Dialect
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.responses import responses_as_chat
 from engine_adapters.chat.tools import Json
-from engine_adapters.chat.traits import Traits
+from engine_adapters.chat.traits import TemplateTraits
+from engine_adapters.engines.dialect import Dialect
 from engine_adapters.profile import Route
 
 CHAT_ROUTES: frozenset[Route] = frozenset({"chat", "responses", "messages"})
 
 
-def as_chat(route: Route, body: Json, dialect: Dialect, traits: Traits) -> Json:
+def as_chat(route: Route, body: Json, dialect: Dialect, traits: TemplateTraits) -> Json:
     if route == "responses":
         return responses_as_chat(body, dialect, traits)
     return messages_as_chat(body, dialect, traits) if route == "messages" else body
@@ -26,7 +26,7 @@ def id_prompts(route: Route, body: Json, dialect: Dialect | None) -> list[list[A
         given = body.get("prompt")
     elif route == "generate":
         given = body.get("input_ids")
-    elif route == "chat" and (dialect is None or dialect.family == "sglang"):
+    elif route == "chat" and (dialect is None or dialect.reads_chat_ids):
         # vLLM takes a chat's ids only in `kv_transfer_params`, which never reaches it from a client.
         given = body.get("input_ids")
     if not isinstance(given, list) or not given or isinstance(given[0], str):
@@ -49,6 +49,6 @@ def text_prompts(route: Route, body: Json) -> list[str]:
 def truncation(body: Json, dialect: Dialect | None) -> slice | None:
     """The ids that vLLM keeps. A limit of -1 means the model's own, which a prompt that fits does not reach."""
     limit = body.get("truncate_prompt_tokens")
-    if type(limit) is not int or limit < 1 or (dialect is not None and dialect.family != "vllm"):
+    if type(limit) is not int or limit < 1 or (dialect is not None and not dialect.reads_token_options):
         return None
     return slice(limit) if body.get("truncation_side") == "right" else slice(-limit, None)

@@ -39,6 +39,8 @@ _WORD_RULES = (
 
 
 class Splitter:
+    """Finds the places where a text can be cut without changing its ids."""
+
     def __init__(self, word_patterns: Sequence[str], marker_patterns: Sequence[str] = ()) -> None:
         patterns = [*marker_patterns, *word_patterns]
         self._pattern = re.compile("|".join(patterns)) if patterns else None

@@ -4,12 +4,12 @@ from typing import Literal
 
 from jinja2 import TemplateSyntaxError
 
-from engine_adapters.chat.content_format import sglang_keeps_parts, vllm_keeps_parts
-from engine_adapters.chat.conversation import Chat, Style, merge_system, read_chat
-from engine_adapters.chat.dialects import Dialect
+from engine_adapters.chat.content_format import loops_over_content, mentions_media
+from engine_adapters.chat.conversation import Chat, ContentStyle, merge_system, read_chat
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.sandbox import print_sums_in_parts, template_sandbox
 from engine_adapters.chat.tools import Json
+from engine_adapters.engines.dialect import Dialect
 
 ContentFormat = Literal["auto", "string", "openai"]
 
@@ -17,28 +17,29 @@ _CUT = "\ufdd0cut\ufdd0"
 
 
 class Template:
+    """Writes a chat through a model's Jinja template."""
+
     def __init__(self, source: str, special_tokens: Json, content_format: ContentFormat) -> None:
         sandbox = template_sandbox()
         try:
             tree = sandbox.parse(source)
-            vllm_parts = vllm_keeps_parts(tree) if content_format == "auto" else content_format == "openai"
-            sglang_parts = sglang_keeps_parts(source, tree)
+            loops = loops_over_content(tree) if content_format == "auto" else content_format == "openai"
+            self._keeps_parts = {"loops_over_content": loops, "mentions_media": mentions_media(source, tree)}
             print_sums_in_parts(tree)
             self._compiled = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
         except TemplateSyntaxError as error:
             raise RenderError(f"the chat template, line {error.lineno}: {error.message}") from None
         self._special_tokens = special_tokens
         self._knows_developer = '"developer"' in source or "'developer'" in source
-        self._styles = {"vllm": Style("\n", "\n", vllm_parts), "sglang": Style(" ", " ", sglang_parts)}
 
     def render(self, body: Json, dialect: Dialect, defaults: Json) -> tuple[Chat, list[str]]:
-        sglang = dialect.family == "sglang"
-        chat = read_chat(body, dialect, self._styles[dialect.family], defaults, tools_follow_choice=sglang)
+        style = ContentStyle(dialect.part_separator, dialect.part_separator, self._keeps_parts[dialect.parts_test])
+        chat = read_chat(body, dialect, style, defaults, dialect.tools_follow_choice)
         if dialect.folds_developer and not self._knows_developer:
             chat.messages = _without_developer(chat.messages)
         if chat.options.get("continue_final_message"):
             return chat, [self._continued(chat)]
-        if not (sglang and chat.tools):
+        if not (dialect.retries_tool_shape and chat.tools):
             return chat, [self._text(chat, chat.tools)]
 
         bare = [tool["function"] for tool in chat.tools]

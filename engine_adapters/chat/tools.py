@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine_adapters.chat.dialects import Dialect
+from engine_adapters.engines.dialect import Dialect
 
 Json = dict[str, Any]
 

@@ -49,6 +49,8 @@ def host_port(host: str, port: int | str) -> str:
 
 
 class Endpoint(NamedTuple):
+    """The host and port of a ZMQ socket."""
+
     host: str
     port: int
 

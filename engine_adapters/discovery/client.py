@@ -7,12 +7,14 @@ from typing import Any, Literal
 
 import httpx
 
-from engine_adapters.discovery import models, sglang, vllm
+from engine_adapters.discovery import models
 from engine_adapters.discovery.facts import EngineFacts
 from engine_adapters.discovery.fields import section
-from engine_adapters.discovery.load import LoadReading, read_loads, read_metrics
+from engine_adapters.discovery.load import LoadReading
 from engine_adapters.discovery.polling import MAX_REPLY_BYTES, Answer, CannotConnect, Poller
-from engine_adapters.profile import RANK_HEADER, Engine, EngineProfile
+from engine_adapters.engines import DEFAULT_ENGINE, ENGINES, Engine
+from engine_adapters.engines.base import EngineAdapter, Replies
+from engine_adapters.profile import RANK_HEADER, EngineProfile
 from engine_adapters.tls import client_context
 
 _REDIRECTS = (307, 308)
@@ -22,7 +24,7 @@ Failure = Literal["slow", "refused", "failed"]
 
 
 class EngineError(Exception):
-    """`slow`: no answer in time. `refused`: no connection. `failed`: a broken or an unhealthy answer."""
+    """A call to an engine failed: it was `slow`, the connection was `refused`, or the answer was bad (`failed`)."""
 
     def __init__(self, failure: Failure, message: str) -> None:
         super().__init__(message)
@@ -30,7 +32,10 @@ class EngineError(Exception):
 
 
 class EngineClient:
-    """Every call but `discover` raises EngineError. Proxies named in the environment are never used."""
+    """Asks one engine for its health, facts, load and token ids.
+
+    Every call but `discover` raises EngineError. Proxies named in the environment are never used.
+    """
 
     def __init__(
         self, url: str, api_key: str | None = None, ca_file: str | None = None, timeout_seconds: float = 5.0
@@ -40,6 +45,7 @@ class EngineClient:
         self._ca_file = ca_file
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self._poller = Poller(url, self._headers)
+        self._adapter = ENGINES[DEFAULT_ENGINE]
         self._reconnections_at_discovery = 0
 
     @property
@@ -62,19 +68,8 @@ class EngineClient:
         self._reconnections_at_discovery = self._poller.reconnections
         replies = await self._collect(facts, [models.ROUTE])
         models.read_models(facts, replies.get(models.ROUTE, b""))
-        engine = engine or facts.engine
-        if engine in ("sglang", None):
-            replies |= await self._collect(facts, sglang.ROUTES)
-            replies |= await self._collect(
-                facts, [old for new, old in sglang.OLDER_ROUTES.items() if new not in replies]
-            )
-            if engine or sglang.recognises(replies):
-                sglang.read(facts, replies)
-                facts.learn("/server_info", engine=None if engine else "sglang")
-                engine = "sglang"
-        if engine != "sglang":
-            extra = [vllm.WORKER_INFO] if engine == "npu_worker" else []
-            vllm.read(facts, await self._collect(facts, [*vllm.ROUTES, *extra]))
+        self._adapter, own_replies = await self._identify(facts, engine or facts.engine)
+        self._adapter.read_facts(facts, own_replies)
         models.read_model_root(facts, replies.get(models.ROUTE, b""))
         return facts
 
@@ -93,7 +88,7 @@ class EngineClient:
             status, body = await self._poll(f"{route}/")
         if status != 200:
             raise EngineError("failed", f"{route} answered {status}")
-        return read_metrics(body) if route == "/metrics" else read_loads(body)
+        return self._adapter.read_load(route, body)
 
     async def tokenize(self, body: Mapping[str, Any]) -> list[int] | None:
         """None if the engine has no /tokenize, or none for a body like this."""
@@ -150,6 +145,22 @@ class EngineClient:
             raise EngineError("refused", f"cannot connect: {str(error) or 'the handshake failed'}{advice}") from None
         except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
             raise EngineError("failed", f"{route} failed: {str(error) or type(error).__name__}") from None
+
+    async def _identify(self, facts: EngineFacts, engine: Engine | None) -> tuple[EngineAdapter, Replies]:
+        """The engine's adapter, and the replies to its discovery routes."""
+        if engine is None:
+            for adapter in ENGINES.values():
+                if adapter.recognised_by and adapter.recognises(replies := await self._ask_as(adapter, facts)):
+                    facts.learn(adapter.recognised_by, engine=adapter.name)
+                    return adapter, replies
+        adapter = ENGINES[engine or DEFAULT_ENGINE]
+        return adapter, await self._ask_as(adapter, facts)
+
+    async def _ask_as(self, adapter: EngineAdapter, facts: EngineFacts) -> Replies:
+        replies = await self._collect(facts, adapter.discovery_routes)
+        return replies | await self._collect(
+            facts, [old for new, old in adapter.older_routes.items() if new not in replies]
+        )
 
     async def _collect(self, facts: EngineFacts, routes: Iterable[str]) -> dict[str, bytes]:
         replies = {}

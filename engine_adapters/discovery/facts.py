@@ -1,10 +1,11 @@
 """What discovery found. None means that the engine did not tell."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from engine_adapters.discovery.addresses import Endpoint
-from engine_adapters.profile import Engine, HandoffKind, Role, parse_version
+from engine_adapters.profile import HandoffKind, Role
 
 
 class Publisher(NamedTuple):
@@ -16,7 +17,9 @@ class Publisher(NamedTuple):
 
 @dataclass
 class EngineFacts:
-    engine: Engine | None = None
+    """What one engine has told about itself over HTTP."""
+
+    engine: str | None = None
     version: str | None = None
     served_names: tuple[str, ...] | None = None
     adapters: tuple[str, ...] | None = None
@@ -53,7 +56,8 @@ class EngineFacts:
                 self.origins[name] = route
 
 
-def default_block_size(engine: Engine, version: str | None) -> int:
-    if engine == "vllm":
-        return 64 if parse_version(version) >= (0, 35, 0) else 16
-    return 1 if engine == "sglang" else 128
+def publishers_from(base: Publisher | None, ranks: Iterable[int]) -> dict[int, Publisher]:
+    """Each rank's ports are those of `base` plus the rank."""
+    if base is None:
+        return {}
+    return {rank: Publisher(base.events.plus(rank), base.replay and base.replay.plus(rank)) for rank in ranks}

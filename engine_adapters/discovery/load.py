@@ -1,50 +1,42 @@
-"""Load by rank, from /metrics or /v1/loads. A metrics page can run to a megabyte, so only a few lines are parsed."""
+"""Load by rank, from /metrics. The page can run to a megabyte, so only a few lines are parsed."""
 
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from engine_adapters.discovery.addresses import MAX_RANKS
-from engine_adapters.discovery.fields import number, section, sections, whole
+from engine_adapters.discovery.fields import number, whole
 
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 
 
 class RankReading(NamedTuple):
+    """One rank's load as its engine reports it."""
+
     running: int
     waiting: int
     kv_usage: float | None
 
 
 class LoadReading(NamedTuple):
+    """The load of all of an instance's ranks at one time."""
+
     ranks: dict[int, RankReading]
     tokens_total: float | None = None
     """Rises while the engine works, and falls only when it restarts."""
     started: float | None = None
 
 
-class _Names(NamedTuple):
+class MetricNames(NamedTuple):
+    """The names under which an engine's /metrics gives its load."""
+
     rank_label: str
     running: bytes
     waiting: bytes
     usage: tuple[bytes, ...]
+    """The used share of the cache; the first name that the page has counts."""
     counters: tuple[bytes, ...]
-
-
-_VLLM = _Names(
-    "engine",
-    b"vllm:num_requests_running",
-    b"vllm:num_requests_waiting",
-    (b"vllm:kv_cache_usage_perc", b"vllm:gpu_cache_usage_perc"),
-    (b"vllm:prompt_tokens_total", b"vllm:generation_tokens_total"),
-)
-_SGLANG = _Names(
-    "dp_rank",
-    b"sglang:num_running_reqs",
-    b"sglang:num_queue_reqs",
-    (b"sglang:token_usage",),
-    (b"sglang:prompt_tokens_total", b"sglang:generation_tokens_total"),
-)
+    """Counters of tokens, which show that the engine makes progress."""
 
 
 def samples(page: bytes, name: bytes) -> Iterator[tuple[dict[str, str], float]]:
@@ -60,30 +52,18 @@ def samples(page: bytes, name: bytes) -> Iterator[tuple[dict[str, str], float]]:
         start = page.find(name, end)
 
 
-def read_metrics(page: bytes) -> LoadReading:
-    names = _VLLM if _VLLM.running in page else _SGLANG
+def read_metrics(page: bytes, names: MetricNames) -> LoadReading:
     running, waiting = (_by_rank(page, name, names.rank_label) for name in (names.running, names.waiting))
     usage = next((found for name in names.usage if (found := _by_rank(page, name, names.rank_label))), {})
     counts = [value for name in names.counters for _, value in samples(page, name)]
     return LoadReading(
-        {rank: _reading(count, waiting.get(rank), usage.get(rank)) for rank, count in running.items()},
+        {rank: rank_reading(count, waiting.get(rank), usage.get(rank)) for rank, count in running.items()},
         sum(counts) if counts else None,
         next((value for _, value in samples(page, b"process_start_time_seconds")), None),
     )
 
 
-def read_loads(body: bytes) -> LoadReading:
-    ranks = {}
-    for load in sections(section(body).get("loads")):
-        used, capacity = whole(load.get("num_used_tokens"), 0), whole(load.get("max_total_num_tokens"))
-        usage = used / capacity if used is not None and capacity else None
-        ranks[whole(load.get("dp_rank"), 0, MAX_RANKS - 1) or 0] = _reading(
-            load.get("num_running_reqs"), load.get("num_waiting_reqs"), number(load.get("token_usage", usage))
-        )
-    return LoadReading(ranks)
-
-
-def _reading(running: object, waiting: object, usage: float | None) -> RankReading:
+def rank_reading(running: object, waiting: object, usage: float | None) -> RankReading:
     return RankReading(whole(running, 0) or 0, whole(waiting, 0) or 0, usage and min(max(usage, 0.0), 1.0))
 
 

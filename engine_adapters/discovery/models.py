@@ -1,10 +1,8 @@
 """/v1/models, which every engine serves."""
 
-from typing import get_args
-
 from engine_adapters.discovery.facts import EngineFacts
 from engine_adapters.discovery.fields import section, sections, text, whole
-from engine_adapters.profile import Engine
+from engine_adapters.engines import ENGINES
 
 ROUTE = "/v1/models"
 
@@ -14,10 +12,10 @@ def read_models(facts: EngineFacts, body: bytes) -> None:
     bases = [card for card in cards if not card.get("parent")]
     if not bases:
         return
-    owner = bases[0].get("owned_by")
+    owner = text(bases[0].get("owned_by"))
     facts.learn(
         ROUTE,
-        engine=owner if owner in get_args(Engine) else None,
+        engine=owner if owner in ENGINES else None,
         served_names=tuple(card["id"] for card in bases),
         adapters=tuple(card["id"] for card in cards if card.get("parent")),
         max_model_len=whole(bases[0].get("max_model_len")),

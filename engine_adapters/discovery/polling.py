@@ -12,12 +12,14 @@ MAX_REPLY_BYTES = 64 << 20
 
 
 class Answer(NamedTuple):
+    """The status and whole body of an HTTP reply."""
+
     status: int
     body: bytes
 
 
 class CannotConnect(OSError):
-    pass
+    """No connection to the engine could be opened."""
 
 
 class _Connection(asyncio.Protocol):
@@ -78,6 +80,8 @@ class _Connection(asyncio.Protocol):
 
 
 class Poller:
+    """Sends GETs to one engine over connections that it keeps open."""
+
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
         self._address = urlsplit(url)
         self._headers = "".join(

@@ -7,8 +7,7 @@ from coordinator.config.schema import InstanceConfig
 from coordinator.fleet.resolve import resolve
 from coordinator.fleet.token_check import Sample, judge_tokens
 from engine_adapters.discovery.addresses import Endpoint
-from engine_adapters.discovery.facts import EngineFacts, Publisher
-from engine_adapters.discovery.vllm import publishers_from
+from engine_adapters.discovery.facts import EngineFacts, Publisher, publishers_from
 
 
 def resolved(config, **told):

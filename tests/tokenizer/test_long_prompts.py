@@ -7,7 +7,7 @@ import pytest
 
 from coordinator.core.blocks import block_hashes
 from coordinator.tokenizer.backend import TokenizerBackend
-from coordinator.tokenizer.offload import Lane
+from coordinator.tokenizer.offload import JobThread
 from coordinator.tokenizer.prompt import TokenizeError
 from engine_adapters.chat.dialects import WORKER_DIALECT
 from tests.tokenizer.families import prose
@@ -81,11 +81,11 @@ async def test_cancelling_stops_the_work(smol, monkeypatch):
 
 
 async def test_the_queue_is_bounded_and_recovers():
-    lane, gate = Lane(most_jobs=2), threading.Event()
-    held = [asyncio.ensure_future(lane.run(lambda _: gate.wait(60))) for _ in range(2)]
+    thread, gate = JobThread(most_jobs=2), threading.Event()
+    held = [asyncio.ensure_future(thread.run(lambda _: gate.wait(60))) for _ in range(2)]
     await asyncio.sleep(0)
     with pytest.raises(TokenizeError, match="too many"):
-        await lane.run(lambda _: None)
+        await thread.run(lambda _: None)
     gate.set()
     assert await asyncio.gather(*held) == [True, True]
-    assert await lane.run(lambda _: 7) == 7
+    assert await thread.run(lambda _: 7) == 7

@@ -11,11 +11,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from coordinator.demo.launch import free_ports
-from engine_adapters.discovery import models, sglang, vllm
+from engine_adapters.discovery import models
 from engine_adapters.discovery.addresses import Endpoint
 from engine_adapters.discovery.client import EngineClient, EngineError
 from engine_adapters.discovery.facts import EngineFacts, Publisher
-from engine_adapters.discovery.load import RankReading, read_loads, read_metrics
+from engine_adapters.discovery.load import RankReading
+from engine_adapters.engines import ENGINES
 
 
 @pytest.fixture
@@ -187,16 +188,19 @@ async def test_new_adapters_are_noticed(engine):
 
 
 def test_load_comes_from_the_right_lines(recorded):
-    reading = read_metrics(recorded["/metrics"].encode() + b"process_start_time_seconds 1.5e9\n")
+    reading = ENGINES["vllm"].read_load(
+        "/metrics", recorded["/metrics"].encode() + b"process_start_time_seconds 1.5e9\n"
+    )
     assert reading.ranks == {0: RankReading(0, 0, 0.0), 1: RankReading(1, 0, 0.04255319148936165)}
     assert (reading.tokens_total, reading.started) == (8409 + 4404 + 143 + 248, 1.5e9)
 
 
 def test_sglangs_tensor_parallel_workers_are_not_added_up():
     page = b"".join(b'sglang:num_running_reqs{model_name="a} b",dp_rank="1",tp_rank="%d"} 3 17\n' % n for n in range(4))
-    assert read_metrics(page + b'sglang:token_usage{dp_rank="1"} NaN').ranks == {1: RankReading(3, 0, None)}
+    read_load = ENGINES["sglang"].read_load
+    assert read_load("/metrics", page + b'sglang:token_usage{dp_rank="1"} NaN').ranks == {1: RankReading(3, 0, None)}
     loads = {"loads": [{"dp_rank": 1, "num_running_reqs": 3, "num_waiting_reqs": 2, "token_usage": 0.5}]}
-    assert read_loads(json.dumps(loads).encode()).ranks == {1: RankReading(3, 2, 0.5)}
+    assert read_load("/v1/loads", json.dumps(loads).encode()).ranks == {1: RankReading(3, 2, 0.5)}
 
 
 KEYS = st.sampled_from(
@@ -216,9 +220,9 @@ DOCUMENTS = st.recursive(
 @given(DOCUMENTS)
 def test_a_reply_of_any_shape_gives_usable_facts_or_none(document):
     body = json.dumps(document).encode()
-    for parser in (vllm, sglang):
+    for adapter in ENGINES.values():
         facts = EngineFacts()
         models.read_models(facts, body)
-        parser.read(facts, dict.fromkeys([*parser.ROUTES, vllm.WORKER_INFO], body))
+        adapter.read_facts(facts, dict.fromkeys(adapter.discovery_routes, body))
         assert facts.block_size is None or facts.block_size > 0
         assert facts.ranks is None or 0 < len(facts.ranks) <= 4096

@@ -10,7 +10,8 @@ from coordinator.config.errors import quoted, suggestion
 from coordinator.config.schema import InstanceConfig, Kubernetes
 from coordinator.fleet.sources.kubernetes.pod import Pod
 from engine_adapters.discovery.addresses import MAX_RANKS, host_port
-from engine_adapters.profile import Engine, HandoffKind, Role
+from engine_adapters.engines import Engine
+from engine_adapters.profile import HandoffKind, Role
 
 PREFIX = "kv-coordinator/"
 LEADER_WORKER_SET = "leaderworkerset.sigs.k8s.io/"

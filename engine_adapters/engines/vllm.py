@@ -1,18 +1,18 @@
-"""vLLM's routes, which vllm-ascend and npu-worker serve too."""
+"""vLLM, with its vllm-ascend plug-in."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, get_args
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 from engine_adapters.discovery.addresses import MAX_RANKS
-from engine_adapters.discovery.facts import EngineFacts, Publisher
-from engine_adapters.discovery.fields import endpoint, flag, number, section, sections, text, whole
-from engine_adapters.discovery.load import read_metrics, samples
-from engine_adapters.profile import HandoffKind
+from engine_adapters.discovery.facts import EngineFacts, Publisher, publishers_from
+from engine_adapters.discovery.fields import endpoint, flag, section, sections, text, whole
+from engine_adapters.discovery.load import MetricNames, read_metrics, samples
+from engine_adapters.engines.base import EngineAdapter, Remedies, Replies
+from engine_adapters.engines.dialect import Dialect
+from engine_adapters.profile import OPENAI_ROUTES, EngineProfile, EventTraits, HandoffKind, Version
 
-SERVER_INFO = "/server_info?config_format=json"
-WORKER_INFO = "/worker_info"
-ROUTES = ("/version", "/metrics", "/kv_event_sources", SERVER_INFO)
-
+_SERVER_INFO = "/server_info?config_format=json"
 _HANDOFFS: dict[str, HandoffKind] = {
     "NixlConnector": "nixl",
     "MooncakeConnectorV1": "ascend_pull",
@@ -20,28 +20,94 @@ _HANDOFFS: dict[str, HandoffKind] = {
 }
 
 
-def read(facts: EngineFacts, replies: Mapping[str, bytes]) -> None:
-    _worker_info(facts, section(replies.get(WORKER_INFO)))
-    facts.learn("/version", version=text(section(replies.get("/version")).get("version")))
-    _metrics(facts, replies.get("/metrics", b""))
-    if replies.get("/kv_event_sources", b"").lstrip().startswith(b"{"):
-        _event_sources(facts, section(replies["/kv_event_sources"]))
-    _server_info(facts, section(section(replies.get(SERVER_INFO)).get("vllm_config")))
+# Each dialect is the one before it with a few changes.
+_V10 = Dialect(
+    "vllm",
+    (0, 10, 0),
+    reads_token_options=True,
+    reads_request_template=True,
+    tokenize_chat_keys=(
+        *("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template_kwargs"),
+        *("reasoning_effort", "response_format", "add_special_tokens", "chat_template", "documents"),
+    ),
+    content_becomes_parts=True,
+    refusal_is_content=True,
+    short_reasoning="preferred",
+    tool_shape="name_first",
+    call_keys=("id", "function", "type"),
+    arguments_first=True,
+    system_separator="",
+    skips_billing_block=True,
+    skips_empty_text=True,
+    results_first=True,
+    thinking_sets_effort=True,
+    reads_first_part_only=True,
+    continues_unfinished_item=True,
+    responses_add_special_tokens=True,
+    reads_enable_thinking=True,
+    v4_efforts="top_only",
+)
+_V23 = replace(_V10, release=(0, 23, 0), folds_developer=True)
+_V28 = replace(
+    _V23, release=(0, 28, 0), forgives_arguments=True, v4_thinks_by_default=True, v4_efforts="high_by_default"
+)
+_V31 = replace(
+    _V28,
+    release=(0, 31, 0),
+    drops_billing_header=True,
+    v4_tools_on="first_system",
+    v4_answers_system=True,
+    v4_part_separator="\n\n",
+)
 
 
-def _worker_info(facts: EngineFacts, info: dict[str, Any]) -> None:
-    facts.learn(
-        WORKER_INFO,
-        role=info["role"] if info.get("role") in ("mixed", "prefill", "decode") else None,
-        handoff=info["handoff"] if info.get("handoff") in get_args(HandoffKind) else None,
-        group=text(info.get("group")),
-        tokenizer=text(info.get("tokenizer")),
-        started=number(info.get("started")),
+class Vllm(EngineAdapter):
+    """The adapter for vLLM."""
+
+    name = "vllm"
+    discovery_routes: tuple[str, ...] = ("/version", "/metrics", "/kv_event_sources", _SERVER_INFO)
+    dialects: tuple[Dialect, ...] = (_V10, _V23, _V28, _V31)
+    metrics = MetricNames(
+        rank_label="engine",
+        running=b"vllm:num_requests_running",
+        waiting=b"vllm:num_requests_waiting",
+        usage=(b"vllm:kv_cache_usage_perc", b"vllm:gpu_cache_usage_perc"),
+        counters=(b"vllm:prompt_tokens_total", b"vllm:generation_tokens_total"),
     )
+    remedies = Remedies(
+        events="""start the engine with --kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","""
+        """"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:6667"}'""",
+        replay='add "replay_endpoint":"tcp://*:6667" to --kv-events-config',
+        prefix_caching="start the engine with --enable-prefix-caching",
+        cached_tokens="start the engine with --enable-prompt-tokens-details",
+        pinning="use vLLM 0.11.1 or later, or give each rank a port with --data-parallel-external-lb",
+        handoff="start both engines with the same connector in --kv-transfer-config",
+    )
+
+    def profile(self, release: Version) -> EngineProfile:
+        pinned = OPENAI_ROUTES if release >= (0, 35, 0) else OPENAI_ROUTES - {"responses"}
+        return EngineProfile(
+            OPENAI_ROUTES | {"other"},
+            header_pinned=pinned if release >= (0, 11, 1) else frozenset(),
+            default_block_size=64 if release >= (0, 35, 0) else 16,
+            events=EventTraits(shows_salt=release >= (0, 17, 0), names_adapter=release >= (0, 14, 0)),
+            # Blocks enter the prefix cache when they are scheduled, and running requests are scheduled first.
+            overlaps_slices=True,
+        )
+
+    def read_facts(self, facts: EngineFacts, replies: Replies) -> None:
+        facts.learn("/version", version=text(section(replies.get("/version")).get("version")))
+        _metrics(facts, replies.get("/metrics", b""))
+        if replies.get("/kv_event_sources", b"").lstrip().startswith(b"{"):
+            _event_sources(facts, section(replies["/kv_event_sources"]))
+        _server_info(facts, section(section(replies.get(_SERVER_INFO)).get("vllm_config")))
+
+
+ADAPTER = Vllm()
 
 
 def _metrics(facts: EngineFacts, page: bytes) -> None:
-    reading = read_metrics(page)
+    reading = read_metrics(page, Vllm.metrics)
     caches = [labels for labels, _ in samples(page, b"vllm:cache_config_info")]
     # With --disable-log-stats or before the first step, some releases show only one of these two.
     ranks = set(reading.ranks) | {whole(labels.get("engine"), 0, MAX_RANKS - 1) for labels in caches}
@@ -108,12 +174,6 @@ def _server_info(facts: EngineFacts, config: dict[str, Any]) -> None:
     hosts = {publisher.events.host for publisher in (facts.publishers or {}).values()}
     if local and local < len(facts.ranks or ()) and len(hosts) == 1:
         facts.warnings.append(f"only {local} of its ranks run on its own host; name the others' in kv_events.ranks")
-
-
-def publishers_from(base: Publisher | None, ranks: Iterable[int]) -> dict[int, Publisher]:
-    if base is None:
-        return {}
-    return {rank: Publisher(base.events.plus(rank), base.replay and base.replay.plus(rank)) for rank in ranks}
 
 
 def _served_ranks(parallel: dict[str, Any]) -> tuple[int, ...] | None:

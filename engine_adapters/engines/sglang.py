@@ -1,0 +1,197 @@
+"""SGLang. Its /server_info holds every launch argument."""
+
+from dataclasses import replace
+from typing import Any
+
+from engine_adapters.discovery.addresses import EVENTS_PORT, MAX_RANKS, Endpoint, is_host
+from engine_adapters.discovery.facts import EngineFacts, Publisher, publishers_from
+from engine_adapters.discovery.fields import endpoint, flag, number, section, sections, text, whole
+from engine_adapters.discovery.load import LoadReading, MetricNames, rank_reading, read_metrics
+from engine_adapters.engines.base import EngineAdapter, Remedies, Replies
+from engine_adapters.engines.dialect import Dialect
+from engine_adapters.profile import OPENAI_ROUTES, EngineProfile, EventTraits, Route, Version
+
+_SERVER_INFO = ("/server_info", "/get_server_info")
+_OWN_KEYS = {"model_path", "page_size", "kv_events", "disaggregation_mode"}
+
+# Each dialect is the one before it with a few changes.
+_S0 = Dialect(
+    "sglang",
+    (0, 5, 0),
+    reads_chat_ids=True,
+    template_options="kwargs_win",
+    part_separator=" ",
+    parts_test="mentions_media",
+    lowercases_roles=True,
+    reopens_final_assistant=True,
+    tool_shape="bare",
+    tools_follow_choice=True,
+    retries_tool_shape=True,
+    call_keys=("id", "index", "type", "function"),
+    skips_blank_system=True,
+    checks_late_system=True,
+    joins_assistant_texts=True,
+    labels_developer=True,
+    gathers_system=True,
+    strict_defaults_false=True,
+    v32_tools_on_leading_system=True,
+    v4_efforts="by_checkpoint",
+    v4_tools_on="leading_system",
+    v4_part_separator=" ",
+    v4_result_separator=" ",
+)
+_S12 = replace(
+    _S0,
+    release=(0, 5, 12),
+    tool_shape="description_first",
+    # Without `add_generation_prompt`: the chat route ignores it, but /tokenize renders differently when it is there.
+    tokenize_chat_keys=(
+        *("messages", "tools", "continue_final_message", "chat_template_kwargs", "reasoning_effort"),
+        *("response_format", "tool_choice", "reasoning", "thinking"),
+    ),
+)
+_S23 = replace(
+    _S12,
+    release=(0, 5, 23),
+    tool_shape="as_sent",
+    short_reasoning="fallback",
+    keeps_reasoned_final=True,
+    tags_late_system=True,
+    v4_efforts="medium_as_high",
+    v4_part_separator="\n\n",
+    v4_result_separator="\n\n",
+    v4_native=True,
+)
+
+
+class Sglang(EngineAdapter):
+    """The adapter for SGLang."""
+
+    name = "sglang"
+    discovery_routes = ("/server_info", "/model_info", "/v1/loads", "/metrics")
+    older_routes = {"/server_info": "/get_server_info", "/model_info": "/get_model_info"}  # noqa: RUF012
+    recognised_by = "/server_info"
+    dialects = (_S0, _S12, _S23)
+    metrics = MetricNames(
+        rank_label="dp_rank",
+        running=b"sglang:num_running_reqs",
+        waiting=b"sglang:num_queue_reqs",
+        usage=(b"sglang:token_usage",),
+        counters=(b"sglang:prompt_tokens_total", b"sglang:generation_tokens_total"),
+    )
+    remedies = Remedies(
+        events="""start the engine with --kv-events-config '{"publisher":"zmq","""
+        """"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:6667"}'""",
+        replay='add "replay_endpoint":"tcp://*:6667" to --kv-events-config',
+        prefix_caching="start the engine without --disable-radix-cache",
+        cached_tokens="start the engine with --enable-cache-report",
+        pinning="use SGLang 0.5.10 or later; on prefill, keep --load-balance-method follow_bootstrap_room",
+        handoff="set --disaggregation-mode on both, and let decode reach --disaggregation-bootstrap-port",
+    )
+
+    def profile(self, release: Version) -> EngineProfile:
+        by_header, names_adapter = release >= (0, 5, 10), release >= (0, 5, 22)
+        by_body: set[Route] = {"generate"}
+        if (0, 5, 7) <= release < (0, 5, 10):
+            by_body |= {"completions", "chat"}
+        return EngineProfile(
+            OPENAI_ROUTES | {"generate", "other"},
+            header_pinned=OPENAI_ROUTES if by_header else frozenset(),
+            body_pinned=frozenset(by_body),
+            pin_field="routed_dp_rank" if by_header else "data_parallel_rank",
+            counts_duplicates=False,
+            default_handoff="bootstrap",
+            default_block_size=1,
+            events=EventTraits(
+                chained=release >= (0, 5, 7),
+                shows_salt=release >= (0, 5, 18),
+                names_adapter=names_adapter,
+                marks_adapter=names_adapter,
+            ),
+            # A prompt enters the cache once its result is processed, and by then the next batch has been chosen.
+            overlaps_slices=False,
+        )
+
+    def recognises(self, replies: Replies) -> bool:
+        """vLLM has a /server_info too, with other keys."""
+        return any(_OWN_KEYS & section(replies.get(route)).keys() for route in _SERVER_INFO)
+
+    def read_facts(self, facts: EngineFacts, replies: Replies) -> None:
+        for route in _SERVER_INFO:
+            if info := section(replies.get(route)):
+                _server_info(facts, route, info)
+        for route in (*_SERVER_INFO, "/model_info", "/get_model_info"):
+            info = section(replies.get(route))
+            name = text(info.get("served_model_name")) or text(info.get("model_path"))
+            tokenizer = text(info.get("tokenizer_path")) or text(info.get("model_path"))
+            facts.learn(route, tokenizer=tokenizer, served_names=(name,) if name else None)
+        # /v1/loads is small and shows idle ranks, which /metrics does only once they have worked.
+        if loads := _read_loads(replies.get("/v1/loads", b"")).ranks:
+            facts.learn("/v1/loads", load_route="/v1/loads", ranks=tuple(range(max(loads) + 1)))
+        if b"sglang:" in replies.get("/metrics", b""):
+            facts.learn(
+                "/metrics", load_route="/metrics", started=read_metrics(replies["/metrics"], self.metrics).started
+            )
+
+    def read_load(self, route: str, body: bytes) -> LoadReading:
+        return _read_loads(body) if route == "/v1/loads" else super().read_load(route, body)
+
+
+ADAPTER = Sglang()
+
+
+def _read_loads(body: bytes) -> LoadReading:
+    ranks = {}
+    for load in sections(section(body).get("loads")):
+        used, capacity = whole(load.get("num_used_tokens"), 0), whole(load.get("max_total_num_tokens"))
+        usage = used / capacity if used is not None and capacity else None
+        ranks[whole(load.get("dp_rank"), 0, MAX_RANKS - 1) or 0] = rank_reading(
+            load.get("num_running_reqs"), load.get("num_waiting_reqs"), number(load.get("token_usage", usage))
+        )
+    return LoadReading(ranks)
+
+
+def _server_info(facts: EngineFacts, route: str, info: dict[str, Any]) -> None:
+    events = section(info.get("kv_events"))
+    replicas, attention_ranks = whole(info.get("dp_size")), whole(info.get("attn_dp_size"))
+    size = whole(events.get("dp_size")) or (replicas and replicas * (attention_ranks or 1))
+    page = whole(info.get("page_size"))
+    mode = info.get("disaggregation_mode")
+    no_cache = flag(info.get("disable_radix_cache"))
+    facts.learn(
+        route,
+        version=text(info.get("version")),
+        ranks=tuple(range(size)) if size and size <= MAX_RANKS else None,
+        block_size=whole(events.get("block_size")) or (page and page * (whole(info.get("dcp_size")) or 1)),
+        capacity_tokens=whole(info.get("max_total_num_tokens")),
+        max_model_len=whole(info.get("context_length")),
+        prefix_caching=None if no_cache is None else not no_cache,
+        reports_cached_tokens=flag(info.get("enable_cache_report")),
+        role=mode if mode in ("prefill", "decode") else None,
+        bootstrap_port=whole(info.get("disaggregation_bootstrap_port"), most=65535),
+        output_parsers=bool(info["reasoning_parser"]) if "reasoning_parser" in info else None,
+    )
+    if "kv_events" not in info and "kv_events_config" not in info:
+        return
+    publishers = publishers_from(_base_publisher(events, section(info.get("kv_events_config"))), facts.ranks or (0,))
+    for source in sections(events.get("sources")):
+        rank, address = whole(source.get("dp_rank"), 0), endpoint(source.get("endpoint"))
+        if rank is not None and rank in publishers and address:
+            replay = publishers[rank].replay
+            replay = endpoint(source.get("replay_endpoint")) or (replay and Endpoint(address.host, replay.port))
+            publishers[rank] = Publisher(address, replay)
+    facts.learn(route, publishers=publishers)
+    if len(publishers) > 1 and (whole(info.get("nnodes")) or 1) > 1 and not events.get("sources"):
+        facts.warnings.append("its ranks span several hosts; name them in kv_events.ranks")
+
+
+def _base_publisher(events: dict[str, Any], launch: dict[str, Any]) -> Publisher | None:
+    replay = endpoint(launch.get("replay_endpoint"))
+    if port := whole(events.get("endpoint_port_base"), most=65535):
+        host = str(events.get("endpoint_host")).strip("[]") if events.get("endpoint_host") else "*"
+        host = host if is_host(host) else "*"
+        if replay_port := whole(events.get("replay_endpoint_port_base"), most=65535):
+            replay = Endpoint(replay.host if replay else host, replay_port)
+        return Publisher(Endpoint(host, port), replay)
+    address = endpoint(launch.get("endpoint", f"tcp://*:{EVENTS_PORT}"))
+    return Publisher(address, replay) if address and launch.get("publisher") == "zmq" else None
