@@ -77,7 +77,10 @@ class DatadistTransport(Transport):
             self._drop_links(list(self._links))
             model_id = next(self._model_ids)
             key = api.BlocksCacheKey(self._plan.cluster_id, model_id)
-            handle = self._engine.cache_manager.register_blocks_cache(description, cache.addresses(), key)
+            # By default peers can reach device memory only.
+            handle = self._engine.cache_manager.register_blocks_cache(
+                description, cache.addresses(), key, remote_accessible=True
+            )
             self._registered[cache] = model_id, handle
             self._generation += 1
 
@@ -85,6 +88,8 @@ class DatadistTransport(Transport):
         try:
             with self._turn():
                 if registered := self._registered.pop(cache, None):
+                    # The library lets go of memory only while there are no links.
+                    self._drop_links(list(self._links))
                     self._engine.cache_manager.unregister_cache(registered[1].cache_id)
         except TransferError as error:
             log.warning("could not unregister a cache: %s", error)

@@ -34,7 +34,8 @@ def _check(*tensors):
     assert all(tensor.is_contiguous() for tensor in tensors)
 
 
-def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping):
+def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, *, cache_mode="PA_NZ"):
+    assert cache_mode in (None, "Norm"), "PA_NZ is [blocks, heads * head size / 16, block size, 16]"
     _check(key, value, key_cache, value_cache)
     blocks, block_size, *head_shape = key_cache.shape
     assert key.shape == value.shape == (len(slot_mapping), *head_shape) and value_cache.shape == key_cache.shape
@@ -66,6 +67,7 @@ def npu_fused_infer_attention_score(
     _check(query, key, value)
     tokens, heads, head_dim = query.shape
     assert (input_layout, sparse_mode, heads, block_size % 128) == ("TND", 3, num_heads, 0)
+    assert block_size <= 512
     assert key.shape == value.shape == (len(key), block_size, num_key_value_heads * head_dim)
     assert atten_mask.dtype == torch.int8 and torch.equal(atten_mask, torch.ones(2048, 2048, dtype=torch.int8).triu(1))
     assert block_table.dtype == torch.int32 and block_table.min() >= 0 and block_table.max() < len(key)

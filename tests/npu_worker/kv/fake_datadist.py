@@ -157,9 +157,11 @@ class Engine:
         require(len(addrs) == desc.num_tensors and not self.links)
         require(blocks_cache_key.cluster_id == self.cluster_id and blocks_cache_key not in self.caches)
         cache = self.caches[blocks_cache_key] = SimpleNamespace(cache_id=next(self.cache_ids), desc=desc, addrs=addrs)
+        cache.reachable = desc.placement is Placement.DEVICE if remote_accessible is None else remote_accessible
         return cache
 
     def _unregister_cache(self, cache_id):
+        require(not self.links)
         (key,) = [key for key, cache in self.caches.items() if cache.cache_id == cache_id]
         del self.caches[key]
 
@@ -170,6 +172,7 @@ class Engine:
         require(remote.process.engine is remote and not failing, Code.LLM_SUSPECT_REMOTE_ERROR)
         source = remote.caches.get(key)
         require(source in known and target in known, Code.LLM_KV_CACHE_NOT_EXIST)
+        require(source.reachable and target.reachable)
         require(options == {"tensor_num_per_layer": 2} and source.desc.block_bytes == target.desc.block_bytes)
         require(0 < len(src_blocks) == len(dst_blocks) and len(src_layer_range) == len(dst_layer_range))
 

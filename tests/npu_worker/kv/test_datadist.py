@@ -6,6 +6,7 @@ from engine_adapters.npu_worker.kv import Mismatch, SettingsError, TransferError
 from engine_adapters.npu_worker.kv.datadist_options import datadist_plan
 from tests.npu_worker.kv import fake_datadist
 from tests.npu_worker.kv.pools import CHECKS, check_empty_pull, check_pull, check_push, pool
+from tests.support.waiting import eventually
 
 SETTINGS = TransferSettings(transport="llm_datadist")
 
@@ -34,6 +35,15 @@ def test_blocks_move_and_memory_registered_after_linking_is_seen(node):
         prefill.offer("key", source, [0])
         decode.pull(prefill.address, "key", target, [0]).wait()
         assert (got[:, :, 0] == sent[:, :, 0]).all()
+
+
+def test_a_cache_is_unregistered_although_it_has_been_linked(node, network):
+    prefill, decode = node("prefill", 0), node("decode", 1)
+    (source, _), (target, _) = pool(prefill, 1), pool(decode)
+    prefill.offer("key", source, [0])
+    decode.pull(prefill.address, "key", target, [0]).wait()
+    decode.deallocate(target)
+    eventually(lambda: not network["127.0.0.1:26001"].caches)
 
 
 def test_roles_switch_and_links_follow(node, network):

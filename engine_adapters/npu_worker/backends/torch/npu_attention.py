@@ -9,7 +9,8 @@ from engine_adapters.npu_worker.backends.torch.attention import Span, slots_of
 from engine_adapters.npu_worker.backends.torch.pool import KvPool
 
 DTYPES = (torch.float16, torch.bfloat16)
-BLOCK_MULTIPLE = 128
+BLOCK_SIZES = (128, 256, 384, 512)
+"""The only ones that the fused kernel takes for a prefill."""
 _MASK_SIDE = 2048
 _CAUSAL_FROM_LOWER_RIGHT = 3
 
@@ -40,7 +41,10 @@ class NpuAttention:
         import torch_npu
 
         keys, values = self._pool.layers[layer]
-        torch_npu.npu_scatter_pa_kv_cache(key.contiguous(), value.contiguous(), keys, values, self._written)
+        # The default mode, PA_NZ, is for caches in another layout than [blocks, block size, heads, head size].
+        torch_npu.npu_scatter_pa_kv_cache(
+            key.contiguous(), value.contiguous(), keys, values, self._written, cache_mode="Norm"
+        )
         output: torch.Tensor = torch_npu.npu_fused_infer_attention_score(
             query.contiguous(),
             keys.flatten(2),

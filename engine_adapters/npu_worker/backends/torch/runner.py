@@ -78,8 +78,10 @@ class TorchRunner:
         self._model = model = Model(settings, device)
         self._attention: Callable[[KvPool, list[Span], int], Attention] = GatheredAttention
         if device.kind == "npu" and model.dtype in npu_attention.DTYPES:
-            if settings.block_size % npu_attention.BLOCK_MULTIPLE:
-                raise SetupError(f"on an NPU, --block-size must be a multiple of {npu_attention.BLOCK_MULTIPLE}")
+            if settings.block_size not in npu_attention.BLOCK_SIZES:
+                raise SetupError(
+                    f"in half precision on an NPU, --block-size must be one of {npu_attention.BLOCK_SIZES}"
+                )
             self._attention = npu_attention.NpuAttention
         self._pool = KvPool(settings, model, device)
         # A first step finds a broken device now, and keeps one-off set-up out of the first request's time.
