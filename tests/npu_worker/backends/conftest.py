@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.npu_worker.backends.reference import DEVICE
+from tests.npu_worker.device import DEVICE
 
 TINY = {"vocab_size": 512, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 3}
 TINY |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 512}

@@ -1,6 +1,5 @@
 """What transformers' `generate` gives, alone, in float32 on the CPU."""
 
-import os
 from functools import cache
 
 import pytest
@@ -10,7 +9,6 @@ from transformers import AutoModelForCausalLM
 from engine_adapters.npu_worker.engine import Request, Sampling
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEVICE = os.environ.get("NPU_WORKER_TEST_DEVICE", "cpu")
 OUTPUT_TOKENS = 10
 PROMPTS = (
     "The ferry leaves the north pier every hour. Bicycles travel free, and dogs stay on the open deck. To book a car,",

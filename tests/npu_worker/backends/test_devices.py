@@ -1,3 +1,4 @@
+import random
 import sys
 from pathlib import Path
 
@@ -8,10 +9,14 @@ from safetensors.torch import load_file, save_file
 from engine_adapters.npu_worker.backends.torch import device
 from engine_adapters.npu_worker.engine import SetupError
 from tests.npu_worker.backends import fake_torch_npu
-from tests.npu_worker.backends.reference import DEVICE, assert_equal, greedy, score
+from tests.npu_worker.backends.reference import assert_equal, greedy, score
+from tests.npu_worker.device import DEVICE
 from tests.npu_worker.driving import by_push, rank_of, together
 
 without_hardware = pytest.mark.skipif(DEVICE != "cpu", reason="it stands in for the hardware")
+on_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="it needs a GPU")
+LOGPROB_TOLERANCE = {"float16": 0.02, "bfloat16": 0.16}
+"""bfloat16 has three bits fewer."""
 
 
 @pytest.fixture
@@ -27,9 +32,9 @@ def model(tiny_model):
     return tiny_model("qwen3", head_dim=128, initializer_range=0.1)
 
 
-def assert_close_in_half_precision(start_torch, model, device_name):
+def assert_close_in_half_precision(start_torch, model, device_name, dtype="float16"):
     """Rounding may change a greedy choice, so each reply is scored by the reference instead of compared with it."""
-    settings = {"device": device_name, "dtype": "float16", "block_size": 128, "max_num_batched_tokens": 200}
+    settings = {"device": device_name, "dtype": dtype, "block_size": 128, "max_num_batched_tokens": 200}
     prefill = start_torch(model, role="prefill", num_blocks=4, host_blocks=4, **settings)
     decode = start_torch(model, role="decode", num_blocks=4, **settings)
     prompts = [list(range(10, 265)), list(range(300, 425)), list(range(10, 150)), [7]]
@@ -37,14 +42,56 @@ def assert_close_in_half_precision(start_torch, model, device_name):
     outputs.append(by_push(prefill, decode, greedy(prompts[0])))
     for prompt, output in zip([*prompts, prompts[0]], outputs, strict=True):
         logprobs = [entry.logprob for entry in output.logprobs]
-        assert logprobs == pytest.approx(score(model, prompt, output.token_ids), abs=0.02)
+        assert logprobs == pytest.approx(score(model, prompt, output.token_ids), abs=LOGPROB_TOLERANCE[dtype])
     assert outputs[2].cached_tokens == 128 and rank_of(prefill).stats().preemptions
     assert rank_of(decode).stats().received_tokens == 255
 
 
-def test_half_precision(start_torch, model):
+@pytest.mark.parametrize("dtype", LOGPROB_TOLERANCE)
+def test_half_precision(start_torch, model, dtype):
     """On a real NPU, this is the test that goes through torch_npu's paged calls."""
-    assert_close_in_half_precision(start_torch, model, DEVICE)
+    assert_close_in_half_precision(start_torch, model, DEVICE, dtype)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("dtype", LOGPROB_TOLERANCE)
+def test_a_gpu_attends_over_a_long_prompt_in_chunks(start_torch, tiny_model, dtype):
+    """The fused kernels work in tiles, of which the other tests' prompts fill only one or two."""
+    model = tiny_model("qwen3", head_dim=128, initializer_range=0.1, max_position_embeddings=8192)
+    engine = start_torch(model, dtype=dtype, block_size=128, num_blocks=128, max_num_batched_tokens=2048)
+    tokens = random.Random(0).choices(range(512), k=5003)
+    prompts = [tokens, tokens[:3001] + tokens[:77], tokens[1000:1300]]
+    outputs = together(engine, [greedy(prompt, str(index)) for index, prompt in enumerate(prompts)])
+    for prompt, output in zip(prompts, outputs, strict=True):
+        logprobs = [entry.logprob for entry in output.logprobs]
+        assert logprobs == pytest.approx(score(model, prompt, output.token_ids), abs=LOGPROB_TOLERANCE[dtype])
+    assert outputs[1].cached_tokens == 2944
+
+
+@on_a_gpu
+def test_a_gpu_is_chosen_by_default_and_most_of_its_memory_is_cache(start_torch, model):
+    torch.cuda.empty_cache()
+    free_bytes = torch.cuda.mem_get_info()[0]
+    engine = start_torch(model, device="auto", block_size=128, num_blocks=None)
+    tensors = [tensor for layer in rank_of(engine).runner.kv_layers() for tensor in layer]
+    assert all(tensor.is_cuda for tensor in tensors)
+    assert sum(tensor.nbytes for tensor in tensors) == pytest.approx(0.8 * free_bytes, rel=0.05)
+    assert_equal(model, range(10, 20), engine.generate(greedy(range(10, 20))))
+
+
+@on_a_gpu
+def test_a_closed_engine_gives_its_gpu_memory_back(start_torch, model):
+    before = torch.cuda.memory_allocated()
+    engine = start_torch(model, block_size=128, num_blocks=2000)
+    assert torch.cuda.memory_allocated() - before > 1 << 30
+    engine.close()
+    assert torch.cuda.memory_allocated() - before < 1 << 28
+
+
+@on_a_gpu
+def test_a_gpu_that_is_not_there_is_refused(start_torch, model):
+    with pytest.raises(SetupError, match="needs cuda:99, and torch sees"):
+        start_torch(model, device="cuda:99")
 
 
 @without_hardware
@@ -64,7 +111,11 @@ def test_an_npu_in_float32_uses_stock_operators_and_sizes_its_cache_by_free_memo
 @without_hardware
 @pytest.mark.parametrize(
     ("settings", "cause"),
-    [({"device": "npu:2"}, "torch sees 2 device"), ({"device": "npu", "dtype": "bfloat16"}, "multiple of 128")],
+    [
+        ({"device": "npu:2"}, "torch sees 2 device"),
+        ({"device": "npu", "dtype": "bfloat16"}, "--block-size must be one of"),
+        ({"device": "npu", "dtype": "bfloat16", "block_size": 640}, "--block-size must be one of"),
+    ],
 )
 def test_what_an_npu_cannot_do_is_refused(start_torch, tiny_llama, fake_npu, settings, cause):
     with pytest.raises(SetupError, match=cause):

@@ -1,8 +1,9 @@
-"""Greedy output equals transformers' `generate`. NPU_WORKER_TEST_DEVICE=npu or cuda runs our side there."""
+"""Greedy output equals transformers' `generate`. Our side runs on the test device, and the reference on the CPU."""
 
 import pytest
 
 from tests.npu_worker.backends.reference import PROMPTS, SMOL, assert_equal, greedy
+from tests.npu_worker.device import DEVICE
 from tests.npu_worker.driving import by_pull, by_push, rank_of, together
 
 VARIANTS = {
@@ -80,7 +81,9 @@ def test_after_a_hit_in_host_memory(start_torch, tiny_llama):
 
 
 def test_decoding_in_several_groups_never_reads_unwritten_memory(start_torch, tiny_llama, monkeypatch):
-    monkeypatch.setattr("engine_adapters.npu_worker.backends.torch.attention._GATHER_BYTES", {"cpu": 64 * 64})
+    monkeypatch.setattr(
+        "engine_adapters.npu_worker.backends.torch.attention._GATHER_BYTES", {DEVICE.partition(":")[0]: 64 * 64}
+    )
     engine = start_torch(tiny_llama)
     for layer in rank_of(engine).runner.kv_layers():
         for tensor in layer:

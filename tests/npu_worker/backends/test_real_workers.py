@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from coordinator.demo.launch import free_ports, local_url, start_coordinator
-from tests.npu_worker.backends.reference import DEVICE, OUTPUT_TOKENS, PROMPTS, SMOL, generate
+from tests.npu_worker.backends.reference import OUTPUT_TOKENS, PROMPTS, SMOL, generate
+from tests.npu_worker.device import DEVICE
 from tests.npu_worker.driving import FOR_PULL, Worker
 from tests.support.waiting import eventually
 

@@ -8,6 +8,7 @@ from engine_adapters.npu_worker.backends.torch.sampler import Row, sample
 from engine_adapters.npu_worker.core.sequence import Sequence
 from engine_adapters.npu_worker.engine import Sampling
 from tests.npu_worker.backends.reference import greedy
+from tests.npu_worker.device import DEVICE
 from tests.npu_worker.driving import together
 
 LOGITS = torch.tensor([[0.5, 2.0, -1.0, 1.5, 0.0, 1.0]])
@@ -17,7 +18,7 @@ DRAWS = 4000
 def choose(output=(), prompt=(0,), **sampling):
     sequence = Sequence(0, list(prompt))
     sequence.tokens += output
-    return sample(LOGITS.clone(), [Row(sequence, Sampling(**{"temperature": 0} | sampling))])
+    return sample(LOGITS.to(DEVICE, copy=True), [Row(sequence, Sampling(**{"temperature": 0} | sampling))])
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def test_draws_follow_transformers_distribution(sampling, warpers):
     for warper in warpers:
         expected = warper(None, expected)
     rows = [Row(Sequence(seed, [0]), Sampling(seed=seed, **sampling)) for seed in range(DRAWS)]
-    counts = Counter(sample(LOGITS.repeat(DRAWS, 1), rows).tokens)
+    counts = Counter(sample(LOGITS.repeat(DRAWS, 1).to(DEVICE), rows).tokens)
     for token, share in enumerate(expected.softmax(-1)[0].tolist()):
         assert counts[token] / DRAWS == pytest.approx(share, abs=0.025 if share else 0)
 
@@ -60,7 +61,7 @@ def test_no_stop_token_before_min_tokens():
 
 
 def test_logprobs_are_the_models_own():
-    sampled, own = choose(logit_bias={2: 100}, logprobs=2), LOGITS[0].log_softmax(-1).tolist()
+    sampled, own = choose(logit_bias={2: 100}, logprobs=2), LOGITS[0].to(DEVICE).log_softmax(-1).tolist()
     assert (sampled.tokens, sampled.logprobs[0].logprob) == ([2], own[2])
     assert sampled.logprobs[0].top == [(1, own[1]), (3, own[3])]
 

@@ -1,15 +1,10 @@
-import os
-
 import pytest
 import torch
 from msgspec.structs import replace
 
 from engine_adapters.npu_worker.kv import TransferError, transport
+from tests.npu_worker.device import DEVICE
 from tests.npu_worker.kv.pools import LAYOUT, WAIT
-
-DEVICE = os.environ.get("NPU_WORKER_TEST_DEVICE", "cpu")
-if DEVICE.startswith("npu"):
-    import torch_npu  # noqa: F401
 
 
 def filled(cache):
