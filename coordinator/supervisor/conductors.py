@@ -10,7 +10,7 @@ from coordinator.config.schema import Conductor, Config
 from coordinator.core.fleet import RankId
 from coordinator.ipc.channel import Channel, Message
 from coordinator.ipc.conductor import Done, GetStatus, Ping, Resync, SetFleet, Status
-from coordinator.ipc.dial import KEY_VARIABLE, dial
+from coordinator.ipc.dial import KEY_VARIABLE, Dial, dial
 from coordinator.supervisor.child import Child
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class ConductorProcess(Child):
 class ConductorLink:
     """The supervisor's connection to one conductor, which is pinged and dialled again when lost."""
 
-    def __init__(self, url: str, settings: Conductor, process: ConductorProcess | None) -> None:
+    def __init__(self, url: str, settings: Conductor, process: ConductorProcess | None, dial: Dial) -> None:
         self.url = url
         self.channel: Channel | None = None
         self.is_up = False
@@ -72,13 +72,14 @@ class ConductorLink:
         self.fleet: SetFleet | None = None
         self._settings = settings
         self._process = process
+        self._dial = dial
 
     async def run(self) -> None:
         last_error, failed_dials = None, 0
         while True:
             closed = asyncio.Event()
             try:
-                channel = await dial(self.url, self._settings, lambda _: None, closed.set, front_end=False)
+                channel = await self._dial(self.url, self._settings, lambda _: None, closed.set, front_end=False)
             except OSError as error:
                 failed_dials += 1
                 if self._process is None:
@@ -125,8 +126,8 @@ class ConductorLink:
 class Conductors:
     """The supervisor's connections to all its conductors, the preferred one first."""
 
-    def __init__(self, settings: Conductor, process: ConductorProcess | None) -> None:
-        self.links = [ConductorLink(url, settings, process) for url in settings.urls]
+    def __init__(self, settings: Conductor, process: ConductorProcess | None, dial: Dial = dial) -> None:
+        self.links = [ConductorLink(url, settings, process, dial) for url in settings.urls]
 
     @property
     def _channels(self) -> list[Channel]:

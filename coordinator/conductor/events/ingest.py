@@ -77,6 +77,14 @@ class Ingest:
         """Calls `step` until it returns False, taking turns with the events and leaving time for placements."""
         self.shared.slicer.wake(step)
 
+    async def close_all(self) -> None:
+        """Ends every subscription, and ZMQ's thread."""
+        tasks = [each.subscription.task for each in self.by_rank.values()]
+        for rank in list(self.by_rank):
+            self.close(rank)
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self.shared.context.destroy()
+
     async def keep_snapshots(self) -> None:
         took_seconds = 0.0
         while self._snapshot_file is not None:

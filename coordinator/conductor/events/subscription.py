@@ -84,14 +84,14 @@ class Subscription:
         self._failing_since = time.monotonic()
         self._retry_now = asyncio.Event()
         self._replaying: asyncio.Task[None] | None = None
-        self._task = asyncio.create_task(self._follow())
+        self.task = asyncio.create_task(self._follow())
 
     @property
     def replaying(self) -> bool:
         return self._replaying is not None
 
     def close(self) -> None:
-        self._task.cancel()
+        self.task.cancel()
         self._exclusive_work.clear()
         self._disconnect()
 
