@@ -16,6 +16,8 @@ from engine_adapters.profile import HandoffKind, Role
 
 
 class RankReport(Struct):
+    """One rank of an instance, with its event stream and its load if a conductor answers."""
+
     dp_rank: int
     pin: int
     available: bool
@@ -25,6 +27,8 @@ class RankReport(Struct):
 
 
 class InstanceReport(Struct, kw_only=True):
+    """An instance's state, and its settings as configured or discovered."""
+
     id: str
     url: str
     source: str

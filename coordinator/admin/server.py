@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 
 class AdminServer(AsgiServer):
+    """The HTTP server of the admin port."""
+
     def __init__(self, runtime: Runtime, listener: socket.socket) -> None:
         tls = self._tls = runtime.config.admin.tls
         super().__init__(

@@ -57,6 +57,8 @@ _REASONS = {
 
 @dataclass
 class Conversion:
+    """The settings made from Motor's file, with notes and the keys that could not be carried over."""
+
     settings: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)

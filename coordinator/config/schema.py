@@ -22,15 +22,19 @@ LOOPBACK = "127.0.0.1"
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    pass
+    """The base of every group of settings: immutable, and strict about unknown keys."""
 
 
 class Tls(Section, frozen=True, kw_only=True):
+    """The certificate and key with which a port serves HTTPS."""
+
     cert_file: Text
     key_file: Text
 
 
 class Listen(Section, frozen=True, kw_only=True):
+    """The inference port, on which clients send their requests."""
+
     host: Text = LOOPBACK
     port: Port = 8080
     processes: Annotated[int, Meta(ge=1, le=256)] = 1
@@ -49,6 +53,8 @@ class Listen(Section, frozen=True, kw_only=True):
 
 
 class Admin(Section, frozen=True, kw_only=True):
+    """The admin port, which serves metrics, probes, the status page and the admin API."""
+
     host: Text = LOOPBACK
     port: Port = 8081
     api_key: Text | None = None
@@ -57,6 +63,8 @@ class Admin(Section, frozen=True, kw_only=True):
 
 
 class Conductor(Section, frozen=True, kw_only=True):
+    """Where the conductor runs, and how to reach it."""
+
     urls: tuple[Text, ...] = ()
     """External conductors, the preferred one first. With none, `serve` runs its own on `host` and `port`."""
     host: Text = LOOPBACK
@@ -68,6 +76,8 @@ class Conductor(Section, frozen=True, kw_only=True):
 
 
 class KvAffinity(Section, frozen=True, kw_only=True):
+    """The weights of the kv_cache_affinity policy, under MindIE-Motor's names."""
+
     mode: Literal["unified", "load_gated"] = "unified"
     load_weight: Weight = 1.0
     overlap_credit: Weight = 1.0
@@ -80,6 +90,8 @@ class KvAffinity(Section, frozen=True, kw_only=True):
 
 
 class Scheduling(Section, frozen=True, kw_only=True):
+    """The routing policy and the limits of the queue."""
+
     policy: Policy = "predicted_latency"
     shadow_policy: Policy | None = None
     max_queue_length: Index = 10_000
@@ -90,6 +102,8 @@ class Scheduling(Section, frozen=True, kw_only=True):
 
 
 class Timeouts(Section, frozen=True, kw_only=True):
+    """How long to wait for an engine at each phase of a request."""
+
     connect_seconds: Seconds = 5.0
     first_token_seconds: Seconds = 600.0
     between_tokens_seconds: Seconds = 120.0
@@ -98,6 +112,8 @@ class Timeouts(Section, frozen=True, kw_only=True):
 
 
 class Retries(Section, frozen=True, kw_only=True):
+    """When a failed request is tried again on another rank."""
+
     max_attempts: Count = 4
     budget_share: Weight = 0.2
     """Retries after an engine's error reply, as a share of recent requests."""
@@ -105,6 +121,8 @@ class Retries(Section, frozen=True, kw_only=True):
 
 
 class Health(Section, frozen=True, kw_only=True):
+    """How often engines are probed, and how many failures take one out of service."""
+
     interval_seconds: Seconds = 2.0
     timeout_seconds: Seconds = 5.0
     failures: Count = 3
@@ -113,6 +131,8 @@ class Health(Section, frozen=True, kw_only=True):
 
 
 class ClientKey(Section, frozen=True, kw_only=True):
+    """One API key of the inference port, with its limits."""
+
     name: Text
     key: Text
     requests_per_second: Annotated[float, Meta(gt=0)] | None = None
@@ -122,12 +142,16 @@ class ClientKey(Section, frozen=True, kw_only=True):
 
 
 class Logging(Section, frozen=True, kw_only=True):
+    """What is logged, and in which format."""
+
     level: Literal["debug", "info", "warning", "error"] = "info"
     format: Literal["text", "json"] = "text"
     requests: bool = True
 
 
 class Telemetry(Section, frozen=True, kw_only=True):
+    """Where spans and recorded traffic go."""
+
     otlp_endpoint: Text | None = None
     trace_file: Text | None = None
     """Where to record traffic for `simulate`: times, lengths and block ids, never text."""
@@ -146,6 +170,8 @@ class RankRange(Section, frozen=True, kw_only=True):
 
 
 class KvEvents(Section, frozen=True, kw_only=True):
+    """Where an instance publishes its KV-cache events."""
+
     enabled: bool = True
     endpoint: Text | None = None
     replay_endpoint: Text | None = None
@@ -158,6 +184,8 @@ class KvEvents(Section, frozen=True, kw_only=True):
 
 
 class InstanceSettings(Section, frozen=True, kw_only=True):
+    """What can be set for an instance, apart from its address; the rest is discovered."""
+
     engine: Engine | None = None
     version: Text | None = None
     role: Role | None = None
@@ -175,11 +203,15 @@ class InstanceSettings(Section, frozen=True, kw_only=True):
 
 
 class InstanceConfig(InstanceSettings, frozen=True, kw_only=True):
+    """One engine's HTTP address, with its settings."""
+
     url: Text
     id: Text | None = None
 
 
 class Kubernetes(Section, frozen=True, kw_only=True):
+    """Which pods are a model's instances."""
+
     selector: Text
     namespace: Text | None = None
     """Default: the coordinator's own, or that of the kubeconfig's context."""
@@ -194,6 +226,8 @@ class Kubernetes(Section, frozen=True, kw_only=True):
 
 
 class ModelConfig(Section, frozen=True, kw_only=True):
+    """One model: its name, its tokenizer and the instances that serve it."""
+
     name: Text | None = None
     """What clients send as "model". If absent, each instance joins the model that it says it serves."""
     tokenizer: Text | None = None
@@ -207,6 +241,8 @@ class ModelConfig(Section, frozen=True, kw_only=True):
 
 
 class Config(Section, frozen=True, kw_only=True):
+    """The whole config file."""
+
     listen: Listen = Listen()
     admin: Admin = Admin()
     conductor: Conductor = Conductor()

@@ -22,6 +22,8 @@ _QUIET_OVERRIDES = ("version", "block_size")
 
 @dataclass(frozen=True)
 class Resolution:
+    """An instance's final settings, where each came from, and what looks wrong with them."""
+
     instance: Instance
     origins: dict[str, str]
     """For each setting: CONFIGURED, ASSUMED or the engine's route that told it."""

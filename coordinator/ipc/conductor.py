@@ -23,20 +23,26 @@ MAGIC = b"\x00KVC1"
 
 
 class Hello(Call):
+    """A client's first message, which carries its key."""
+
     api_key: str | None = None
     front_end: bool = False
     """Front ends are sent Layouts and each other's notices."""
 
 
 class Welcome(Reply):
+    """The answer to Hello, with an error if the key was refused."""
+
     error: str | None = None
 
 
 class Ping(Call):
-    pass
+    """Asks for a Done, which shows that the conductor has read every earlier message."""
 
 
 class Done(Reply):
+    """The answer to a call that returns nothing."""
+
     error: str | None = None
 
 
@@ -44,16 +50,22 @@ class Done(Reply):
 
 
 class Place(Message):
+    """Asks for a rank for one attempt; answered by Placed or Refused."""
+
     ticket: int
     demand: PlacementRequest
 
 
 class Placed(Message):
+    """The rank that was chosen and reserved for an attempt."""
+
     ticket: int
     placement: Placement
 
 
 class Refused(Message):
+    """No rank will be given to this attempt."""
+
     ticket: int
     refusal: Refusal
 
@@ -102,10 +114,14 @@ class Layouts(Message):
 
 
 class Explain(Call):
+    """Asks where a request would go, without reserving anything."""
+
     demand: PlacementRequest
 
 
 class Explained(Reply):
+    """The answer to Explain, with no placement if no rank could take the request."""
+
     placement: Placement | None
 
 
@@ -135,6 +151,8 @@ class SetFleet(Message):
 
 
 class ReportLoad(Message):
+    """The load that engines report for their own ranks."""
+
     loads: list[EngineLoad]
 
 
@@ -145,7 +163,7 @@ class Resync(Call):
 
 
 class GetStatus(Call):
-    pass
+    """Asks for the state of every rank."""
 
 
 StreamState = Literal["off", "connecting", "replaying", "live", "silent"]
@@ -153,6 +171,8 @@ StreamState = Literal["off", "connecting", "replaying", "live", "silent"]
 
 
 class StreamStatus(Struct, kw_only=True):
+    """The state of one rank's stream of KV events, and how many blocks the index holds for it."""
+
     state: StreamState
     endpoint: str | None = None
     connected: bool = False
@@ -173,6 +193,8 @@ class StreamStatus(Struct, kw_only=True):
 
 
 class RankStatus(Struct, kw_only=True):
+    """One rank as the conductor sees it."""
+
     instance: str
     dp_rank: int
     model: str
@@ -181,6 +203,8 @@ class RankStatus(Struct, kw_only=True):
 
 
 class Status(Reply):
+    """The answer to GetStatus."""
+
     ranks: list[RankStatus]
     queue_length: int = 0
     shadow: dict[str, float] = msgspec.field(default_factory=dict)

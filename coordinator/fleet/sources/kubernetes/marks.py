@@ -28,7 +28,7 @@ _KNOWN = ("port", *_CHOICES, *_LIMITS, *_TEXTS, *_EVENT_PORTS, *_PLACE)
 
 
 class BadMark(ValueError):
-    pass
+    """A pod's label or annotation has a value that we cannot use."""
 
 
 @dataclass(frozen=True)
