@@ -10,8 +10,10 @@ from msgspec import inspect
 from coordinator.config.document import Node
 from coordinator.config.errors import KeyPath, Problem, quoted, suggestion
 from coordinator.config.schema import Config
+from coordinator.config.units import Units, units_of
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_SYNONYMS = {"warn": "warning"}
 _INTEGER = re.compile(r"[+-]?\d{1,18}(_\d{1,6}){0,6}", re.ASCII)
 _NUMBER = re.compile(r"[+-]?(\d[\d_]*\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _FILE_KEYS = {"cert_file", "key_file", "ca_file", "snapshot_file", "trace_file", "chat_template", "kubeconfig"}
@@ -55,7 +57,7 @@ class Binder:
                 if not isinstance(node.value, dict):
                     raise _Mismatch('expected "key: value" pairs')
                 return _untyped(node)
-            value = _scalar(node, kind)
+            value = _scalar(node, kind, units_of(path[-1]))
             return self._located(value, path[-1], node) if isinstance(value, str) else value
         except _Mismatch as mismatch:
             self.faults.append(Problem(path, str(mismatch)).describe(node.where))
@@ -95,9 +97,15 @@ class Binder:
         return text if is_hub_name else str(path)
 
 
-def _scalar(node: Node, kind: inspect.Type) -> Any:
+def _scalar(node: Node, kind: inspect.Type, units: Units | None) -> Any:
     if not isinstance(node.value, str):
         raise _Mismatch("expected a single value")
+    if node.has_foreign_reference:
+        # The value is not shown, since it may be a secret after all.
+        raise _Mismatch(
+            "this looks like a variable, but only ${NAME} and ${NAME:-default} are replaced; write it that way, "
+            "or, if you mean this very text, put it in an environment variable"
+        )
     text = node.value.strip()
     shown = quoted(node.written or text)
     if isinstance(kind, inspect.BoolType):
@@ -106,9 +114,10 @@ def _scalar(node: Node, kind: inspect.Type) -> Any:
             raise _Mismatch(f"expected true or false, not {shown}")
         return truth
     if isinstance(kind, inspect.IntType | inspect.FloatType):
-        return _number(text, kind, shown)
+        return _number(text, kind, shown, units)
     if isinstance(kind, inspect.LiteralType):
         choice = text.lower().replace("-", "_")
+        choice = _SYNONYMS.get(choice, choice)
         if choice not in kind.values:
             raise _Mismatch(f"unknown value {shown}; {suggestion(text, map(str, kind.values))}")
         return choice
@@ -121,8 +130,11 @@ def _scalar(node: Node, kind: inspect.Type) -> Any:
     return text
 
 
-def _number(text: str, kind: inspect.IntType | inspect.FloatType, shown: str) -> float:
+def _number(text: str, kind: inspect.IntType | inspect.FloatType, shown: str, units: Units | None) -> float:
     value = _parse_number(text)
+    if value is None and units is not None and (value := units.parse(text)) is None:
+        number = "a whole number" if isinstance(kind, inspect.IntType) else "a number"
+        raise _Mismatch(f"expected {number}, or one with a unit such as {units.example}, not {shown}")
     if isinstance(kind, inspect.IntType):
         if value is None or value != int(value) or abs(value) >= 1 << 63:
             raise _Mismatch(f"expected a whole number, not {shown}")

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 
 from coordinator.config.errors import KeyPath, Problem, quoted
 from coordinator.config.schema import Config, InstanceConfig, Kubernetes, ModelConfig, Tls
-from coordinator.config.urls import base_url, instance_id, url_fault, url_host
+from coordinator.config.urls import base_url, engine_url_fault, instance_id, url_fault, url_host
 from engine_adapters.discovery.addresses import Endpoint, is_host, is_loopback, is_wildcard, machine_of
 from engine_adapters.extras import install_advice
 from engine_adapters.tls import server_context
@@ -47,7 +47,7 @@ def config_problems(config: Config) -> Iterator[Problem]:
 
 
 def instance_problems(instance: InstanceConfig, path: KeyPath = ()) -> Iterator[Problem]:
-    if fault := url_fault(instance.url):
+    if fault := engine_url_fault(instance.url):
         yield Problem((*path, "url"), fault)
         return
     if instance.id is not None and not re.fullmatch(r"[\w\[][\w.:@\[\]+=-]{0,252}", instance.id, re.ASCII):

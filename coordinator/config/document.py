@@ -13,6 +13,18 @@ MAX_VALUES = 500_000
 """Aliases can make a small file expand without end."""
 
 _REFERENCE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}\n]*))?\}", re.ASCII)
+_FOREIGN_REFERENCE = re.compile(
+    r"""\$\{[^}]*(\}|$)                   # ${env:X}, ${X-y}, ${ X }
+    | \$\([A-Za-z_][^)]*\)               # Kubernetes and make
+    | \{\{.*\}\}                         # a template that was not filled in
+    | ^\$[A-Z_][A-Z0-9_]*$ | ^\$[a-z]+(_[a-z0-9]+)+$ | \$[A-Z]{2,}(_[A-Z0-9]+)+\b
+    | ^\$env: | ^%[A-Z_][A-Z0-9_]*%$     # Windows
+    | ^os\.environ/                      # LiteLLM
+    """,
+    re.ASCII | re.VERBOSE,
+)
+"""Other tools' ways to name a variable. It is narrow enough to let through a password that merely holds a `$`."""
+_BARE_VARIABLE = re.compile(r"\$([A-Za-z_]\w{2,})", re.ASCII)
 _STAND_IN = re.compile("\ue000(\\d+)\ue001")
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -32,6 +44,8 @@ class Node:
     is_quoted: bool = False
     written: str | None = None
     """The text before `${NAME}` was replaced. Messages show this, since the environment holds secrets."""
+    has_foreign_reference: bool = False
+    """It seems to name a variable in a syntax that we do not replace, such as `$NAME`."""
 
 
 def decode_text(data: bytes, name: str) -> str:
@@ -132,7 +146,12 @@ class _Reader:
         text = _STAND_IN.sub(lambda found: self._expand(found, f"{where}: {key}" if key else where), source.value)
         written = self._as_written(source.value)
         absent = source.tag.endswith(":null") or (written != "" and text == "")
-        return Node(None if absent else text, where, source.style is not None, written)
+        return Node(None if absent else text, where, source.style is not None, written, self._is_foreign(written))
+
+    def _is_foreign(self, written: str) -> bool:
+        literal = _REFERENCE.sub(lambda found: (not found[1] and found[3]) or " ", written.strip())
+        names = _BARE_VARIABLE.findall(literal)
+        return bool(_FOREIGN_REFERENCE.search(literal)) or any(name in self._environment for name in names)
 
     def _entries(self, mapping: yaml.MappingNode) -> dict[str, Node]:
         own: dict[str, Node] = {}

@@ -34,4 +34,27 @@ def plan_reload(at_start: Config, running: Config, wanted: Config) -> Reload:
     # The file may drop the key and move to loopback, of which only the first would take effect.
     for problem in exposure_problems(config):
         raise ConfigError(problem.describe("until a restart"))
+    _refuse_lost_keys(running, config)
+    has_random_key = at_start.admin.api_key and not at_start.conductor.port
+    if wanted.admin.api_key != at_start.admin.api_key and admin_key_guards_conductor(at_start) and not has_random_key:
+        deferred.append("admin.api_key on the conductor's port")
     return Reload(config, deferred)
+
+
+def admin_key_guards_conductor(config: Config) -> bool:
+    """Whether we run a conductor for which the settings name no key, and do not ask that it be open either."""
+    conductor = config.conductor
+    return not (conductor.urls or conductor.api_key or conductor.allow_unauthenticated)
+
+
+def _refuse_lost_keys(running: Config, new: Config) -> None:
+    """A file that was cut short, or rendered without its secrets, must not open a port."""
+    for key, had, has, section in (
+        ("api_keys", running.api_keys, new.api_keys, "listen"),
+        ("admin.api_key", running.admin.api_key, new.admin.api_key, "admin"),
+    ):
+        if had and not has and not getattr(new, section).allow_unauthenticated:
+            raise ConfigError(
+                f"{key} is gone, which would leave the port open with no key; "
+                f"put it back, or set {section}.allow_unauthenticated: true"
+            )

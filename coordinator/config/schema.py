@@ -19,6 +19,7 @@ Weight = Annotated[float, Meta(ge=0)]
 Text = Annotated[str, Meta(min_length=1)]
 
 LOOPBACK = "127.0.0.1"
+MAX_BLOCK_TOKENS = 1 << 20
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -50,6 +51,8 @@ class Listen(Section, frozen=True, kw_only=True):
     """This machine as decode engines reach it, for the layerwise hand-off. Default: the address they see us on."""
     callback_port: Port = 0
     """Front end i takes layerwise callbacks on this port + i; 0 picks free ports."""
+    allow_unauthenticated: bool = False
+    """Lets a reload remove the last of `api_keys`."""
 
 
 class Admin(Section, frozen=True, kw_only=True):
@@ -190,7 +193,7 @@ class InstanceSettings(Section, frozen=True, kw_only=True):
     version: Text | None = None
     role: Role | None = None
     dp_size: Annotated[int, Meta(ge=1, le=MAX_RANKS)] | None = None
-    block_size: Count | None = None
+    block_size: Annotated[int, Meta(ge=1, le=MAX_BLOCK_TOKENS)] | None = None
     kv_events: KvEvents = KvEvents()
     handoff: HandoffKind | None = None
     group: str = ""

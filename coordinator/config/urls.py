@@ -7,6 +7,12 @@ from coordinator.config.errors import quoted
 from coordinator.config.schema import InstanceConfig
 from engine_adapters.discovery.addresses import host_port, is_host
 
+_ROUTE = re.compile(
+    r"(/v1/(models|responses|messages|embeddings|rerank|score|loads)|(/v1)?(/chat)?/completions"
+    r"|/(generate|tokenize|health|health_generate|metrics|server_info|docs))/*$",
+    re.IGNORECASE,
+)
+
 
 def url_fault(url: str, key_setting: str = "api_key") -> str | None:
     if "@" in url:
@@ -24,6 +30,15 @@ def url_fault(url: str, key_setting: str = "api_key") -> str | None:
         return f"{quoted(url)} must start with http:// or https://"
     if not is_host(parts.hostname or "") or port == 0 or not re.fullmatch(r"[!-~]+", url):
         return f"{quoted(url)} is not a valid address; write http://HOST:PORT"
+    return None
+
+
+def engine_url_fault(url: str) -> str | None:
+    """A path is allowed, for an engine behind a proxy, but not one that is an engine's own route."""
+    if fault := url_fault(url):
+        return fault
+    if route := _ROUTE.search(urlsplit(url).path):
+        return f"give the engine's base URL, not one of its routes; did you mean {quoted(url.removesuffix(route[0]))}?"
     return None
 
 

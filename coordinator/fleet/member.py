@@ -40,6 +40,8 @@ class Member:
     hybrid_model: bool = False
     restarted_at: float | None = None
     """When we noticed a restart, for an engine that does not tell its start time."""
+    accepted_names: tuple[str, ...] = ()
+    """The engine's own names for its model, as they were when we last took it to serve `wanted.model`."""
     cordoned: bool = False
     draining: bool = False
     settled: bool = False
@@ -51,6 +53,18 @@ class Member:
         return self.resolution.instance.model if self.resolution else self.wanted.model
 
     @property
+    def served_names(self) -> tuple[str, ...]:
+        return (self.facts and self.facts.served_names) or ()
+
+    @property
+    def serves_another_model(self) -> bool:
+        """It is listed under one model, and has come back with none of the names that it had."""
+        known = {self.wanted.model, *self.accepted_names}
+        return bool(self.wanted.model and self.accepted_names and self.served_names) and known.isdisjoint(
+            self.served_names
+        )
+
+    @property
     def dp_ranks(self) -> list[int]:
         return [rank.dp_rank for rank in self.resolution.instance.ranks] if self.resolution else []
 
@@ -60,7 +74,7 @@ class Member:
             return "down"
         if self.draining:
             return "draining"
-        if self.cordoned:
+        if self.cordoned or self.serves_another_model:
             return "cordoned"
         return "tripped" if self.liveness.state == "failing" or self.breaker.whole.is_open else "serving"
 

@@ -6,9 +6,12 @@ Each instance belongs to a source: the config file, the admin API, or a named dy
 
 from collections.abc import Callable, Iterable
 
+import msgspec
+
 from coordinator.config.errors import quoted
-from coordinator.config.schema import Config
+from coordinator.config.schema import MAX_BLOCK_TOKENS, Config
 from coordinator.config.urls import base_url, instance_id
+from coordinator.core.fleet import Instance
 from coordinator.core.records import RankActivity
 from coordinator.fleet.breaker import Breaker
 from coordinator.fleet.member import Member, Wanted
@@ -19,6 +22,7 @@ from engine_adapters.discovery.facts import EngineFacts
 CONFIG_SOURCE = "config"
 ADMIN_SOURCE = "admin"
 MAX_MEMBERS = 10_000
+_LARGEST_FACTS = {"block_size": MAX_BLOCK_TOKENS, "capacity_tokens": 1 << 40, "max_model_len": 1 << 40}
 
 
 class Conflict(ValueError):
@@ -82,10 +86,14 @@ class Membership:
         self.changed()
 
     def cordon(self, member: Member, cordoned: bool) -> None:
+        """Uncordoning also accepts an engine that has come back under another name."""
         member.cordoned = cordoned
+        if not cordoned:
+            member.accepted_names = member.served_names or member.accepted_names
         self.changed()
 
     def discovered(self, member: Member, facts: EngineFacts) -> None:
+        _forget_absurd_sizes(facts)
         member.facts = facts
         before = member.resolution
         self._resolve(member)
@@ -124,6 +132,8 @@ class Membership:
         if member is None:
             member = self.members[name] = Member(name, source, wanted)
         self._by_url[url] = member
+        if member.wanted.model != wanted.model:
+            member.accepted_names = ()
         member.source, member.wanted, member.draining = source, wanted, False
         self._resolve(member)
         return member
@@ -148,9 +158,20 @@ class Membership:
         if model is None:
             member.error = "it does not tell which model it serves; give the model a name (--model)"
             return
-        member.resolution = resolve(member.wanted.instance, member.facts, model)
+        resolution = resolve(member.wanted.instance, member.facts, model)
+        if fault := _wire_fault(resolution.instance):
+            member.resolution, member.error = None, f"what it says of itself cannot be used: {fault}"
+            return
+        member.resolution = resolution
+        if not member.serves_another_model or self._peer_serves_the_same(member):
+            member.accepted_names = member.served_names or member.accepted_names
         if member.dp_ranks != ranks_before:
             member.breaker = Breaker()
+
+    def _peer_serves_the_same(self, member: Member) -> bool:
+        """In a rollout that changes the engines' own name for the model, only the first has to be accepted."""
+        peers = (other for other in self.members.values() if other is not member and other.model == member.model)
+        return any(member.served_names[0] in peer.accepted_names for peer in peers)
 
     def _model_for(self, member: Member, served: tuple[str, ...]) -> str | None:
         """Clients may know the model by another name than the engine does, so a newcomer follows its peers."""
@@ -177,6 +198,23 @@ class Membership:
                 member.breaker.whole.close()
                 member.breaker.whole.trips = 0
                 served.add(_duty(member))
+
+
+def _forget_absurd_sizes(facts: EngineFacts) -> None:
+    for name, largest in _LARGEST_FACTS.items():
+        if (getattr(facts, name) or 0) > largest:
+            setattr(facts, name, None)
+            facts.origins.pop(name, None)
+            facts.warnings.append(f"it reports a {name} of more than {largest}, which is ignored")
+
+
+def _wire_fault(instance: Instance) -> str | None:
+    """The whole fleet travels in one message, so one instance that cannot be sent would take down all the others."""
+    try:
+        msgspec.msgpack.decode(msgspec.msgpack.encode(instance), type=Instance)
+    except (OverflowError, UnicodeError, TypeError, msgspec.MsgspecError) as error:
+        return str(error)
+    return None
 
 
 def _likely_harm(member: Member) -> tuple[int, float]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from coordinator.config.errors import quoted
 from coordinator.config.schema import Config, ModelConfig
 from coordinator.core.fleet import EngineAccess, Instance, Rank
 from coordinator.fleet.member import Member
@@ -46,6 +47,11 @@ def build_view(config: Config, members: Collection[Member]) -> FleetView:
             view.instances[member.id] = instance
             settings = member.wanted.instance
             view.access[member.id] = EngineAccess(settings.api_key, settings.ca_file)
+        if member.serves_another_model:
+            warnings.append(
+                f"it now serves {quoted(member.served_names[0])}, not {quoted(member.accepted_names[0])}, so it takes "
+                f"no requests for {member.model}; if that is the same model, POST /instances/{member.id}/uncordon"
+            )
         if member.tokens.warning:
             warnings.append(member.tokens.warning)
         view.warnings[member.id] = tuple(warnings)

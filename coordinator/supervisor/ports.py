@@ -2,11 +2,13 @@
 
 import contextlib
 import errno
+import secrets
 import socket
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from coordinator.config.reload import admin_key_guards_conductor
 from coordinator.config.schema import LOOPBACK, Config
 from coordinator.process.listening import listening_socket
 from engine_adapters.discovery.addresses import host_port, is_wildcard
@@ -30,6 +32,9 @@ def claim_ports(config: Config) -> ClaimedPorts:
         # Front ends bind with SO_REUSEPORT, which would let a second coordinator share the port unnoticed.
         inference = held.enter_context(_bind(listen.host, listen.port, "listen.port (--port)"))
         admin = held.enter_context(_bind(config.admin.host, config.admin.port, "admin.port (--admin-port)"))
+        if config.admin.api_key and admin_key_guards_conductor(config):
+            # Only a chosen port can have callers from outside. Otherwise front ends need not learn the admin key.
+            conductor = replace(conductor, api_key=config.admin.api_key if conductor.port else secrets.token_hex(16))
         if not conductor.urls:
             port = held.enter_context(_bind(conductor.host, conductor.port, "conductor.port")).getsockname()[1]
             conductor = replace(conductor, port=port, urls=(listener_url(conductor.host, port),))

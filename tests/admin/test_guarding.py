@@ -79,3 +79,11 @@ async def test_secrets_are_never_shown_and_the_environment_is_never_read(admin, 
     assert [reply.status_code for reply in replies] == [201, 400, 200, 200]
     assert not any("hunter2" in reply.text for reply in replies)
     assert runtime.membership.members["engine:8000"].wanted.instance.api_key == "hunter2"
+
+
+@pytest.mark.parametrize("key", ["block_size", "dp_size", "bootstrap_port"])
+async def test_a_huge_number_in_a_new_instance_is_refused(admin, key):
+    client, runtime = admin()
+    reply = await client.post("/instances", json={"url": "http://engine", key: 2**64})
+    assert (reply.status_code, runtime.membership.members) == (400, {})
+    assert key in reply.json()["error"]["message"]

@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from coordinator.config.schema import Config, Health, InstanceConfig
+from coordinator.core.fleet import Instance
 from coordinator.core.records import RankActivity
 from coordinator.fleet.liveness import Liveness
 from coordinator.fleet.member import Wanted
@@ -210,3 +211,45 @@ def test_request_errors_never_remove_a_roles_last_instance_or_an_instances_last_
         assert all(any(rank.available for rank in one.ranks) for one in instances)
         seen |= {one.state for one in instances}
     assert "tripped" in seen
+
+
+def test_an_engine_that_comes_back_as_another_model_takes_nothing_until_that_is_accepted():
+    membership = Membership(config_of("a:1", "b:1", name="chat"))
+    first, second = (answer(membership, name, served_names=("llama",)) for name in ("a:1", "b:1"))
+    answer(membership, "a:1", served_names=("qwen",))
+    assert (first.state, second.state) == ("cordoned", "serving")
+    assert 'it now serves "qwen", not "llama"' in membership.snapshot().warnings["a:1"][-1]
+    membership.configure(membership.config)
+    assert first.state == "cordoned"
+    assert answer(membership, "a:1", served_names=("llama",)).state == "serving"
+
+    answer(membership, "a:1", served_names=("llama-v2",))
+    membership.cordon(first, False)
+    assert first.state == answer(membership, "b:1", served_names=("llama-v2",)).state == "serving"
+    assert answer(membership, "b:1", served_names=("chat",)).state == "serving"
+
+
+def test_an_engine_under_no_configured_name_moves_to_the_model_that_it_now_serves():
+    membership, _ = fleet(1)
+    member = answer(membership, "e0:1", served_names=("other",))
+    assert (member.model, member.state) == ("other", "serving")
+
+
+@pytest.mark.parametrize(
+    ("told", "state"),
+    [
+        ({"block_size": 2**48}, "serving"),
+        ({"capacity_tokens": 2**96}, "serving"),
+        ({"max_model_len": 2**64}, "serving"),
+        ({"bootstrap_port": 2**64}, "down"),
+        ({"version": "\ud800"}, "down"),
+    ],
+)
+def test_nothing_that_one_engine_says_keeps_the_fleet_from_being_sent(told, state):
+    membership, (odd, sound) = fleet(2)
+    answer(membership, odd.id, **told)
+    instances = list(membership.snapshot().instances.values())
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(instances), type=list[Instance]) == instances
+    assert (odd.state, sound.state) == (state, "serving")
+    assert odd.error or "is ignored" in " ".join(membership.snapshot().warnings[odd.id])
+    assert {instance.block_size for instance in instances} == {sound.published().block_size}

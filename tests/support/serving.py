@@ -34,7 +34,9 @@ class Coordinator:
 
     def __init__(self, *, flags=None, tls=None, **config):
         port, admin_port = free_ports(), free_ports()
-        base = {"listen": {"port": port}, "admin": {"port": admin_port}, "health": QUICK_HEALTH}
+        # Tests that share a coordinator add and remove API keys by reloading.
+        listen = {"port": port, "allow_unauthenticated": True}
+        base = {"listen": listen, "admin": {"port": admin_port}, "health": QUICK_HEALTH}
         self._config = _merged(base, config)
         self._folder = tempfile.TemporaryDirectory()
         self.config_file = Path(self._folder.name) / "fleet.yaml"
