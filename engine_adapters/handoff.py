@@ -2,16 +2,15 @@
 
 import secrets
 from collections.abc import Mapping
-from typing import Any, Final, Literal
+from typing import Any, Literal
 
 import msgspec
 
-from engine_adapters.profile import HandoffKind, Route
-
-Edits = dict[str, Any]
-"""Top-level body keys to set. The value REMOVE deletes a key."""
-
-REMOVE: Final = msgspec.UNSET
+from engine_adapters.apis import Api
+from engine_adapters.apis.fields import REMOVE as REMOVE
+from engine_adapters.apis.fields import Body
+from engine_adapters.apis.fields import Edits as Edits
+from engine_adapters.profile import HandoffKind
 
 ROUTER_ONLY_FIELDS = frozenset(
     {
@@ -56,23 +55,10 @@ def can_split(kind: HandoffKind, batch_size: int | None) -> bool:
     return kind == "bootstrap" or (batch_size or 1) == 1
 
 
-def prefill_edits(kind: HandoffKind, route: Route, body: Mapping[str, Any], callback: bytes | None = None) -> Edits:
+def prefill_edits(kind: HandoffKind, api: Api, body: Body, callback: bytes | None = None) -> Edits:
     """For vLLM's connectors: one token, not streamed. `callback` is what decode posted, if it went first."""
-    edits: Edits = {"stream": False, "stream_options": REMOVE}
-    if route == "responses":
-        edits |= {"max_output_tokens": 1, "store": False, "background": REMOVE}
-    elif route == "generate":
-        given = body.get("sampling_params")
-        edits["sampling_params"] = sampling = (given if isinstance(given, dict) else {}) | {"max_new_tokens": 1}
-        if sampling.get("min_new_tokens"):
-            sampling["min_new_tokens"] = 1
-    else:
-        edits["max_tokens"] = 1
-        if "max_completion_tokens" in body:
-            edits["max_completion_tokens"] = 1
-        # vllm-ascend hands over only if prefill ends by length, so its one token must not be a stop.
-        if kind != "nixl" or body.get("min_tokens"):
-            edits["min_tokens"] = 1
+    # vllm-ascend hands over only if prefill ends by length, so its one token must not be a stop.
+    edits = api.prefill_edits(body, must_end_by_length=kind != "nixl")
     edits["kv_transfer_params"] = _ASK_FOR_BLOCKS if callback is None else msgspec.Raw(callback)
     return edits
 

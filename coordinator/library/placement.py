@@ -7,7 +7,7 @@ from typing import Any
 
 from coordinator.core.placement import Outcome
 from coordinator.routing.conductor_client import Lease
-from engine_adapters import reply_fields
+from engine_adapters.apis import APIS
 
 
 @dataclass(slots=True, eq=False)
@@ -49,10 +49,11 @@ class OpenPlacement:
             if count is not None and (type(count) is not int or not 0 <= count < 1 << 32):
                 raise ValueError(f"a count of tokens must be a whole number from 0 up, not {count!r}")
         self._on_reply(raw)
+        api = APIS[self._lease.request.route]
         self._lease.outcome = Outcome(
             succeeded=not self.has_failed,
-            cached_tokens=reply_fields.cached_tokens(raw) if cached_tokens is None else cached_tokens,
-            output_tokens=reply_fields.output_tokens(raw) if output_tokens is None else output_tokens,
+            cached_tokens=api.cached_tokens(raw) if cached_tokens is None else cached_tokens,
+            output_tokens=api.output_tokens(raw) if output_tokens is None else output_tokens,
         )
 
     def failed(self) -> None:

@@ -21,7 +21,6 @@ from coordinator.library.runner import InProcessRunner
 from coordinator.routing import paths
 from coordinator.routing.conductor_client import Lease
 from coordinator.routing.request import RouteRequest
-from engine_adapters import reply_fields
 
 log = logging.getLogger(__name__)
 
@@ -149,7 +148,7 @@ def _open(runner: InProcessRunner, request: RouteRequest, path: str, lease: Leas
     body = request.body_for(instance, core.catalog.pins[chosen.rank])
 
     def note_response(reply: bytes) -> None:
-        if request.route == "responses" and (response_id := reply_fields.response_id(reply)):
+        if response_id := request.api.response_id(reply):
             core.response_stored(response_id, chosen.rank, None)
 
     headers = runner.engines.headers(instance.id, body)

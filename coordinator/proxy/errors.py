@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from coordinator.core.errors import ErrorCode, RoutingError
 from coordinator.proxy.http import sse
+from engine_adapters.apis import api_under
 
 _TYPES = {
     401: "authentication_error",
@@ -43,11 +44,12 @@ class ApiError(Exception):
     def of(cls, error: RoutingError) -> Self:
         return cls(_STATUSES[error.code], error.code, error.message, error.retry_after_seconds)
 
+    @property
+    def kind(self) -> str:
+        return _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+
     def document(self, path: str) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
-        if path.startswith("/v1/messages"):
-            return {"type": "error", "error": {"type": kind, "message": self.message}}
-        return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
+        return api_under(path).error_body(self.kind, self.code, self.message)
 
     def body(self, path: str) -> bytes:
         return json.dumps(self.document(path)).encode()
@@ -62,10 +64,6 @@ class ApiError(Exception):
 
     def last_events(self, path: str) -> bytes:
         """Ends a stream that has already begun."""
-        document = self.document(path)
-        if path.startswith("/v1/messages"):
-            return sse.named_event(document)
-        if path.startswith("/v1/responses"):
-            # The API's own error event is flat, but its clients raise only for one with an "error" key.
-            return sse.named_event(document["error"] | {"type": "error"} | document)
-        return sse.data_event(document) + sse.DONE
+        api = api_under(path)
+        event = api.error_event(self.kind, self.code, self.message)
+        return sse.named_event(event) if api.names_events else sse.data_event(event) + sse.DONE

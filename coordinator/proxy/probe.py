@@ -12,7 +12,7 @@ from coordinator.proxy.forwarding.legs import Legs
 from coordinator.proxy.http import sse
 from coordinator.proxy.upstream import UpstreamRequest
 from coordinator.routing.router import RoutingCore
-from engine_adapters import reply_fields
+from engine_adapters.apis import error_events
 
 
 async def probe(core: RoutingCore, engines: Engines, callbacks: Callbacks, request: Probe) -> Probed:
@@ -37,5 +37,5 @@ async def probe(core: RoutingCore, engines: Engines, callbacks: Callbacks, reque
 
 def _refusal(reply: EngineResponse) -> str:
     """The prompt is ours, so the engine's words can be shown."""
-    said = reply_fields.error_message(sse.json_object(reply.held()))[:300]
+    said = error_events.message(sse.json_object(reply.held()))[:300]
     return f"{reply.rank[0]} answered {reply.error_status()}" + (f": {said}" if said else "")

@@ -10,8 +10,9 @@ from coordinator.routing.body import JsonBody
 from coordinator.routing.catalog import Catalog
 from coordinator.routing.tenants import effective_salt
 from coordinator.tokenizer.prompt import Prompt
-from engine_adapters import request_fields
-from engine_adapters.handoff import REMOVE, ROUTER_ONLY_FIELDS, Edits
+from engine_adapters.apis import APIS, Api
+from engine_adapters.apis.fields import REMOVE, Edits, cache_namespace, int_field, named_adapter, text_field
+from engine_adapters.handoff import ROUTER_ONLY_FIELDS
 from engine_adapters.profile import Route
 
 BYTES_PER_TOKEN = 4
@@ -53,22 +54,26 @@ class RouteRequest:
     keys: tuple[PromptKeys, ...] = ()
 
     @property
+    def api(self) -> Api:
+        return APIS[self.route]
+
+    @property
     def batch_size(self) -> int | None:
-        return request_fields.batch_size(self.route, self.body.fields)
+        return self.api.batch_size(self.body.fields)
 
     def for_scheduler(self, sliceable: bool = False) -> PlacementRequest:
-        fields, generates = self.body.fields, self.route != "other"
+        fields, api = self.body.fields, self.api
         return PlacementRequest(
             self.model,
             self.prompt_tokens,
             self.keys,
             self.route,
             self.adapter,
-            request_fields.cache_namespace(fields, self.salt),
+            cache_namespace(fields, self.salt),
             self.streamed,
-            request_fields.max_output_tokens(self.route, fields) if generates else 0,
+            api.max_output_tokens(fields),
             self.priority,
-            handoff=self.handoff and generates and self.response_id is None,
+            handoff=self.handoff and api.generates and self.response_id is None,
             sliceable=sliceable,
         )
 
@@ -90,7 +95,7 @@ class RouteRequest:
         return EngineBody(self.body.edited(edits), header_pin)
 
     def make_ids_unique(self) -> None:
-        self.edits = self.edits | request_fields.unique_ids(self.route, self.body.fields)
+        self.edits = self.edits | self.api.unique_ids(self.body.fields)
 
 
 def read_request(
@@ -98,20 +103,19 @@ def read_request(
 ) -> RouteRequest:
     """Raises RoutingError if the body names no model that we have."""
     fields = body.fields
-    model, adapter = catalog.resolve(request_fields.text_field(fields, "model"))
-    request = RouteRequest(route, body, model, adapter or request_fields.named_adapter(fields))
+    model, adapter = catalog.resolve(text_field(fields, "model"))
+    request = RouteRequest(route, body, model, adapter or named_adapter(fields))
     request.prompt_tokens = len(body.raw) // BYTES_PER_TOKEN
     request.streamed = bool(fields.get("stream"))
     if not ROUTER_ONLY_FIELDS.isdisjoint(fields):
         request.edits = {name: REMOVE for name in ROUTER_ONLY_FIELDS if fields.get(name) is not None}
-    request.salt = effective_salt(key, request_fields.text_field(fields, "cache_salt"))
+    request.salt = effective_salt(key, text_field(fields, "cache_salt"))
     if key is not None:
         request.priority = key.priority
         request.make_ids_unique()
         if key.cache_salt is not None:
             request.edits["cache_salt"] = request.salt
     if client_priority:
-        request.priority += request_fields.int_field(fields, "priority") or 0
-    if route == "responses":
-        request.response_id = request_fields.text_field(fields, "previous_response_id")
+        request.priority += int_field(fields, "priority") or 0
+    request.response_id = request.api.stored_response_id(fields)
     return request

@@ -12,11 +12,10 @@ from coordinator.routing.body import JsonBody
 from coordinator.routing.catalog import Catalog
 from coordinator.routing.engine_calls import EngineCalls
 from coordinator.routing.request import RouteRequest
-from engine_adapters import reply_fields
+from engine_adapters.apis import COMPLETIONS
 
 log = logging.getLogger(__name__)
 
-PATH = "/v1/completions"
 _CARRIED_OVER = ("model", "cache_salt", "extra_key", "lora_path", "priority")
 """The fields that choose the model, the adapter, the part of the cache, and the order in the engine's queue."""
 _UNSEEN_INPUTS = {"prompt_embeds", "input_embeds", "image_data", "audio_data", "video_data", "session_params"}
@@ -52,11 +51,11 @@ class SliceSender:
             return Outcome(succeeded=False)
         body = self._completion(instance, part.tokens).body_for(instance, catalog.pins[part.rank])
         try:
-            reply = await self._engines.post(part.rank, PATH, body, request.credentials)
+            reply = await self._engines.post(part.rank, COMPLETIONS.path, body, request.credentials)
         except OSError as error:
             log.debug("a slice failed on %s rank %d: %s", *part.rank, error)
             return Outcome(succeeded=False)
-        return Outcome(not reply_fields.is_aborted("completions", reply), reply_fields.cached_tokens(reply), 1)
+        return Outcome(not COMPLETIONS.is_aborted(reply), COMPLETIONS.cached_tokens(reply), 1)
 
     def _completion(self, instance: Instance, tokens: int) -> RouteRequest:
         request = self._request

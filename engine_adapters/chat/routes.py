@@ -1,43 +1,36 @@
-"""Where each route's body keeps its prompt."""
+"""Takes the prompt out of a body, from where the body's API keeps it."""
 
 from typing import Any
 
-from engine_adapters.chat.anthropic import messages_as_chat
+from engine_adapters.apis import APIS
 from engine_adapters.chat.errors import RenderError
-from engine_adapters.chat.responses import responses_as_chat
 from engine_adapters.chat.tools import Json
 from engine_adapters.chat.traits import TemplateTraits
 from engine_adapters.engines.dialect import Dialect
 from engine_adapters.profile import Route
 
-CHAT_ROUTES: frozenset[Route] = frozenset({"chat", "responses", "messages"})
+CHAT_ROUTES: frozenset[Route] = frozenset(route for route, api in APIS.items() if api.is_chat)
 
 
 def as_chat(route: Route, body: Json, dialect: Dialect, traits: TemplateTraits) -> Json:
-    if route == "responses":
-        return responses_as_chat(body, dialect, traits)
-    return messages_as_chat(body, dialect, traits) if route == "messages" else body
+    return APIS[route].as_chat(body, dialect, traits)
 
 
 def id_prompts(route: Route, body: Json, dialect: Dialect | None) -> list[list[Any]] | None:
     """The batch of a body that carries ids, not yet checked. With no dialect, any engine's field counts."""
-    given = None
-    if route == "completions":
-        given = body.get("prompt")
-    elif route == "generate":
-        given = body.get("input_ids")
-    elif route == "chat" and (dialect is None or dialect.reads_chat_ids):
-        # vLLM takes a chat's ids only in `kv_transfer_params`, which never reaches it from a client.
-        given = body.get("input_ids")
+    api = APIS[route]
+    # vLLM takes a chat's ids only in `kv_transfer_params`, which never reaches it from a client.
+    if api.ids_key is None or (api.is_chat and dialect is not None and not dialect.reads_chat_ids):
+        return None
+    given = body.get(api.ids_key)
     if not isinstance(given, list) or not given or isinstance(given[0], str):
         return None
     return given if isinstance(given[0], list) and all(isinstance(ids, list) for ids in given) else [given]
 
 
 def text_prompts(route: Route, body: Json) -> list[str]:
-    if route not in ("completions", "generate"):
+    if (key := APIS[route].text_key) is None:
         raise RenderError("this route has no prompt")
-    key = "prompt" if route == "completions" else "text"
     given = body.get(key)
     if isinstance(given, str):
         return [given]

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from coordinator.ipc.channel import Channel, FrameError, FrameReader, Message
-from engine_adapters.reply_fields import error_message
+from engine_adapters.apis import error_events
 
 
 class Note(Message):
@@ -47,4 +47,4 @@ async def test_a_message_that_cannot_be_encoded_does_not_spoil_the_others():
 
 
 def test_an_engines_error_message_can_always_be_sent_on():
-    assert error_message({"error": {"message": "bad \ud800"}}).encode() == b"bad \\ud800"
+    assert error_events.message({"error": {"message": "bad \ud800"}}).encode() == b"bad \\ud800"

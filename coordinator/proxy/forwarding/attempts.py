@@ -23,7 +23,6 @@ from coordinator.routing.conductor_client import Lease
 from coordinator.routing.router import RoutingCore
 from coordinator.telemetry.metrics import FrontEndMetrics
 from coordinator.telemetry.request_log import RequestContext
-from engine_adapters import reply_fields
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +108,7 @@ class Forwarder:
         if request.streamed:
             lease.prefill_done()
         elapsed = context.enter("decode")
-        if request.route == "responses" and (response_id := reply_fields.response_id(reply.held())):
+        if response_id := request.api.response_id(reply.held()):
             self._core.response_stored(response_id, reply.rank, delivery.exchange.key)
         if request.streamed and context.first_token_seconds is None:
             context.first_token_seconds = elapsed
@@ -119,7 +118,7 @@ class Forwarder:
         cached = await legs.cached_tokens(tail)
         # The conductor holds this count against the one prompt whose hashes it was given.
         comparable = cached if request.batch_size is None else None
-        lease.outcome = Outcome(True, comparable, reply_fields.output_tokens(tail))
+        lease.outcome = Outcome(True, comparable, request.api.output_tokens(tail))
         if not is_continuation:
             context.record.reported_cached_tokens, context.output_tokens = cached, lease.outcome.output_tokens
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from coordinator.core.fleet import Instance
-from coordinator.proxy.continuation.resume import StreamContinuation, WholeContinuation, obstacle
-from coordinator.proxy.continuation.stream_writers import NotContinuable
+from coordinator.proxy.continuation.eligibility import obstacle
+from coordinator.proxy.continuation.resume import StreamContinuation, WholeContinuation
+from coordinator.proxy.continuation.stream_writer import NotContinuable, Original
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.forwarding.relay import Relay
@@ -18,7 +19,7 @@ from coordinator.routing.body import JsonBody
 from coordinator.routing.prompts import Prompts, Untokenized
 from coordinator.telemetry.metrics import FrontEndMetrics
 from coordinator.telemetry.request_log import RequestContext
-from engine_adapters import reply_fields, request_fields
+from engine_adapters.apis import COMPLETIONS
 
 
 class ServedBy(NamedTuple):
@@ -73,7 +74,7 @@ class Delivery:
             await reply.wait_complete()
             if continuation.absorb(sse.json_object(tail := reply.held())) is None:
                 raise LegFailure(reply.rank, "busy", "the engine's reply to the continuation has no text")
-            if reply_fields.is_recomputed("completions", tail):
+            if reply.api.is_recomputed(tail):
                 raise _given_back(reply)
         self._finish(continuation)
         return tail
@@ -97,8 +98,8 @@ class Delivery:
         if fields is None:
             self._finish(self.continuation)
             return None
-        rest = replace(self._request, route="completions", body=JsonBody.of(fields), prompts=None, keys=())
-        return replace(self._upstream, request=rest, target=b"/v1/completions")
+        rest = replace(self._request, route=COMPLETIONS.route, body=JsonBody.of(fields), prompts=None, keys=())
+        return replace(self._upstream, request=rest, target=COMPLETIONS.path.encode())
 
     async def _relay(self, reply: EngineResponse, served_by: ServedBy, streams: int) -> bytes:
         relay = Relay(self.exchange, reply, streams, keep=self._continues_streams)
@@ -123,22 +124,20 @@ class Delivery:
         if self._closes_as_aborted(reply, relay.tail):
             raise LegFailure(reply.rank, "aborted", "the engine aborted the request")
         # A finish reason speaks for its own choice alone.
-        several = request.route != "other" and request_fields.has_several_choices(request.route, request.body.fields)
-        if several and not reply_fields.ends_stream(relay.tail()):
+        if request.api.has_several_choices(request.body.fields) and not request.api.ends_stream(relay.tail()):
             raise LegFailure(reply.rank, "broken", "the engine's stream ended before its last event")
 
     def _closes_as_aborted(self, reply: EngineResponse, read: Callable[[], bytes]) -> bool:
-        # A background response can be cancelled by its own client.
-        if self._request.route not in ("messages", "responses") or self._request.body.fields.get("background"):
+        if (hint := reply.api.abort_hint(self._request.body.fields)) is None:
             return False
         if not reply.is_event_stream:
-            return reply_fields.closes_as_aborted(sse.json_object(read()))
-        events = filter(reply_fields.may_close_as_aborted, sse.each_event(read()))
-        return any(reply_fields.closes_as_aborted(sse.payload(event)) for event in events)
+            return reply.api.closes_as_aborted(sse.json_object(read()))
+        events = (event for event in sse.each_event(read()) if hint in event)
+        return any(reply.api.closes_as_aborted(sse.payload(event)) for event in events)
 
     def _send_whole(self, reply: EngineResponse, served_by: ServedBy) -> bytes:
         body = reply.held()
-        if reply_fields.is_recomputed(self._request.route, body):
+        if reply.api.is_recomputed(body):
             # If it cannot be continued it simply starts again, since the client has seen nothing yet.
             with contextlib.suppress(NotContinuable):
                 self._begin(WholeContinuation, body, served_by)
@@ -150,7 +149,7 @@ class Delivery:
         self, kind: type[StreamContinuation | WholeContinuation], output: bytes | None, served_by: ServedBy
     ) -> None:
         request, prompt = self._request, (self._request.prompts or {}).get(served_by.prefill.dialect)
-        if why := obstacle(request.route, request.body.fields, served_by.decode):
+        if why := obstacle(request.api, request.body.fields, served_by.decode):
             raise NotContinuable(why)
         if output is None:
             raise NotContinuable("its beginning was not kept")
@@ -165,7 +164,8 @@ class Delivery:
             # JSON can carry half of a surrogate pair, which no tokenizer takes.
             return tokenizer.encode_continuation(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
 
-        self.continuation = kind(request.route, request.body.fields, prompt.token_ids(), encode, output)
+        original = Original(request.api, request.body.fields, prompt.token_ids(), encode, served_by.decode.profile)
+        self.continuation = kind(original, output)
         self._max_model_len = served_by.decode.max_model_len
 
     def _finish(self, continuation: StreamContinuation | WholeContinuation) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from coordinator.core.fleet import RankId
 from coordinator.core.records import FailureCause
 from coordinator.proxy.http import sse
-from engine_adapters import reply_fields
+from engine_adapters.apis import Api
+from engine_adapters.apis.error_events import ERROR_HINT
 
 MAX_HELD_BYTES = 64 << 20
 """A reply is held until it is whole, so that a break can still be retried. A larger one is passed on as it comes."""
@@ -29,9 +30,10 @@ class LegFailure(Exception):
 class EngineResponse:
     """Holds bytes until the reply is `ready`: whole, or for a stream, at its first token. Then a sink may take over."""
 
-    def __init__(self, rank: RankId, token_marker: bytes | None, deadline: float) -> None:
-        """`token_marker` is None if the client did not ask for a stream."""
+    def __init__(self, rank: RankId, api: Api, streamed: bool, deadline: float) -> None:
+        """`streamed` is whether the request asked for a stream."""
         self.rank = rank
+        self.api = api
         self.deadline = deadline
         self.status = 0
         self.headers = b""
@@ -47,7 +49,7 @@ class EngineResponse:
         self.sink: Callable[[bytes], None] = self._hold
         self.shortcut: Callable[[bytes], bool] | None = None
         """Is offered the connection's bytes, framing included, and says whether it has taken them."""
-        self._token_marker = token_marker
+        self._streamed = streamed
         self._splitter = sse.EventSplitter()
         self._held: list[bytes] = []
         self._held_bytes = 0
@@ -65,20 +67,20 @@ class EngineResponse:
         """The status of an error, including one that came as the first event of a 200 reply."""
         if self.status >= 400:
             return self.status
-        if self.is_event_stream and reply_fields.ERROR_HINT in (held := self.held()):
+        if self.is_event_stream and ERROR_HINT in (held := self.held()):
             for event in sse.each_event(held):
-                if status := reply_fields.error_status(sse.payload(event)):
+                if status := self.api.error_status(sse.payload(event)):
                     return status
-                if (self._token_marker or b"data:") in event:
+                if self.api.token_marker in event:
                     break
         return None
 
     def was_cut_short(self) -> bool:
         """For generated text that HTTP calls complete: a stream with no output, or part of a JSON document."""
         if not self.is_event_stream:
-            return self.ended_by_close and self._token_marker is None and not _is_json(self.held())
+            return self.ended_by_close and not self._streamed and not _is_json(self.held())
         held = self.held()
-        return (self._token_marker or b"data:") not in held and not reply_fields.has_finished(held)
+        return self.api.token_marker not in held and not self.api.has_finished(held)
 
     async def wait_ready(self) -> None:
         while not self.ready:
@@ -135,8 +137,9 @@ class EngineResponse:
     def _hold(self, data: bytes) -> None:
         self._held.append(data)
         self._held_bytes += len(data)
-        marker = self._token_marker
-        has_token = marker is not None and self.status == 200 and (marker in data or not self.is_event_stream)
+        has_token = (
+            self._streamed and self.status == 200 and (self.api.token_marker in data or not self.is_event_stream)
+        )
         if not self.ready and (has_token or self._held_bytes > MAX_HELD_BYTES):
             self.ready = True
             self._wake()

@@ -10,6 +10,7 @@ from coordinator.core.records import RankActivity
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.http.client import ConnectionPool, Request
 from coordinator.routing.request import EngineBody
+from engine_adapters.apis import PASS_THROUGH, Api
 from engine_adapters.profile import RANK_HEADER
 
 _PIN = RANK_HEADER.encode() + b": %d\r\n"
@@ -69,7 +70,7 @@ class Engines:
         """For the routing core's own calls. They say nothing of an instance's health: the client's request will."""
         try:
             request = self.request(rank, b"POST", path.encode(), _JSON, body, credentials)
-            reply = await self.call(rank, request, None, one_token=True)
+            reply = await self.call(rank, request, PASS_THROUGH, streamed=False, one_token=True)
         except LegFailure as failure:
             raise ConnectionError(failure.detail) from None
         self.close(reply)
@@ -78,12 +79,12 @@ class Engines:
         return reply.held()
 
     async def call(
-        self, rank: RankId, request: Request, token_marker: bytes | None, one_token: bool = False
+        self, rank: RankId, request: Request, api: Api, streamed: bool, one_token: bool = False
     ) -> EngineResponse:
         """Returns once the reply is ready; the caller must then `close` it. Raises LegFailure."""
         pool = self.pool(rank)
         timeouts = self._timeouts
-        seconds = timeouts.first_token_seconds if token_marker or one_token else timeouts.whole_reply_seconds
+        seconds = timeouts.first_token_seconds if streamed or one_token else timeouts.whole_reply_seconds
         connection = pool.take_idle()
         while True:
             reused = connection is not None
@@ -92,7 +93,7 @@ class Engines:
                 # It went down since the placement, as during the other leg. A frozen engine still takes connections.
                 connection.transport.abort()
                 raise LegFailure(rank, "down", _DOWN)
-            reply = EngineResponse(rank, token_marker, time.monotonic() + seconds)
+            reply = EngineResponse(rank, api, streamed, time.monotonic() + seconds)
             self._open.add(reply)
             try:
                 connection.send(request, reply)

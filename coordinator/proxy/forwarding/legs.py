@@ -10,8 +10,8 @@ from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFail
 from coordinator.proxy.forwarding.engines import Engines
 from coordinator.proxy.upstream import UpstreamRequest
 from coordinator.routing.catalog import Catalog
-from engine_adapters import handoff, reply_fields
-from engine_adapters.handoff import Edits
+from engine_adapters import handoff
+from engine_adapters.apis.fields import Edits
 
 PREFILL_REPLY_SECONDS = 2.0
 """How long after the decode half's end the prefill half's reply is still waited for."""
@@ -76,8 +76,8 @@ class Legs:
             # A short reply can overtake that of its own prefill.
             await asyncio.wait(running, timeout=PREFILL_REPLY_SECONDS)
         if self._prefill_reply is not None:
-            return reply_fields.cached_tokens(self._prefill_reply.held())
-        return None if self._has_two_legs else reply_fields.cached_tokens(reply_tail)
+            return self._request.api.cached_tokens(self._prefill_reply.held())
+        return None if self._has_two_legs else self._request.api.cached_tokens(reply_tail)
 
     async def _prefill_first(self, rank: RankId, decode_rank: RankId) -> EngineResponse:
         prefill = await self._prefill(rank, self._prefill_edits(rank))
@@ -117,7 +117,7 @@ class Legs:
 
     def _prefill_edits(self, rank: RankId, callback: bytes | None = None) -> Edits:
         kind = self.instance(rank).handoff
-        return handoff.prefill_edits(kind, self._request.route, self._request.body.fields, callback)
+        return handoff.prefill_edits(kind, self._request.api, self._request.body.fields, callback)
 
     async def _prefill(self, rank: RankId, edits: Edits) -> EngineResponse:
         reply = await self._call(rank, edits, streamed=False, is_prefill=True)
@@ -132,18 +132,17 @@ class Legs:
         headers = b"%bx-request-id: %b\r\n" % (upstream.headers, self._request_id.encode())
         body = request.body_for(self.instance(rank), self._catalog.pins[rank], edits)
         message = self._engines.request(rank, upstream.method, upstream.target, headers, body, request.credentials)
-        marker = reply_fields.token_marker(request.route) if streamed else None
-        reply = await self._engines.call(rank, message, marker, one_token=is_prefill)
+        reply = await self._engines.call(rank, message, request.api, streamed, one_token=is_prefill)
         self._replies.append(reply)
         if status := reply.error_status():
             if status == 429:
                 raise LegFailure(rank, "busy", "the engine answered 429", reply)
             if status >= 500 and status != 501:
                 raise LegFailure(rank, "error_reply", f"the engine answered {status}", reply)
-        elif request.route != "other":
+        elif request.api.generates:
             if reply.complete and reply.was_cut_short():
                 raise LegFailure(rank, "broken", "the engine's reply ended early")
-            if reply_fields.is_aborted(request.route, reply.held()):
+            if request.api.is_aborted(reply.held()):
                 raise LegFailure(rank, "aborted", "the engine aborted the request", reply)
         return reply
 

@@ -7,9 +7,8 @@ from collections.abc import Callable
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.http import sse
 from coordinator.proxy.http.exchange import Exchange
-from coordinator.routing import paths
-from engine_adapters import reply_fields
-from engine_adapters.reply_fields import may_break
+from engine_adapters.apis import api_under, error_events
+from engine_adapters.apis.error_events import may_break
 
 UNPACKED_PIECES = 200_000
 """Shared out among a front end's streams, within the next two bounds. Packing saves memory and costs CPU."""
@@ -43,6 +42,8 @@ class Relay:
         """Of a 4xx error event that was relayed."""
         self._exchange = exchange
         self._reply = reply
+        # A stored response is streamed in the events of the API that made it.
+        self._api = reply.api if reply.api.generates else api_under(exchange.path)
         self._translate = translate
         self._write = exchange.write if translate is None else self._write_translated
         self._pieces: list[bytes] = []
@@ -79,17 +80,17 @@ class Relay:
                 take(first)
             await reply.wait_complete()
         except LegFailure:
-            if not (self.refusal_status or reply_fields.ends_stream(self.tail())):
+            if not (self.refusal_status or self._api.ends_stream(self.tail())):
                 raise
         except asyncio.CancelledError:
             # A client may hang up on the last event, before the engine has ended the HTTP body.
-            if not reply_fields.ends_stream(self.tail()):
+            if not self._api.ends_stream(self.tail()):
                 raise
         finally:
             exchange.source = None
         # An engine that is shutting down, or a proxy in front of it, can end the HTTP body neatly in mid-reply.
-        must_finish = reply.is_event_stream and (reply.ended_by_close or exchange.path in paths.GENERATION)
-        if must_finish and not (self.refusal_status or reply_fields.has_finished(self.tail())):
+        must_finish = reply.is_event_stream and (reply.ended_by_close or reply.api.generates)
+        if must_finish and not (self.refusal_status or self._api.has_finished(self.tail())):
             raise LegFailure(reply.rank, "broken", "the engine's stream ended before its last event")
 
     def _shortcut_to(self, client: asyncio.Transport) -> Callable[[bytes], bool]:
@@ -126,19 +127,19 @@ class Relay:
 
     def _until_break(self, events: bytes) -> bytes:
         """A dying engine sends an error event before it closes, and the client must not see that if we can go on."""
-        route = paths.GENERATION.get(self._exchange.path, "other") if self._translate is None else "completions"
+        api = self._api
         kept: list[bytes] = []
         for event in sse.each_event(events):
             fields = sse.payload(event)
-            if (recomputed := reply_fields.is_recomputed(route, event)) or reply_fields.is_aborted(route, event):
+            if (recomputed := api.is_recomputed(event)) or api.is_aborted(event):
                 self._reply.fail("recomputed" if recomputed else "aborted", "the engine gave the request up")
                 # On /generate the event is dropped: its text need not follow on from that of the others.
                 if "choices" in fields:
                     kept.append(sse.data_event(_unfinished(fields)))
                 break
-            status = reply_fields.error_status(fields)
+            status = api.error_status(fields)
             if status and (status >= 500 or self._translate is not None):
-                self.error_message = reply_fields.error_message(fields)
+                self.error_message = error_events.message(fields)
                 self._reply.fail("error_reply", f"the engine sent error {status} in its stream")
                 break
             self.refusal_status = status or self.refusal_status

@@ -5,9 +5,11 @@ from anthropic.types import RawMessageStreamEvent
 from pydantic import TypeAdapter
 
 from coordinator.core.fleet import Instance, Rank
-from coordinator.proxy.continuation.resume import SPARE_CONTEXT_TOKENS, StreamContinuation, WholeContinuation, obstacle
-from coordinator.proxy.continuation.stream_writers import NotContinuable
+from coordinator.proxy.continuation.eligibility import obstacle
+from coordinator.proxy.continuation.resume import SPARE_CONTEXT_TOKENS, StreamContinuation, WholeContinuation
+from coordinator.proxy.continuation.stream_writer import NotContinuable, Original
 from coordinator.proxy.http import sse
+from engine_adapters.apis import APIS
 
 INSTANCE = Instance(id="a", url="http://a", model="m", ranks=(Rank(0, 0),), block_size=16)
 PLACE = {"item_id": "msg_1", "output_index": 0, "content_index": 0}
@@ -15,6 +17,10 @@ PLACE = {"item_id": "msg_1", "output_index": 0, "content_index": 0}
 
 def encode(text):
     return list(text.encode())
+
+
+def original(route, body, prompt_ids, profile=INSTANCE.profile):
+    return Original(APIS[route], body, prompt_ids, encode, profile)
 
 
 def stream(*events):
@@ -39,7 +45,7 @@ def parsed(events):
 
 def test_a_chat_that_breaks_twice_has_one_id_and_exact_counts():
     body = {"max_tokens": 6, "min_tokens": 3, "temperature": 0, "stream_options": {"include_usage": True}}
-    rest = StreamContinuation("chat", body, [1, 2, 3], encode, stream(chat_chunk(role="x"), chat_chunk(content="ab")))
+    rest = StreamContinuation(original("chat", body, [1, 2, 3]), stream(chat_chunk(role="x"), chat_chunk(content="ab")))
     first = rest.next_body(True, 100)
     assert (first["prompt"], first["max_tokens"], first["min_tokens"]) == ([1, 2, 3, 97, 98], 4, 1)
     sent = rest.translate(stream(completion("c")))
@@ -62,16 +68,18 @@ def test_a_chat_that_breaks_twice_has_one_id_and_exact_counts():
 
 def test_limits_that_the_client_left_unsaid():
     assert (
-        StreamContinuation("chat", {}, [1], encode, stream(chat_chunk(content="ab"))).next_body(True, 500)["max_tokens"]
+        StreamContinuation(original("chat", {}, [1]), stream(chat_chunk(content="ab"))).next_body(True, 500)[
+            "max_tokens"
+        ]
         == 497 - SPARE_CONTEXT_TOKENS
     )
-    completions = StreamContinuation("completions", {}, [1], encode, stream(completion("ab")))
+    completions = StreamContinuation(original("completions", {}, [1]), stream(completion("ab")))
     assert completions.next_body(True, 50)["max_tokens"] == 14
 
 
 @pytest.mark.parametrize(("finish_reason", "added"), [(None, ["length"]), ("stop", [])])
 def test_a_break_after_the_last_token_needs_no_second_engine(finish_reason, added):
-    rest = StreamContinuation("chat", {"max_tokens": 2}, [1], encode, stream(chat_chunk(finish_reason, content="ab")))
+    rest = StreamContinuation(original("chat", {"max_tokens": 2}, [1]), stream(chat_chunk(finish_reason, content="ab")))
     assert rest.next_body(True, None) is None
     assert [each["choices"][0]["finish_reason"] for each in parsed(rest.last_events())] == added
 
@@ -82,7 +90,7 @@ def test_messages_end_with_events_that_the_official_client_accepts():
         {"type": "content_block_start", "index": 0},
         {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "a"}},
     )
-    rest = StreamContinuation("messages", {"max_tokens": 3, "stop_sequences": ["x"]}, [1] * 10, encode, begun)
+    rest = StreamContinuation(original("messages", {"max_tokens": 3, "stop_sequences": ["x"]}, [1] * 10), begun)
     assert rest.next_body(True, None)["stop"] == ["x"]
     sent = rest.translate(stream(completion("bc", "length"), usage(2))) + rest.last_events()
     delta, _, ending, stop = map(TypeAdapter(RawMessageStreamEvent).validate_python, parsed(sent))
@@ -95,7 +103,7 @@ def test_a_response_ends_with_its_whole_text_and_unbroken_numbering():
         {"type": "response.created", "sequence_number": 0, "response": {"id": "resp_1"}},
         {"type": "response.output_text.delta", "sequence_number": 1, "delta": "a", **PLACE},
     )
-    rest = StreamContinuation("responses", {}, [1], encode, begun)
+    rest = StreamContinuation(original("responses", {}, [1]), begun)
     rest.next_body(True, None)
     events = parsed(rest.translate(stream(completion("bc", "stop"), usage(2))) + rest.last_events())
     assert [event["sequence_number"] for event in events] == [2, 3, 4, 5, 6]
@@ -109,7 +117,7 @@ def test_a_recomputed_whole_reply_is_joined_to_its_rest():
         "id": "c",
         "choices": [{"message": {"content": "ab"}, "finish_reason": "stop", "stop_reason": "recomputed"}],
     }
-    rest = WholeContinuation("chat", {"max_tokens": 5}, [1], encode, json.dumps(half).encode())
+    rest = WholeContinuation(original("chat", {"max_tokens": 5}, [1]), json.dumps(half).encode())
     assert rest.next_body(False, None) == {"prompt": [1, 97, 98], "max_tokens": 3}
     rest.absorb(usage(3) | completion("cde", "length"))
     whole = json.loads(rest.whole_reply())
@@ -120,7 +128,7 @@ def test_a_recomputed_whole_reply_is_joined_to_its_rest():
 @pytest.mark.parametrize("event", [chat_chunk(reasoning="hm"), chat_chunk(tool_calls=[{}]), {"choices": 3}])
 def test_a_stream_that_is_not_plain_text_is_not_continued(event):
     with pytest.raises(NotContinuable):
-        StreamContinuation("chat", {}, [1], encode, stream(chat_chunk(content="a"), event))
+        StreamContinuation(original("chat", {}, [1]), stream(chat_chunk(content="a"), event))
 
 
 @pytest.mark.parametrize(
@@ -139,19 +147,19 @@ def test_a_stream_that_is_not_plain_text_is_not_continued(event):
     ids=json.dumps,
 )
 def test_requests_that_cannot_be_continued(body):
-    assert obstacle("completions", body, INSTANCE)
+    assert obstacle(APIS["completions"], body, INSTANCE)
 
 
 def test_harmless_values_of_the_same_fields_are_no_obstacle():
     body = {"n": 1, "seed": None, "logprobs": False, "tools": [{}], "tool_choice": "none"}
-    assert obstacle("chat", body | {"response_format": {"type": "text"}}, INSTANCE) is None
+    assert obstacle(APIS["chat"], body | {"response_format": {"type": "text"}}, INSTANCE) is None
 
 
 @pytest.mark.parametrize(("begun", "rest_texts"), [(["a", "ab"], ["abc", "abcd"]), (["a", "b"], ["c", "d"])])
 def test_generate_goes_on_cumulatively_or_not_as_it_began(begun, rest_texts):
     events = [{"text": text, "meta_info": {"id": "g", "completion_tokens": n + 1}} for n, text in enumerate(begun)]
     body = {"sampling_params": {"max_new_tokens": 4, "min_new_tokens": 3, "temperature": 0}}
-    rest = StreamContinuation("generate", body, [1], encode, stream(*events))
+    rest = StreamContinuation(original("generate", body, [1]), stream(*events))
     assert rest.next_body(False, None) == {"temperature": 0, "prompt": [1, 97, 98], "max_tokens": 2, "min_tokens": 1}
     sent = parsed(rest.translate(stream(completion("c"), completion("d", "length"), usage(2))) + rest.last_events())
     assert [event["text"] for event in sent] == rest_texts

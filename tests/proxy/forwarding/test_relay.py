@@ -14,6 +14,7 @@ from coordinator.proxy.forwarding.relay import Relay
 from coordinator.proxy.http import sse
 from coordinator.proxy.http.client import ConnectionPool, EngineConnection
 from coordinator.proxy.http.exchange import Exchange
+from engine_adapters.apis import COMPLETIONS, PASS_THROUGH
 from tests.proxy.wire import END, STREAM_HEAD, chunk
 
 PARTS = re.compile(rb"\w+\r\ndata: .\n\n\r\n|.*?\r\n|.+", re.DOTALL).findall
@@ -55,7 +56,7 @@ async def test_a_stream_arrives_whole_however_it_is_chunked_and_read(chunked):
         reads = cut(rng, [part for each in wire for part in ([each] if rng.random() < 0.7 else PARTS(each))])
         client, connection = Wire(), EngineConnection(ConnectionPool("http://engine", EngineAccess()))
         connection.connection_made(Wire())
-        connection.send((), reply := EngineResponse(("engine", 0), b"data:", math.inf))
+        connection.send((), reply := EngineResponse(("engine", 0), COMPLETIONS, True, math.inf))
         while not reply.ready:
             connection.data_received(reads.pop(0))
         relay = Relay(exchange := Exchange(client, chunked=chunked), reply, 1, keep=True)
@@ -74,7 +75,7 @@ async def test_a_stream_arrives_whole_however_it_is_chunked_and_read(chunked):
 async def test_a_long_stream_is_kept_whole_however_often_it_was_packed(streams):
     written = []
     exchange = SimpleNamespace(status=200, blocked=False, write=written.append, chunk_transport=lambda: None)
-    reply = EngineResponse(("engine", 0), b"data:", math.inf)
+    reply = EngineResponse(("engine", 0), COMPLETIONS, True, math.inf)
     reply.status, reply.is_event_stream = 200, True
     relay = Relay(exchange, reply, streams, keep=True)
     running = asyncio.create_task(relay.run())
@@ -94,7 +95,7 @@ async def test_large_events_do_not_pile_up_in_memory(keep):
     client, connection = Wire(), EngineConnection(ConnectionPool("http://engine", EngineAccess()))
     client.write = len
     connection.connection_made(Wire())
-    connection.send((), reply := EngineResponse(("engine", 0), b"data:", math.inf))
+    connection.send((), reply := EngineResponse(("engine", 0), PASS_THROUGH, True, math.inf))
     connection.data_received(STREAM_HEAD)
     relay = Relay(Exchange(client), reply, 1, keep)
     running = asyncio.create_task(relay.run())

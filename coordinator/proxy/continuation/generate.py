@@ -1,0 +1,50 @@
+"""Continues a stream of /generate."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from coordinator.proxy.continuation.stream_writer import (
+    Event,
+    NotContinuable,
+    Original,
+    StreamWriter,
+    Usage,
+)
+from coordinator.proxy.http import sse
+
+
+class GenerateWriter(StreamWriter):
+    """Writes events that each hold all the output so far, or only what is new if the stream began that way."""
+
+    def __init__(self, original: Original, events: Sequence[Event]) -> None:
+        texts = [event["text"] for event in events]
+        self._is_cumulative = all(later.startswith(earlier) for earlier, later in pairwise(texts))
+        if self._is_cumulative and len(set(texts) - {""}) < 2:
+            raise NotContinuable("too little had been sent to tell whether its events are cumulative")
+        self._last = events[-1]
+        self._encode = original.encode
+        self._held = ""
+        self.sent_text = texts[-1] if self._is_cumulative else "".join(texts)
+        finish = self._last["meta_info"].get("finish_reason")
+        self.finish_reason = finish and finish["type"]
+
+    def delta(self, text: str, finish_reason: str | None, stop_reason: object) -> bytes:
+        if finish_reason:
+            self._held = text  # It goes out with the final counts, which come after it.
+        return self._event(text, {}) if text and not finish_reason else b""
+
+    def end(self, whole_text: str, finish_reason: str, stop_reason: object, usage: Usage) -> bytes:
+        if self.finish_reason:
+            return sse.DONE
+        detail = {"length": usage.output_tokens} if finish_reason == "length" else {"matched": stop_reason}
+        counts = {"finish_reason": {"type": finish_reason, **detail}, "completion_tokens": usage.output_tokens}
+        return self._event(self._held, counts) + sse.DONE
+
+    def _event(self, text: str, meta: Event) -> bytes:
+        last, ids = self._last, self._encode(text)
+        new: Event = {"text": text} | ({"output_ids": ids} if "output_ids" in last else {})
+        if self._is_cumulative:
+            new = {key: last[key] + value for key, value in new.items()}
+        counted = {"completion_tokens": last["meta_info"].get("completion_tokens", 0) + len(ids)}
+        self._last = last | new | {"meta_info": last["meta_info"] | counted | meta}
+        return sse.data_event(self._last)

@@ -1,0 +1,31 @@
+"""The stream writer of each API whose streams can be continued."""
+
+from collections.abc import Sequence
+
+from coordinator.proxy.continuation.chat import ChatWriter
+from coordinator.proxy.continuation.completions import CompletionsWriter
+from coordinator.proxy.continuation.generate import GenerateWriter
+from coordinator.proxy.continuation.messages import MessagesWriter
+from coordinator.proxy.continuation.responses import ResponsesWriter
+from coordinator.proxy.continuation.stream_writer import Event, NotContinuable, Original, StreamWriter
+from engine_adapters.profile import Route
+
+WRITERS: dict[Route, type[StreamWriter]] = {
+    "completions": CompletionsWriter,
+    "chat": ChatWriter,
+    "messages": MessagesWriter,
+    "responses": ResponsesWriter,
+    "generate": GenerateWriter,
+}
+
+
+def writer_for(original: Original, events: Sequence[Event]) -> StreamWriter:
+    """Raises NotContinuable."""
+    if (writer := WRITERS.get(original.api.route)) is None:
+        raise NotContinuable("streams of this API are not continued")
+    if any(map(original.api.closes_as_aborted, events)):
+        raise NotContinuable("the engine had already closed it")
+    try:
+        return writer(original, events)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise NotContinuable("its events have an unexpected form") from None

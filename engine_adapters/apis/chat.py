@@ -1,0 +1,23 @@
+"""POST /v1/chat/completions."""
+
+from engine_adapters.apis.fields import Body
+from engine_adapters.apis.finish_reasons import FinishReasonApi
+
+
+class Chat(FinishReasonApi):
+    """OpenAI's chat completions."""
+
+    route = "chat"
+    path = "/v1/chat/completions"
+    is_chat = True
+    ids_key = "input_ids"
+
+    def recognizes(self, body: Body) -> bool:
+        return "messages" in body and "system" not in body
+
+    def scores_prompt(self, body: Body) -> bool:
+        return body.get("prompt_logprobs") is not None
+
+    def skips_cache(self, body: Body) -> bool:
+        # With `echo`, vLLM scores the prompt by `top_logprobs`, whose default is 0 and not null.
+        return self.scores_prompt(body) or (bool(body.get("echo")) and body.get("top_logprobs", 0) is not None)
