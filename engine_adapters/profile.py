@@ -1,6 +1,7 @@
 """The types in which an engine's file says what each of its releases can do."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -62,6 +63,27 @@ class EngineProfile:
     events: EventTraits = field(default_factory=EventTraits)
     overlaps_slices: bool = False
     """Whether a prefill slice may be sent while the one before still runs, without being computed twice."""
+
+    salted: frozenset[Route] = frozenset()
+    """Routes that obey `cache_salt`."""
+    salted_by_extra_key: frozenset[Route] = frozenset()
+    """Routes that ignore `cache_salt`, but keep prompts apart by `extra_key`."""
+    split: frozenset[Route] = frozenset()
+    """Routes that obey the fields of a hand-off from prefill to decode."""
+    names_prefill_rank: bool = False
+    """Whether both legs of a bootstrap hand-off take `disagg_prefill_dp_rank`."""
+    adapter_by_path: frozenset[Route] = frozenset()
+    """Routes that take an adapter from `lora_path`. By default it is named in `model`."""
+    adapter_by_suffix: frozenset[Route] = frozenset()
+    """Routes that take an adapter from `model` only in the form "base:adapter"."""
+    ignores_adapter: frozenset[Route] = frozenset()
+    """Routes that run the base model whichever adapter is asked for."""
+    omits_zero_cached: frozenset[Route] = frozenset()
+    """Routes whose usage has a count of cached tokens only if it is above zero."""
+    sends_incomplete: bool = False
+    """Whether a response that reaches its limit ends with `response.incomplete`, and not `response.completed`."""
+    own_sampling_defaults: Mapping[Route, Mapping[str, float]] = field(default_factory=dict)
+    """Routes whose sampling defaults differ from those of completions: the model's, or failing those, these."""
 
     def can_pin(self, route: Route) -> bool:
         return route in self.header_pinned or route in self.body_pinned

@@ -65,6 +65,11 @@ class Instance(Struct, frozen=True, kw_only=True):
     bootstrap_port: int = BOOTSTRAP_PORT
     started: float | None = None
     """Changes when the engine is known to have restarted."""
+    prefix_caching: bool = True
+    reports_cached_tokens: bool = False
+    """True only if the engine says that it does."""
+    uses_model_sampling: bool = True
+    """Whether sampling defaults come from the model's generation_config.json."""
 
     @property
     def profile(self) -> EngineProfile:
@@ -73,6 +78,19 @@ class Instance(Struct, frozen=True, kw_only=True):
     def can_pin(self, route: Route) -> bool:
         by_room = self.role == "prefill" and self.handoff == "bootstrap"
         return len(self.ranks) == 1 or by_room or self.profile.can_pin(route)
+
+    def can_split(self, route: Route, batch: bool) -> bool:
+        """For half of a pair. vLLM's connectors describe the blocks of one prompt; SGLang has a room for each."""
+        return route in self.profile.split and (not batch or self.handoff == "bootstrap")
+
+    @property
+    def generates_alone(self) -> bool:
+        """SGLang's halves refuse a request that comes without the other half. vLLM's compute all of it."""
+        return self.role == "mixed" or self.handoff != "bootstrap"
+
+    def obeys_salt(self, route: Route) -> bool:
+        profile = self.profile
+        return route in profile.salted or route in profile.salted_by_extra_key or not self.prefix_caching
 
 
 class EngineLoad(Struct, frozen=True):

@@ -81,6 +81,9 @@ def resolve(config: InstanceConfig, facts: EngineFacts, model: str) -> Resolutio
         bootstrap_host=config.bootstrap_host or host,
         bootstrap_port=choose("bootstrap_port", config.bootstrap_port, facts.bootstrap_port, BOOTSTRAP_PORT),
         started=facts.started,
+        prefix_caching=facts.prefix_caching is not False,
+        reports_cached_tokens=bool(facts.reports_cached_tokens),
+        uses_model_sampling=facts.uses_model_sampling is not False,
     )
     if instance.role != "decode":
         if facts.block_size not in (None, instance.block_size) and not any(rank.events for rank in ranks):

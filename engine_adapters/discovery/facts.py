@@ -33,6 +33,8 @@ class EngineFacts:
     """By rank. Empty if the engine said that it publishes no events."""
     prefix_caching: bool | None = None
     reports_cached_tokens: bool | None = None
+    uses_model_sampling: bool | None = None
+    """Whether sampling defaults come from the model's generation_config.json."""
     hybrid: bool | None = None
     role: Role | None = None
     handoff: HandoffKind | None = None

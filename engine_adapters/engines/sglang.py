@@ -9,7 +9,7 @@ from engine_adapters.discovery.fields import endpoint, flag, number, section, se
 from engine_adapters.discovery.load import LoadReading, MetricNames, rank_reading, read_metrics
 from engine_adapters.engines.base import EngineAdapter, Remedies, Replies
 from engine_adapters.engines.dialect import Dialect
-from engine_adapters.profile import OPENAI_ROUTES, EngineProfile, EventTraits, Route, Version
+from engine_adapters.profile import NEWEST, OPENAI_ROUTES, EngineProfile, EventTraits, Route, Version
 
 _SERVER_INFO = ("/server_info", "/get_server_info")
 _OWN_KEYS = {"model_path", "page_size", "kv_events", "disaggregation_mode"}
@@ -62,6 +62,8 @@ _S23 = replace(
     v4_result_separator="\n\n",
     v4_native=True,
 )
+_ROUTES: frozenset[Route] = OPENAI_ROUTES | {"generate", "other"}
+_NEVER = (NEWEST[0] + 1, 0, 0)
 
 
 class Sglang(EngineAdapter):
@@ -90,14 +92,19 @@ class Sglang(EngineAdapter):
     )
 
     def profile(self, release: Version) -> EngineProfile:
+        def since(**firsts: Version) -> frozenset[Route]:
+            """The routes that have a feature in this release, given the first release in which each had it."""
+            return frozenset(route for route in _ROUTES if release >= firsts.get(route, _NEVER))
+
         by_header, names_adapter = release >= (0, 5, 10), release >= (0, 5, 22)
-        by_body: set[Route] = {"generate"}
-        if (0, 5, 7) <= release < (0, 5, 10):
-            by_body |= {"completions", "chat"}
+        always, salts = (0, 0, 0), (0, 5, 3)
+        salted = since(completions=salts, chat=salts, responses=salts, generate=(0, 5, 18), messages=(1, 0, 0))
+        pinned = since(completions=(0, 5, 10), chat=(0, 5, 10), messages=(0, 5, 10), responses=(0, 5, 20))
+        omitted_zero = since(completions=always, chat=always) if release < (0, 5, 22) else frozenset()
         return EngineProfile(
-            OPENAI_ROUTES | {"generate", "other"},
-            header_pinned=OPENAI_ROUTES if by_header else frozenset(),
-            body_pinned=frozenset(by_body),
+            _ROUTES,
+            header_pinned=pinned,
+            body_pinned=since(generate=always, completions=(0, 5, 7), chat=(0, 5, 7)) - pinned,
             pin_field="routed_dp_rank" if by_header else "data_parallel_rank",
             counts_duplicates=False,
             default_handoff="bootstrap",
@@ -110,6 +117,16 @@ class Sglang(EngineAdapter):
             ),
             # A prompt enters the cache once its result is processed, and by then the next batch has been chosen.
             overlaps_slices=False,
+            salted=salted,
+            salted_by_extra_key=since(generate=salts) - salted,
+            split=since(completions=always, chat=always, generate=always, responses=(0, 5, 20), messages=(0, 5, 22)),
+            names_prefill_rank=by_header,
+            adapter_by_path=frozenset({"completions", "chat", "generate", "other"}),
+            adapter_by_suffix=frozenset({"messages"}),
+            ignores_adapter=frozenset({"responses"}),
+            omits_zero_cached=omitted_zero | since(messages=(0, 5, 17)),
+            sends_incomplete=release >= (0, 5, 20),
+            own_sampling_defaults={"chat": {}, "messages": {}, "responses": {"temperature": 0.7}},
         )
 
     def recognises(self, replies: Replies) -> bool:
@@ -167,6 +184,7 @@ def _server_info(facts: EngineFacts, route: str, info: dict[str, Any]) -> None:
         max_model_len=whole(info.get("context_length")),
         prefix_caching=None if no_cache is None else not no_cache,
         reports_cached_tokens=flag(info.get("enable_cache_report")),
+        uses_model_sampling=info.get("sampling_defaults") != "openai",
         role=mode if mode in ("prefill", "decode") else None,
         bootstrap_port=whole(info.get("disaggregation_bootstrap_port"), most=65535),
         output_parsers=bool(info["reasoning_parser"]) if "reasoning_parser" in info else None,

@@ -10,7 +10,7 @@ from engine_adapters.discovery.fields import endpoint, flag, section, sections, 
 from engine_adapters.discovery.load import MetricNames, read_metrics, samples
 from engine_adapters.engines.base import EngineAdapter, Remedies, Replies
 from engine_adapters.engines.dialect import Dialect
-from engine_adapters.profile import OPENAI_ROUTES, EngineProfile, EventTraits, HandoffKind, Version
+from engine_adapters.profile import OPENAI_ROUTES, EngineProfile, EventTraits, HandoffKind, Route, Version
 
 _SERVER_INFO = "/server_info?config_format=json"
 _HANDOFFS: dict[str, HandoffKind] = {
@@ -59,6 +59,7 @@ _V31 = replace(
     v4_answers_system=True,
     v4_part_separator="\n\n",
 )
+_FIRST_ROUTES: frozenset[Route] = frozenset({"completions", "chat"})
 
 
 class Vllm(EngineAdapter):
@@ -85,14 +86,19 @@ class Vllm(EngineAdapter):
     )
 
     def profile(self, release: Version) -> EngineProfile:
-        pinned = OPENAI_ROUTES if release >= (0, 35, 0) else OPENAI_ROUTES - {"responses"}
+        pinned = OPENAI_ROUTES if release >= (0, 33, 0) else OPENAI_ROUTES - {"responses"}
+        salted = OPENAI_ROUTES if release >= (0, 27, 0) else OPENAI_ROUTES - {"messages"}
         return EngineProfile(
             OPENAI_ROUTES | {"other"},
             header_pinned=pinned if release >= (0, 11, 1) else frozenset(),
-            default_block_size=64 if release >= (0, 35, 0) else 16,
+            default_block_size=64 if release >= (0, 34, 0) else 16,
             events=EventTraits(shows_salt=release >= (0, 17, 0), names_adapter=release >= (0, 14, 0)),
             # Blocks enter the prefix cache when they are scheduled, and running requests are scheduled first.
             overlaps_slices=True,
+            salted=salted | {"other"} if release >= (0, 20, 0) else salted,
+            split=OPENAI_ROUTES if release >= (0, 19, 0) else _FIRST_ROUTES,
+            omits_zero_cached=frozenset() if release >= (0, 24, 0) else _FIRST_ROUTES,
+            sends_incomplete=release >= (0, 33, 0),
         )
 
     def read_facts(self, facts: EngineFacts, replies: Replies) -> None:

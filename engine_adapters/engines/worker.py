@@ -28,7 +28,15 @@ class NpuWorker(Vllm):
     )
 
     def profile(self, release: Version) -> EngineProfile:
-        return EngineProfile(_ROUTES | {"other"}, header_pinned=_ROUTES, default_block_size=128, overlaps_slices=True)
+        return EngineProfile(
+            _ROUTES | {"other"},
+            header_pinned=_ROUTES,
+            default_block_size=128,
+            overlaps_slices=True,
+            # Its other routes only tokenize.
+            salted=_ROUTES | {"other"},
+            split=_ROUTES,
+        )
 
     def read_facts(self, facts: EngineFacts, replies: Replies) -> None:
         info = section(replies.get(_INFO))
