@@ -11,7 +11,8 @@ from pathlib import Path
 
 import httpx
 
-from bench.real_vllm.engine import MODEL, RealVllm
+from bench.real_engines.engines import RealVllm
+from bench.real_engines.install import MODEL
 
 VECTORS = Path(__file__).parents[1] / "tests" / "vectors" / "vllm_dialect.jsonl"
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
@@ -31,7 +32,7 @@ def main() -> None:
         template = Path(folder, "template.jinja")
         template.write_text(TEMPLATE)
         flags = ["--chat-template", str(template), "--trust-request-chat-template"]
-        with RealVllm(arguments=[*flags, "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]) as engine:
+        with RealVllm(arguments=flags) as engine:
             version = httpx.get(f"{engine.url}/version").json()["version"]
             for case in cases:
                 own_template = {"chat_template": LOOP_OVER_PARTS + TEMPLATE} if case["parts"] else {}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import httpx
 
-from bench.real_vllm.engine import MODEL
+from bench.real_engines.install import MODEL
 from coordinator.demo.launch import Server, start_worker
 
 _ORDINARY_TOKENS = range(1000, 40_000)

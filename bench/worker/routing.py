@@ -8,7 +8,7 @@ from statistics import mean, median
 import httpx
 import yaml
 
-from bench.real_vllm.engine import MODEL
+from bench.real_engines.install import MODEL
 from bench.worker.client import real_worker
 from coordinator.demo.conversations import Turn, converse
 from coordinator.demo.launch import free_ports, local_url, start_coordinator

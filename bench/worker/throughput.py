@@ -12,7 +12,8 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from bench.real_vllm.engine import MODEL, RealVllm
+from bench.real_engines.engines import RealVllm
+from bench.real_engines.install import MODEL
 from bench.worker.client import complete, connect, new_prompt, real_worker
 from coordinator.demo.launch import free_ports, local_url
 
@@ -30,7 +31,7 @@ WORKLOADS = {
 def run(rounds: int, threads: int, with_vllm: bool) -> bool:
     rng = random.Random(0)
     with ExitStack() as stack:
-        vllm = RealVllm(threads=threads, events=False, cache_bytes=1 << 30) if with_vllm else None
+        vllm = RealVllm(threads=threads, events=False, cache_tokens=16384) if with_vllm else None
         if vllm is not None:
             stack.callback(vllm.stop)
         port = free_ports()

@@ -10,17 +10,20 @@ import anthropic
 import httpx
 import openai
 
-from bench.real_vllm.engine import BLOCK_SIZE, MODEL, RealVllm
-from bench.real_vllm.fleet import Engines, ledger_text, require, serve
+from bench.real_engines.client import new_text
+from bench.real_engines.engines import BLOCK_SIZE, MESSAGES, RESPONSES
+from bench.real_engines.fleet import EVENT_SECONDS, Setup, require
+from bench.real_engines.install import MODEL
 
 CONVERSATIONS = 6
-THINKING_SECONDS = 0.25
-"""A reply's last token can complete a block, and that event would race with a follow-up sent in the same instant."""
+SYSTEM_TOKENS = 200
 QUESTIONS = ("Which shop comes first?", "What did it sell?", "Name another shop.", "Say goodbye.")
 
 
 @dataclass(frozen=True)
 class Turn:
+    """Where one request of a conversation went, and what was cached for it."""
+
     rank: str
     predicted_tokens: int
     reported_tokens: int
@@ -37,16 +40,16 @@ def _require_affinity(chat: list[Turn]) -> None:
     require(all(turn.predicted_tokens == turn.reported_tokens for turn in chat), f"a wrong prediction: {chat}")
 
 
-def _converse(client: openai.OpenAI, seed: int) -> list[Turn]:
-    messages: list[Any] = [{"role": "system", "content": ledger_text(20, seed)}]
+def _converse(client: openai.OpenAI) -> list[Turn]:
+    messages: list[Any] = [{"role": "system", "content": new_text(SYSTEM_TOKENS)}]
     turns = []
     for question in QUESTIONS:
-        time.sleep(THINKING_SECONDS)
+        time.sleep(EVENT_SECONDS)
         messages.append({"role": "user", "content": question})
         stream = client.chat.completions.create(
             model=MODEL,
             messages=messages,
-            max_tokens=24,
+            max_tokens=12,
             temperature=0,
             stream=True,
             stream_options={"include_usage": True},
@@ -59,14 +62,13 @@ def _converse(client: openai.OpenAI, seed: int) -> list[Turn]:
     return turns
 
 
-def check_chats(engines: Engines) -> str:
-    """Streamed multi-turn chats return to their rank, and predicted cached tokens equal reported ones."""
+def check_chats(setup: Setup) -> str:
+    """Streamed chats, three at a time, return to their rank, and predicted cached tokens equal reported ones."""
     with (
-        serve(engines.two_ranks) as serving,
-        openai.OpenAI(base_url=f"{serving.url}/v1", api_key="none", max_retries=0) as client,
+        openai.OpenAI(base_url=f"{setup.serving.url}/v1", api_key="none", max_retries=0) as client,
         ThreadPoolExecutor(3) as pool,
     ):
-        chats = list(pool.map(lambda seed: _converse(client, seed), range(CONVERSATIONS)))
+        chats = list(pool.map(_converse, [client] * CONVERSATIONS))
     for chat in chats:
         _require_affinity(chat)
     require(len({chat[0].rank for chat in chats}) == 2, "one rank took every conversation")
@@ -81,39 +83,39 @@ def check_chats(engines: Engines) -> str:
 def _send_message(url: str, system: str, messages: list[Any]) -> Turn:
     with (
         anthropic.Anthropic(base_url=url, api_key="none", max_retries=0) as client,
-        client.messages.stream(model=MODEL, system=system, messages=messages, max_tokens=8) as stream,
+        client.messages.stream(model=MODEL, system=system, messages=messages, max_tokens=4) as stream,
     ):
         usage = stream.get_final_message().usage
     cached = usage.cache_read_input_tokens or 0
-    return _turn(stream.response.headers, cached, usage.input_tokens + cached)
+    prompt = usage.input_tokens + cached + (usage.cache_creation_input_tokens or 0)
+    return _turn(stream.response.headers, cached, prompt)
 
 
 def _send_response(url: str, system: str, messages: list[Any]) -> Turn:
     with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
         stream = client.responses.create(
-            model=MODEL, instructions=system, input=messages, max_output_tokens=8, stream=True
+            model=MODEL, instructions=system, input=messages, max_output_tokens=4, stream=True
         )
         last: Any = list(stream)[-1]
     usage = last.response.usage
     return _turn(stream.response.headers, usage.input_tokens_details.cached_tokens, usage.input_tokens)
 
 
-def _check_api(engine: RealVllm, send: Callable[[str, str, list[Any]], Turn], seed: int) -> str:
-    system = ledger_text(20, seed)
+def _check_api(setup: Setup, send: Callable[[str, str, list[Any]], Turn]) -> str:
+    system = new_text(SYSTEM_TOKENS)
     history = [
         {"role": "user", "content": "Which shop comes first?"},
         {"role": "assistant", "content": "The café, I think."},
         {"role": "user", "content": "What did it sell?"},
     ]
     chat = {"model": MODEL, "messages": [{"role": "system", "content": system}, *history]}
-    with serve(engine) as serving:
-        turns = []
-        for messages in (history[:1], history, history):
-            time.sleep(THINKING_SECONDS)
-            turns.append(send(serving.url, system, messages))
-        ours = serving.explain(chat)["token_ids"]
+    turns = []
+    for messages in (history[:1], history, history):
+        time.sleep(EVENT_SECONDS)
+        turns.append(send(setup.serving.url, system, messages))
     _require_affinity(turns)
-    theirs = httpx.post(f"{engine.url}/tokenize", json=chat, timeout=60).json()["tokens"]
+    ours = setup.serving.admin("POST", "/explain?token_ids=true", chat)["token_ids"]
+    theirs = httpx.post(f"{setup.engines[0].url}/tokenize", json=chat, timeout=60).json()["tokens"]
     require(ours == theirs, "our ids for the same chat differ from /tokenize")
     # /tokenize does not take this API's bodies. But the events hold the engine's ids, and all of them matched ours.
     last = turns[-1]
@@ -122,9 +124,8 @@ def _check_api(engine: RealVllm, send: Callable[[str, str, list[Any]], Turn], se
     return f"predicted = reported = {last.reported_tokens} of {last.prompt_tokens} tokens"
 
 
-def check_clients(engines: Engines) -> str:
-    """The `anthropic` client and /v1/responses work, with the engine's own ids and cached tokens."""
-    messages = _check_api(engines.two_ranks, _send_message, 100)
-    # This release cannot pin /v1/responses, so a prediction can be exact only with one rank.
-    responses = _check_api(engines.one_rank, _send_response, 101)
-    return f"/v1/messages on two ranks, {messages}; /v1/responses on one, {responses}; chat ids equal /tokenize"
+def check_clients(setup: Setup) -> str:
+    """The `anthropic` client and the `openai` client's Responses work, with the engine's own ids and cached tokens."""
+    senders = {MESSAGES: _send_message, RESPONSES: _send_response}
+    results = [f"{route} {_check_api(setup, send)}" for route, send in senders.items() if route in setup.pinned_routes]
+    return f"{'; '.join(results)}; chat ids equal /tokenize"

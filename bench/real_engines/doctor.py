@@ -14,8 +14,9 @@ from typing import Any
 import httpx
 import yaml
 
-from bench.real_vllm.engine import MODEL, RealVllm
-from bench.real_vllm.fleet import Engines, require
+from bench.real_engines.engines import RealEngine, RealVllm
+from bench.real_engines.fleet import SMALL_CACHE_TOKENS, Setup, engine_flags, require
+from bench.real_engines.install import MODEL
 from coordinator.config.schema import LOOPBACK
 from coordinator.demo.launch import free_ports, local_url
 
@@ -72,9 +73,9 @@ def _configured(folder: Path, instance: dict[str, Any], **model: str) -> tuple[s
 
 def _started_wrongly(folder: Path) -> list[str]:
     with contextlib.ExitStack() as stack:
-        mute = RealVllm(events=False, report_cached_tokens=False, cache_bytes=256 << 20)
+        mute = RealVllm(events=False, report_cached_tokens=False, cache_tokens=SMALL_CACHE_TOKENS)
         stack.callback(mute.stop)
-        uncached = stack.enter_context(RealVllm(prefix_caching=False, cache_bytes=256 << 20))
+        uncached = stack.enter_context(RealVllm(prefix_caching=False, cache_tokens=SMALL_CACHE_TOKENS))
         stack.enter_context(mute)
         # Unless given a port, the doctor would try the conventional one, which is not ours.
         instance = {"url": mute.url, "kv_events": _ports(mute)}
@@ -82,11 +83,11 @@ def _started_wrongly(folder: Path) -> list[str]:
         return wrong + _misdiagnosis({"prefix_caching_off"}, "--engine", uncached.url)
 
 
-def _ports(engine: RealVllm) -> dict[str, str]:
+def _ports(engine: RealEngine) -> dict[str, str]:
     return {"endpoint": f"tcp://*:{engine.events_port}", "replay_endpoint": f"tcp://*:{engine.replay_port}"}
 
 
-def _configured_wrongly(folder: Path, engine: RealVllm) -> list[str]:
+def _configured_wrongly(folder: Path, engine: RealEngine) -> list[str]:
     (folder / "other.jinja").write_text(OTHER_TEMPLATE)
     closed = free_ports(2)
     # The right port, on a loopback address that the engine does not listen on. Another port would be `wrong_port`.
@@ -98,16 +99,23 @@ def _configured_wrongly(folder: Path, engine: RealVllm) -> list[str]:
         ("wrong_tokenizer", {}, {"tokenizer": OTHER_TOKENIZER}),
         ("different_chat_template", {}, {"chat_template": str(folder / "other.jinja")}),
     ]
-    wrong = _misdiagnosis(set(), "--engine", engine.url)
+    wrong = []
     for cause, instance, model in cases:
         wrong += _misdiagnosis({cause}, *_configured(folder, {"url": engine.url} | instance, **model))
     with _without_headers(engine.url) as url:
         return wrong + _misdiagnosis({"pinning_ignored"}, "--engine", url)
 
 
-def check_doctor(engines: Engines) -> str:
-    """`doctor --strict` passes on a sound engine, and names each of nine faults and no other."""
-    with tempfile.TemporaryDirectory() as folder:
-        wrong = _started_wrongly(Path(folder)) + _configured_wrongly(Path(folder), engines.two_ranks)
+def check_doctor(setup: Setup) -> str:
+    """`doctor --strict` finds nothing wrong."""
+    wrong = _misdiagnosis(set(), *engine_flags(*setup.engines))
     require(not wrong, "\n".join(wrong))
-    return "a sound engine passes, and each of nine faults is named with no other"
+    return "no failure and no warning"
+
+
+def check_faults(setup: Setup) -> str:
+    """The doctor names each of nine faults of set-up, and no other."""
+    with tempfile.TemporaryDirectory() as folder:
+        wrong = _started_wrongly(Path(folder)) + _configured_wrongly(Path(folder), setup.engines[0])
+    require(not wrong, "\n".join(wrong))
+    return "each of nine faults is named, with no other"

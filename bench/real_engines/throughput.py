@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from bench.real_vllm.engine import MODEL
-from bench.real_vllm.fleet import Engines, ledger_text, read_metric, require, serve
+from bench.real_engines.client import new_text
+from bench.real_engines.engines import read_metric
+from bench.real_engines.fleet import Setup, require, serve
+from bench.real_engines.install import MODEL
 
 REQUESTS = 24
 OUTPUT_TOKENS = 16
@@ -14,11 +16,11 @@ ROUNDS = 2
 LEAST_RATIO = 0.95
 
 
-def _burst(url: str, engine_url: str, seed: int) -> tuple[float, float]:
+def _burst(url: str, engine_url: str) -> tuple[float, float]:
     """Sends new prompts all at once. Returns the seconds and the engine's steps that they took."""
 
     def send(index: int) -> None:
-        prompt = ledger_text((2, 6, 16)[index % 3], seed * REQUESTS + index)
+        prompt = new_text((24, 72, 192)[index % 3])
         body = {"model": MODEL, "prompt": prompt, "max_tokens": OUTPUT_TOKENS, "ignore_eos": True, "stream": True}
         reply = client.post(f"{url}/v1/completions", json=body)
         require(reply.text.endswith("data: [DONE]\n\n") and '"error"' not in reply.text, reply.text[-300:])
@@ -31,19 +33,19 @@ def _burst(url: str, engine_url: str, seed: int) -> tuple[float, float]:
     return seconds, read_metric(engine_url, "vllm:iteration_tokens_total_count") - steps
 
 
-def check_throughput(engines: Engines) -> str:
+def check_throughput(setup: Setup) -> str:
     """Bursts finish as soon through us as when sent straight to the engine."""
-    engine = engines.one_rank
+    engine = setup.engines[0]
     with serve(engine) as serving:
-        _burst(serving.url, engine.url, 1000)  # Warms the engine, and shows the scheduler its speed.
+        _burst(serving.url, engine.url)  # Warms the engine, and shows the scheduler its speed.
         # In this order a drift in the machine's speed falls on both alike.
         order = [engine.url, serving.url, serving.url, engine.url] * ROUNDS
         seconds, steps = dict.fromkeys(order, 0.0), dict.fromkeys(order, 0.0)
-        for seed, url in enumerate(order, 1001):
-            burst_seconds, burst_steps = _burst(url, engine.url, seed)
+        for url in order:
+            burst_seconds, burst_steps = _burst(url, engine.url)
             seconds[url] += burst_seconds
             steps[url] += burst_steps
-        queued_seconds = read_metric(serving.admin_url, "kv_coordinator_queue_seconds_sum")
+        queued_seconds = serving.metric("kv_coordinator_queue_seconds_sum")
     (direct_seconds, our_seconds), (direct_steps, our_steps) = seconds.values(), steps.values()
     ratio = direct_seconds / our_seconds
     summary = (
