@@ -61,6 +61,8 @@ class EngineProfile:
     default_handoff: HandoffKind = "nixl"
     default_block_size: int = 16
     events: EventTraits = field(default_factory=EventTraits)
+    idle_health_route: str | None = None
+    """Probed in place of /health while the engine is idle, if /health would then make it generate."""
     overlaps_slices: bool = False
     """Whether a prefill slice may be sent while the one before still runs, without being computed twice."""
 

@@ -40,6 +40,7 @@ class ChatRenderer:
         self, files: ModelFiles, template: str | None, default_options: Json, content_format: ContentFormat
     ) -> None:
         self.config = files.config
+        self.generation_config = files.generation_config
         self.tokenizer = Tokenizer.from_str(files.export.definition)
         self._files = files
         self._defaults = default_options
@@ -93,7 +94,7 @@ class ChatRenderer:
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
         found: list[Any] = [self._special_id("eos_token")]
-        for config in (self.config, self._files.generation_config):
+        for config in (self.config, self.generation_config):
             ids = config.get("eos_token_id")
             found += ids if isinstance(ids, list) else [ids]
         return frozenset(token for token in found if isinstance(token, int))

@@ -12,7 +12,7 @@ from engine_adapters.discovery.facts import EngineFacts
 from engine_adapters.discovery.fields import section
 from engine_adapters.discovery.load import LoadReading
 from engine_adapters.discovery.polling import MAX_REPLY_BYTES, Answer, CannotConnect, Poller
-from engine_adapters.engines import DEFAULT_ENGINE, ENGINES, Engine
+from engine_adapters.engines import DEFAULT_ENGINE, ENGINES, Engine, profile_of
 from engine_adapters.engines.base import EngineAdapter, Replies
 from engine_adapters.profile import RANK_HEADER, EngineProfile
 from engine_adapters.tls import client_context
@@ -46,6 +46,8 @@ class EngineClient:
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self._poller = Poller(url, self._headers)
         self._adapter = ENGINES[DEFAULT_ENGINE]
+        self._idle_health_route: str | None = None
+        self._was_healthy = self._has_requests = False
         self._reconnections_at_discovery = 0
 
     @property
@@ -57,7 +59,11 @@ class EngineClient:
         self._poller.close()
 
     async def check_health(self) -> None:
-        status = (await self._poll("/health")).status
+        """Only /health notices a stuck scheduler, so it is spared only on an engine that is idle and in no doubt."""
+        route = self._idle_health_route if self._was_healthy and not self._has_requests else None
+        self._was_healthy = False
+        status = 200 if route and (await self._poll(route)).status == 200 else (await self._poll("/health")).status
+        self._was_healthy = status == 200
         if status != 200:
             advice = {401: "; set api_key", 403: "; set api_key", 404: "; is this the engine's base URL?"}
             raise EngineError("failed", f"/health answered {status}{advice.get(status, '')}")
@@ -70,6 +76,7 @@ class EngineClient:
         models.read_models(facts, replies.get(models.ROUTE, b""))
         self._adapter, own_replies = await self._identify(facts, engine or facts.engine)
         self._adapter.read_facts(facts, own_replies)
+        self._idle_health_route = profile_of(self._adapter.name, facts.version).idle_health_route
         models.read_model_root(facts, replies.get(models.ROUTE, b""))
         return facts
 
@@ -88,7 +95,9 @@ class EngineClient:
             status, body = await self._poll(f"{route}/")
         if status != 200:
             raise EngineError("failed", f"{route} answered {status}")
-        return self._adapter.read_load(route, body)
+        reading = self._adapter.read_load(route, body)
+        self._has_requests = any(rank.running or rank.waiting for rank in reading.ranks.values())
+        return reading
 
     async def tokenize(self, body: Mapping[str, Any]) -> list[int] | None:
         """None if the engine has no /tokenize, or none for a body like this."""

@@ -25,6 +25,8 @@ class LoadReading(NamedTuple):
     tokens_total: float | None = None
     """Rises while the engine works, and falls only when it restarts."""
     started: float | None = None
+    asleep: frozenset[int] = frozenset()
+    """The ranks that were put to sleep. They pass /health, and queue requests until they are woken."""
 
 
 class MetricNames(NamedTuple):
@@ -37,6 +39,8 @@ class MetricNames(NamedTuple):
     """The used share of the cache; the first name that the page has counts."""
     counters: tuple[bytes, ...]
     """Counters of tokens, which show that the engine makes progress."""
+    awake: tuple[bytes, str, str] | None = None
+    """The name, a label and that label's value of the gauge that is 0 while a rank sleeps."""
 
 
 def samples(page: bytes, name: bytes) -> Iterator[tuple[dict[str, str], float]]:
@@ -60,7 +64,17 @@ def read_metrics(page: bytes, names: MetricNames) -> LoadReading:
         {rank: rank_reading(count, waiting.get(rank), usage.get(rank)) for rank, count in running.items()},
         sum(counts) if counts else None,
         next((value for _, value in samples(page, b"process_start_time_seconds")), None),
+        _asleep(page, names),
     )
+
+
+def _asleep(page: bytes, names: MetricNames) -> frozenset[int]:
+    if names.awake is None:
+        return frozenset()
+    name, label, state = names.awake
+    sleeping = (labels for labels, value in samples(page, name) if labels.get(label) == state and not value)
+    ranks = (whole(labels.get(names.rank_label) or 0, 0, MAX_RANKS - 1) for labels in sleeping)
+    return frozenset(rank for rank in ranks if rank is not None)
 
 
 def rank_reading(running: object, waiting: object, usage: float | None) -> RankReading:

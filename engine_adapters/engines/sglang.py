@@ -109,6 +109,7 @@ class Sglang(EngineAdapter):
             counts_duplicates=False,
             default_handoff="bootstrap",
             default_block_size=1,
+            idle_health_route="/ready" if release >= (0, 5, 20) else "/v1/models",
             events=EventTraits(
                 chained=release >= (0, 5, 7),
                 shows_salt=release >= (0, 5, 18),
@@ -192,14 +193,8 @@ def _server_info(facts: EngineFacts, route: str, info: dict[str, Any]) -> None:
     if "kv_events" not in info and "kv_events_config" not in info:
         return
     publishers = publishers_from(_base_publisher(events, section(info.get("kv_events_config"))), facts.ranks or (0,))
-    for source in sections(events.get("sources")):
-        rank, address = whole(source.get("dp_rank"), 0), endpoint(source.get("endpoint"))
-        if rank is not None and rank in publishers and address:
-            replay = publishers[rank].replay
-            replay = endpoint(source.get("replay_endpoint")) or (replay and Endpoint(address.host, replay.port))
-            publishers[rank] = Publisher(address, replay)
     facts.learn(route, publishers=publishers)
-    if len(publishers) > 1 and (whole(info.get("nnodes")) or 1) > 1 and not events.get("sources"):
+    if len(publishers) > 1 and (whole(info.get("nnodes")) or 1) > 1:
         facts.warnings.append("its ranks span several hosts; name them in kv_events.ranks")
 
 

@@ -15,7 +15,11 @@ from engine_adapters.profile import OPENAI_ROUTES, EngineProfile, EventTraits, H
 _SERVER_INFO = "/server_info?config_format=json"
 _HANDOFFS: dict[str, HandoffKind] = {
     "NixlConnector": "nixl",
+    "NixlPullConnector": "nixl",
     "MooncakeConnectorV1": "ascend_pull",
+    "MooncakeConnectorV2": "ascend_pull",
+    "MooncakeD2RHConnectorV1": "ascend_pull",
+    "MooncakeHybridConnector": "ascend_pull",
     "MooncakeLayerwiseConnector": "ascend_layerwise",
 }
 
@@ -74,6 +78,7 @@ class Vllm(EngineAdapter):
         waiting=b"vllm:num_requests_waiting",
         usage=(b"vllm:kv_cache_usage_perc", b"vllm:gpu_cache_usage_perc"),
         counters=(b"vllm:prompt_tokens_total", b"vllm:generation_tokens_total"),
+        awake=(b"vllm:engine_sleep_state", "sleep_state", "awake"),
     )
     remedies = Remedies(
         events="""start the engine with --kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","""

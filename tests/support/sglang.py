@@ -80,6 +80,8 @@ class Sglang(StandIn):
         return {} if self.events else {"kv_events": {"endpoint": f"tcp://*:{self.events_port}"}}
 
     def _discovery(self, path):
+        if path == "/ready" and self._has((0, 5, 20)):
+            return ""
         if path == "/get_server_info" or (path == "/server_info" and self._has((0, 5, 7))):
             return self._server_info()
         if path in ("/model_info", "/get_model_info"):

@@ -30,8 +30,10 @@ async def engine():
     """engine(replies) serves a body, or a status, for each path, and returns a client."""
     closers = []
 
-    async def start(replies, key=None, tls=None, **options):
+    async def start(replies, key=None, tls=None, asked=None, **options):
         async def answer(request):
+            if asked is not None:
+                asked.append(request.path)
             reply = replies.get(request.path, 404)
             if key and request.headers.get("authorization") != f"Bearer {key}":
                 reply = 401
@@ -84,6 +86,9 @@ async def test_events_that_are_off_differ_from_events_that_are_not_told(engine, 
     [
         ({"kv_connector": "NixlConnector", "kv_role": "kv_both"}, ("nixl", None)),
         ({"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_consumer"}, ("ascend_pull", "decode")),
+        ({"kv_connector": "NixlPullConnector", "kv_role": "kv_producer"}, ("nixl", "prefill")),
+        ({"kv_connector": "MooncakeHybridConnector", "kv_role": "kv_producer"}, ("ascend_pull", "prefill")),
+        ({"kv_connector": "MooncakeConnectorV2", "kv_role": "kv_consumer"}, ("ascend_pull", "decode")),
         ({"kv_connector": "OffloadingConnector", "kv_role": "kv_producer"}, (None, None)),
         (
             {
@@ -108,7 +113,8 @@ async def test_sglang_with_dp_attention_across_hosts(engine):
         "version": "1.0.1",
         "dp_size": 2,
         "attn_dp_size": 8,
-        "kv_events": events | {"sources": [{"dp_rank": 15, "endpoint": "tcp://10.0.0.2:5572"}]},
+        "kv_events": events,
+        "nnodes": 2,
         "disaggregation_mode": "prefill",
         "disaggregation_bootstrap_port": 9001,
         "reasoning_parser": "deepseek-v4",
@@ -129,7 +135,7 @@ async def test_sglang_with_dp_attention_across_hosts(engine):
         "/tokenizer",
     )
     assert facts.publishers[3] == Publisher(Endpoint("*", 5560), Endpoint("*", 6670))
-    assert facts.publishers[15] == Publisher(Endpoint("10.0.0.2", 5572), Endpoint("10.0.0.2", 6682))
+    assert facts.warnings == ["its ranks span several hosts; name them in kv_events.ranks"]
 
 
 async def test_an_old_sglang_is_known_by_its_launch_arguments(engine):
@@ -168,6 +174,29 @@ async def test_failures_are_told_apart(engine):
         assert raised.value.failure == failure
 
 
+@pytest.mark.parametrize(("version", "quiet"), [("0.5.23", "/ready"), ("0.5.19", "/v1/models")])
+async def test_an_idle_sglang_is_not_made_to_generate_but_a_busy_or_doubtful_one_is_probed(engine, version, quiet):
+    replies = {"/v1/models": card("sglang"), "/server_info": {"version": version}, "/health": "", "/ready": ""}
+    client = await engine(replies, asked=(asked := []))
+    await client.check_health()
+    await client.discover()
+
+    async def probe(running):
+        replies["/v1/loads"] = {"loads": [{"dp_rank": 0, "num_running_reqs": running}]}
+        await client.read_load("/v1/loads")
+        asked.clear()
+        await client.check_health()
+        return list(asked)
+
+    assert [await probe(running) for running in (0, 0, 2, 0)] == [[quiet], [quiet], ["/health"], [quiet]]
+    healthy = dict(replies)
+    replies |= {quiet: 503, "/health": 503}
+    with pytest.raises(EngineError, match="/health answered 503"):
+        await probe(0)
+    replies |= healthy
+    assert [await probe(0), await probe(0)] == [["/health"], [quiet]]
+
+
 async def test_the_key_and_the_ca_file_are_used_and_their_absence_is_named(engine, recorded, tmp_path, monkeypatch):
     monkeypatch.setenv("ALL_PROXY", f"http://127.0.0.1:{free_ports()}")
     authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -195,6 +224,16 @@ def test_load_comes_from_the_right_lines(recorded):
     assert (reading.tokens_total, reading.started) == (8409 + 4404 + 143 + 248, 1.5e9)
 
 
+def test_a_sleeping_rank_is_told_from_those_that_are_awake():
+    states = {0: (1, 0, 0), 1: (0, 1, 0), 2: (0, 0, 0)}
+    page = "".join(
+        f'vllm:engine_sleep_state{{engine="{rank}",model_name="m",sleep_state="{name}"}} {value}.0\n'
+        for rank, values in states.items()
+        for name, value in zip(("awake", "weights_offloaded", "discard_all"), values, strict=True)
+    )
+    assert ENGINES["vllm"].read_load("/metrics", page.encode()).asleep == {1, 2}
+
+
 def test_sglangs_tensor_parallel_workers_are_not_added_up():
     page = b"".join(b'sglang:num_running_reqs{model_name="a} b",dp_rank="1",tp_rank="%d"} 3 17\n' % n for n in range(4))
     read_load = ENGINES["sglang"].read_load
@@ -206,7 +245,7 @@ def test_sglangs_tensor_parallel_workers_are_not_added_up():
 KEYS = st.sampled_from(
     [
         *("data", "id", "parent", "owned_by", "vllm_config", "parallel_config", "data_parallel_size", "kv_events"),
-        *("kv_events_config", "endpoint", "0", "role", "dp_size", "sources", "dp_rank", "endpoint_port_base"),
+        *("kv_events_config", "endpoint", "0", "role", "dp_size", "dp_rank", "endpoint_port_base"),
         *("loads", "handoff", "kv_transfer_config", "cache_config", "block_size"),
     ]
 )
