@@ -27,6 +27,18 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         self._pending_bytes = 0
         """Read since the parser last passed something on. It is holding them as headers or trailers."""
 
+    @property
+    def is_answering(self) -> bool:
+        """Whether a whole request has arrived and its reply is not finished."""
+        return self.cycle is not None and not (self.cycle.more_body or self.cycle.response_complete)
+
+    @property
+    def is_upgraded(self) -> bool:
+        """Whether the connection has become a WebSocket."""
+        return (
+            self.transport is not None and not self.transport.is_closing() and self.transport.get_protocol() is not self
+        )
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._start_timer()

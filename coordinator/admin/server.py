@@ -1,10 +1,12 @@
 """Serves the admin app inside the supervisor's event loop."""
 
+import asyncio
 import logging
 import socket
 from functools import partial
 
 from coordinator.admin.app import create_app
+from coordinator.admin.connections import BoundedListener
 from coordinator.supervisor.runtime import Runtime
 from engine_adapters.asgi_server import AsgiServer
 from engine_adapters.http_protocol import BoundedHttpProtocol
@@ -19,9 +21,10 @@ class AdminServer(AsgiServer):
 
     def __init__(self, runtime: Runtime, listener: socket.socket) -> None:
         tls = self._tls = runtime.config.admin.tls
+        self._protocol = partial(BoundedHttpProtocol, lambda: runtime.config.listen.upload_timeout_seconds)
         super().__init__(
             create_app(runtime),
-            http=partial(BoundedHttpProtocol, lambda: runtime.config.listen.upload_timeout_seconds),
+            http=self._protocol,
             date_header=False,
             timeout_keep_alive=75,
             timeout_graceful_shutdown=1,
@@ -35,7 +38,17 @@ class AdminServer(AsgiServer):
         self._listener = listener
 
     async def serve_until_stopped(self) -> None:
-        await self.serve([self._listener])
+        await self.serve(sockets=[])
+
+    async def main_loop(self) -> None:
+        new_protocol = partial(
+            self._protocol, config=self.config, server_state=self.server_state, app_state=self.lifespan.state
+        )
+        with self._listener:
+            async with asyncio.TaskGroup() as tasks:
+                accepting = tasks.create_task(BoundedListener(new_protocol, self.config.ssl).run(self._listener))
+                await super().main_loop()
+                accepting.cancel()
 
     def renew_certificate(self) -> None:
         if self._tls is not None and self.config.loaded and self.config.ssl is not None:

@@ -1,4 +1,4 @@
-"""Started by the supervisor, with the descriptor of the control link as its argument."""
+"""Started by the supervisor, with the descriptors of the control link, its own listening sockets and its siblings'."""
 
 import logging
 import os
@@ -11,8 +11,9 @@ import uvloop
 from coordinator.proxy.process import FrontEnd
 
 
-async def _serve(descriptor: int) -> None:
-    await FrontEnd().run(socket.socket(fileno=descriptor))
+async def _serve(*arguments: str) -> None:
+    (control,), own, others = ([socket.socket(fileno=int(n)) for n in each.split(",") if n] for each in arguments)
+    await FrontEnd(own, others).run(control)
     logging.shutdown()
     # Everything has been answered; a tokenizer still loading or encoding in a thread is not worth waiting for.
     os._exit(0)
@@ -21,4 +22,4 @@ async def _serve(descriptor: int) -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    uvloop.run(_serve(int(sys.argv[1])))
+    uvloop.run(_serve(*sys.argv[1:]))

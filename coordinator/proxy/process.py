@@ -8,7 +8,7 @@ import signal
 import socket
 import ssl
 import time
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Coroutine, Sequence
 from typing import Any
 
 from coordinator.config.schema import Listen, Logging, Tls
@@ -20,6 +20,7 @@ from coordinator.proxy.assembly import Proxy
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.explain import explain
 from coordinator.proxy.probe import probe
+from coordinator.proxy.siblings import SiblingSockets
 from engine_adapters.discovery.addresses import host_port
 from engine_adapters.tls import renew_certificate, server_context
 
@@ -33,11 +34,14 @@ FLUSH_SECONDS = 1.0
 class FrontEnd:
     """A proxy in a process of its own, run by the supervisor."""
 
-    def __init__(self) -> None:
+    def __init__(self, own: Sequence[socket.socket] = (), siblings: Sequence[socket.socket] = ()) -> None:
+        """With no sockets of its `own`, it is the only front end, and binds the port itself."""
+        self._own_sockets = own
+        self._siblings = SiblingSockets(siblings)
         self._proxy = Proxy()
         self._stop = asyncio.Event()
         self._supervisor = Channel(front_end.to_front_end, self._obey, self._stop.set)
-        self._listener: asyncio.Server | None = None
+        self._listeners: list[asyncio.Server] = []
         self._tls: ssl.SSLContext | None = None
         self._logging: Logging | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -95,13 +99,11 @@ class FrontEnd:
     async def _listen(self, listen: Listen) -> None:
         try:
             self._tls = server_context(listen.tls.cert_file, listen.tls.key_file) if listen.tls else None
-            self._listener = await asyncio.get_running_loop().create_server(
-                self._proxy.http.protocol,
-                **_address(listen),
-                backlog=BACKLOG,
-                ssl=self._tls,
-                ssl_handshake_timeout=listen.upload_timeout_seconds if self._tls else None,
-            )
+            for address in [{"sock": each} for each in self._own_sockets] or [_address(listen)]:
+                server = await asyncio.get_running_loop().create_server(
+                    self._proxy.http.protocol, **address, **self._tls_options(), backlog=BACKLOG
+                )
+                self._listeners.append(server)
         except OSError as error:
             self._supervisor.send(
                 front_end.Listening(f"cannot listen on {host_port(listen.host, listen.port)}: {error}")
@@ -109,6 +111,17 @@ class FrontEnd:
             self._stop.set()
         else:
             self._supervisor.send(front_end.Listening())
+
+    def _tls_options(self) -> dict[str, Any]:
+        timeout_seconds = self._proxy.core.config.listen.upload_timeout_seconds
+        return {"ssl": self._tls, "ssl_handshake_timeout": timeout_seconds} if self._tls else {}
+
+    async def _adopt(self, connection: socket.socket) -> None:
+        try:
+            loop = asyncio.get_running_loop()
+            await loop.connect_accepted_socket(self._proxy.http.protocol, connection, **self._tls_options())
+        except OSError:
+            connection.close()
 
     @staticmethod
     def _renew_certificate(live: ssl.SSLContext, tls: Tls) -> None:
@@ -129,6 +142,8 @@ class FrontEnd:
         asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
         self._proxy.sweep(time.monotonic())
         self._heartbeat()
+        for connection in self._siblings.take_waiting() if self._listeners else ():
+            self._spawn(self._adopt(connection))
 
     def _heartbeat_soon(self) -> None:
         if not self._heartbeat_is_due:
@@ -142,8 +157,9 @@ class FrontEnd:
         self._supervisor.send(front_end.Heartbeat(activity, conductor.links.channel is not None))
 
     async def _drain(self) -> None:
-        if self._listener is not None:
-            self._listener.close()
+        self._siblings.close()
+        for listener in self._listeners or self._own_sockets:
+            listener.close()
         self._proxy.http.drain()
         await self._connections_closed(self._proxy.core.config.listen.shutdown_grace_seconds)
         for connection in list(self._proxy.http.connections):
@@ -159,7 +175,6 @@ class FrontEnd:
 
 def _address(listen: Listen) -> dict[str, Any]:
     """Arguments for `create_server`, which binds every address of a name, but would take only IPv6 on `::`."""
-    shared = listen.processes > 1
     if listen.host == BOTH_FAMILIES:
-        return {"sock": listening_socket(listen.host, listen.port, backlog=BACKLOG, reuse_port=shared)}
-    return {"host": listen.host, "port": listen.port, "reuse_port": shared}
+        return {"sock": listening_socket(listen.host, listen.port, backlog=BACKLOG)}
+    return {"host": listen.host, "port": listen.port}

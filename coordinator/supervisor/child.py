@@ -38,12 +38,16 @@ class Child(ABC):
         """Releases whatever `start` set up."""
 
     async def spawn(
-        self, module: str, arguments: Sequence[object], descriptor: int, environment: Mapping[str, str] = os.environ
+        self,
+        module: str,
+        arguments: Sequence[object],
+        descriptors: Sequence[int],
+        environment: Mapping[str, str] = os.environ,
     ) -> None:
         self._process = await asyncio.create_subprocess_exec(
             *map(str, (sys.executable, "-m", module, *arguments)),
             stdin=asyncio.subprocess.DEVNULL,
-            pass_fds=[descriptor],
+            pass_fds=descriptors,
             env={**environment, **import_environment()},
         )
         log.debug("started %s as process %d", self.name, self._process.pid)

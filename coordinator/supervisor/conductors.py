@@ -43,7 +43,7 @@ class ConductorProcess(Child):
         environment |= {KEY_VARIABLE: settings.api_key} if settings.api_key else {}
         self.started_at, self.has_answered = time.monotonic(), False
         try:
-            await self.spawn("coordinator.conductor", arguments, theirs, environment)
+            await self.spawn("coordinator.conductor", arguments, [theirs], environment)
         finally:
             os.close(theirs)
 

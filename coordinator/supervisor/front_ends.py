@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import itertools
 import logging
 import socket
 from collections import Counter
@@ -11,21 +12,27 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from coordinator.config.schema import Listen
 from coordinator.core.records import MetricFamily, RankActivity
 from coordinator.ipc.channel import Call, Channel, Reply
 from coordinator.ipc.front_end import Configure, GetMetrics, Heartbeat, Listening, Metrics, from_front_end
+from coordinator.process.listening import shared_sockets
 from coordinator.supervisor.child import Child
 from coordinator.supervisor.totals import add_families, cumulative, of_models
+from engine_adapters.discovery.addresses import host_port
 
 log = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=Reply)
 
 CALL_SECONDS = 3.0
-CHECK_SECONDS = 5.0
+CHECK_SECONDS = 1.0
 HEARTBEAT_CHECK_SECONDS = 0.05
-FROZEN_CHECKS = 6
-START_CHECKS = 36
+SILENT_CHECKS = 5
+"""After this many checks with no heartbeat, a front end no longer counts as listening."""
+FROZEN_CHECKS = 30
+START_CHECKS = 180
+METRICS_CHECKS = 5
 MAX_FAILED_STARTS = 3
 
 
@@ -42,7 +49,13 @@ class FrontEndProcess(Child):
         self.families: list[MetricFamily] = []
         self.quiet_checks = 0
         self.heartbeats = 0
+        self.sockets: list[socket.socket] = []
+        """Its share of the inference port, if there are several front ends. They outlive its restarts."""
         self._front_ends = front_ends
+
+    @property
+    def is_answering(self) -> bool:
+        return self.listening and self.quiet_checks <= SILENT_CHECKS
 
     async def start(self) -> None:
         ours, theirs = socket.socketpair()
@@ -50,9 +63,17 @@ class FrontEndProcess(Child):
             _, self.channel = await asyncio.get_running_loop().create_connection(
                 lambda: Channel(from_front_end, self._on_message), sock=ours
             )
-            await self.spawn("coordinator.proxy", [theirs.fileno()], theirs.fileno())
+            own = [each.fileno() for each in self.sockets]
+            others = [each.fileno() for one in self._front_ends.all if one is not self for each in one.sockets]
+            arguments = [theirs.fileno(), ",".join(map(str, own)), ",".join(map(str, others))]
+            await self.spawn("coordinator.proxy", arguments, [theirs.fileno(), *own, *others])
         self.quiet_checks = 0
         self.configure()
+
+    def retire(self) -> None:
+        super().retire()
+        while self.sockets:
+            self.sockets.pop().close()
 
     def configure(self) -> None:
         if self.channel is not None and self._front_ends.state is not None:
@@ -67,7 +88,7 @@ class FrontEndProcess(Child):
             self._front_ends.on_fatal(f"{self.name} keeps exiting before it listens; see its output above")
 
     async def fetch_metrics(self) -> None:
-        if (channel := self.channel) is None or not self.listening:
+        if (channel := self.channel) is None or not self.is_answering:
             return
         try:
             reply = await channel.call(GetMetrics(0), Metrics, CALL_SECONDS)
@@ -109,11 +130,19 @@ class FrontEnds:
 
     @property
     def listening(self) -> int:
-        return sum(front_end.listening for front_end in self.all)
+        return sum(front_end.is_answering for front_end in self.all)
 
     @property
     def _channels(self) -> list[Channel]:
-        return [one.channel for one in self.all if one.listening and one.channel is not None]
+        return [one.channel for one in self.all if one.is_answering and one.channel is not None]
+
+    def share_port(self, listen: Listen) -> None:
+        """Binds the inference port for them, so that each can take the connections of one that has stopped."""
+        try:
+            for front_end in self.all if len(self.all) > 1 else ():
+                front_end.sockets = shared_sockets(listen.host, listen.port)
+        except OSError as error:
+            self.on_fatal(f"cannot listen on {host_port(listen.host, listen.port)}: {error}")
 
     def configure(self, state: Configure) -> None:
         if state != self.state:
@@ -129,7 +158,7 @@ class FrontEnds:
                 counts[activity.rank[0]] += activity.open
         return counts
 
-    async def next_pulses(self) -> None:
+    async def next_heartbeats(self) -> None:
         """Until every listening front end has reported anew. `watch` ends one that never does."""
         heard = {front_end: front_end.heartbeats for front_end in self.all}
         while any(one.listening and one.heartbeats == heartbeats for one, heartbeats in heard.items()):
@@ -159,15 +188,15 @@ class FrontEnds:
 
     async def watch(self) -> None:
         """Checks are counted, not timed, so that a pause of this process is not blamed on its children."""
-        while True:
+        for check in itertools.count(1):
             await asyncio.sleep(CHECK_SECONDS)
             for front_end in self.all:
                 front_end.quiet_checks += self.state is not None
                 if front_end.quiet_checks > (FROZEN_CHECKS if front_end.listening else START_CHECKS):
                     log.error("%s is frozen; killing it", front_end.name)
-                    front_end.quiet_checks = 0
+                    front_end.quiet_checks, front_end.listening = 0, False
                     front_end.kill()
-            if self.was_busy:
+            if self.was_busy and check % METRICS_CHECKS == 0:
                 # A crash then loses only the last few seconds of counts.
                 self.was_busy = False
                 await asyncio.gather(*(front_end.fetch_metrics() for front_end in self.all))

@@ -35,6 +35,7 @@ class Runtime(FleetRunner):
         self.reload_failed = False
 
     def start_children(self) -> None:
+        self.front_ends.share_port(self.config.listen)
         for child in self.children:
             self.spawn(child.keep_running())
 
@@ -88,5 +89,5 @@ class Runtime(FleetRunner):
         return all(one.has_conductor for one in self.front_ends.all)
 
     async def _next_open_requests(self, instance: str) -> int:
-        await self.front_ends.next_pulses()
+        await self.front_ends.next_heartbeats()
         return self.front_ends.open_requests()[instance]

@@ -1,5 +1,6 @@
 """`serve` with real children, in front of timed workers."""
 
+import asyncio
 import re
 import signal
 import socket
@@ -16,7 +17,8 @@ from coordinator.config.schema import Config, ModelConfig
 from coordinator.core.records import MetricFamily
 from coordinator.demo.launch import free_ports, start_worker
 from coordinator.ipc.front_end import Configure
-from coordinator.supervisor.front_ends import FrontEnds
+from coordinator.supervisor.front_ends import SILENT_CHECKS, FrontEnds
+from coordinator.supervisor.runtime import Runtime
 from coordinator.supervisor.totals import add_families
 from tests.support.serving import Coordinator
 from tests.support.waiting import eventually
@@ -115,6 +117,31 @@ def test_killed_front_ends_return_and_their_counts_stay(running):
     eventually(lambda: coordinator.metric("front_ends") == 2, 60)
     assert coordinator.post("/v1/completions", PROMPT).status == 200
     eventually(lambda: coordinator.metric("requests_total") == before + 11)
+
+
+def test_a_frozen_front_ends_connections_are_taken_by_the_other(running):
+    coordinator, _ = running
+    frozen = coordinator.children("coordinator.proxy")[0]
+    frozen.suspend()
+    try:
+        calls = [coordinator.open("/v1/completions", PROMPT) for _ in range(16)]
+        assert [call.finish().status for call in calls] == [200] * 16
+        assert frozen.status() == psutil.STATUS_STOPPED
+    finally:
+        frozen.resume()
+
+
+async def test_a_coordinator_whose_front_ends_are_all_silent_is_not_ready(monkeypatch):
+    monkeypatch.setattr("coordinator.supervisor.front_ends.CHECK_SECONDS", 0)
+    runtime = Runtime(Config())
+    runtime.front_ends.configure(Configure(0, Config(), [], [], {}))
+    runtime.started = runtime.front_ends.all[0].listening = True
+    watching = asyncio.create_task(runtime.front_ends.watch())
+    assert runtime.unready_reason() == "no instance is serving"
+    while runtime.front_ends.all[0].quiet_checks <= SILENT_CHECKS:
+        await asyncio.sleep(0)
+    watching.cancel()
+    assert runtime.unready_reason() == "no front end is listening"
 
 
 def test_a_frozen_conductor_is_replaced_and_told_the_fleet(running):
