@@ -44,6 +44,8 @@ class Listen(Section, frozen=True, kw_only=True):
     max_body_bytes: Count = 64 << 20
     max_header_bytes: Count = 64 << 10
     max_json_depth: Annotated[int, Meta(ge=1, le=500)] = 128
+    max_json_values: Count = 1 << 22
+    max_batch_prompts: Count = 1 << 14
     upload_timeout_seconds: Seconds = 30.0
     idle_timeout_seconds: Seconds = 120.0
     shutdown_grace_seconds: Annotated[float, Meta(ge=0)] = 30.0
