@@ -4,21 +4,27 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 import psutil
+from huggingface_hub import snapshot_download
 
 from bench import peers
-from coordinator.demo.launch import Server, free_ports, local_url, start_coordinator, start_worker
+from coordinator.demo.launch import Server, free_ports, local_url, start_coordinator
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL = "bench"
 ENGINES = 4
 BLOCK_SIZE = 16
 OURS = "kv-coordinator"
+BASELINE = "baseline"
 
 
 @dataclass
 class Router:
+    """A running router, with meters on its processes."""
+
     server: Server
     url: str
     admin_url: str | None
@@ -52,22 +58,31 @@ def _role(process: psutil.Process) -> str:
     return next((roles[word] for word in process.cmdline() if word in roles), "router")
 
 
-@contextlib.contextmanager
-def engines(*flags: object, count: int = ENGINES) -> Iterator[list[peers.Engine]]:
-    port, events, replay = free_ports(count), free_ports(count), free_ports(count)
-    common = ("--backend", "timed", "--model", TOKENIZER, "--served-model-name", MODEL, "--block-size", BLOCK_SIZE)
-    ports = ("--instances", count, "--kv-events-port", events, "--kv-replay-port", replay)
-    with start_worker(port, *common, *ports, *flags):
-        yield [peers.Engine(port + each, events + each, replay + each) for each in range(count)]
+@cache
+def tokenizer_folder() -> str:
+    return snapshot_download(TOKENIZER, allow_patterns=["config.json", "generation_config.json", "tokenizer*.json"])
+
+
+def engines(
+    *flags: object, count: int = ENGINES, for_dynamo: bool = False
+) -> contextlib.AbstractContextManager[list[peers.Engine]]:
+    common = ("--model", tokenizer_folder(), "--served-model-name", MODEL, "--block-size", BLOCK_SIZE)
+    return peers.engines([(count, [*common, *flags])], for_dynamo)
 
 
 @contextlib.contextmanager
-def router(name: str, fleet: list[peers.Engine], *our_flags: object) -> Iterator[Router]:
+def router(name: str, fleet: list[peers.Engine], *our_flags: object, checkout: Path | None = None) -> Iterator[Router]:
+    """`checkout` is the source tree that BASELINE runs."""
     port = free_ports(2)
+    flags = ["--engine", *(engine.url for engine in fleet), *our_flags]
     if name == OURS:
-        urls = [word for engine in fleet for word in ("--engine", engine.url)]
-        server = start_coordinator(port, port + 1, *urls, *our_flags)
+        server = start_coordinator(port, port + 1, *flags)
+    elif name == BASELINE and checkout:
+        imports = {"PYTHONPATH": str(checkout.resolve()), "PYTHONSAFEPATH": "1"}
+        server = Server.module("coordinator", "serve", "--port", port, "--admin-port", port + 1, *flags, env=imports)
+        server.wait_ready(f"{local_url(port + 1)}/readyz")
     else:
         server = peers.launch(name, port, fleet, MODEL, BLOCK_SIZE)
     with server:
-        yield Router(server, local_url(port), local_url(port + 1) if name == OURS else None)
+        peers.wait_until_serving(port, MODEL)
+        yield Router(server, local_url(port), local_url(port + 1) if name in (OURS, BASELINE) else None)

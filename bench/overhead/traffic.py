@@ -9,12 +9,12 @@ from pathlib import Path
 import aiohttp
 from tokenizers import Tokenizer
 
-from bench.overhead.rig import MODEL, TOKENIZER
+from bench.overhead.rig import MODEL, tokenizer_folder
 
 
 @cache
 def one_token_words() -> list[str]:
-    tokenizer = Tokenizer.from_pretrained(TOKENIZER)
+    tokenizer = Tokenizer.from_file(f"{tokenizer_folder()}/tokenizer.json")
     words = sorted(f" {token[1:]}" for token in tokenizer.get_vocab() if token[0] == "Ġ" and token[1:].isalpha())
     return [word for word in words if word.isascii() and len(tokenizer.encode(word).ids) == 1]
 

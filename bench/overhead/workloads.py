@@ -1,9 +1,10 @@
-"""The three units of work. Each workload warms the router, calls `begin`, and returns how many units followed."""
+"""The units of work. Each workload warms the router, calls `begin`, and returns how many units followed."""
 
 import asyncio
 import json
 import random
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NamedTuple
 
 import aiohttp
@@ -13,10 +14,15 @@ from bench.overhead.traffic import post, random_prompt, session, source_code
 
 STREAMS, STREAM_TOKENS, TOKENS_PER_SECOND = 200, 400, 40
 CLIENTS, REQUESTS_EACH, PROMPT_TOKENS = 16, 200, 256
+SMALL_CACHE_BLOCKS = 2000
+FILLING_REQUESTS_EACH = 50
+"""Their prompts are 1.6 times what four small caches hold, so that every rank is evicting afterwards."""
 CHATS, HISTORY_BYTES, TURN_BYTES, TURNS = 8, 100_000, 2_000, 25
 
 
 class Workload(NamedTuple):
+    """Traffic, and the flags of the engines that serve it."""
+
     run: Callable[[aiohttp.ClientSession, Callable[[], None]], Awaitable[int]]
     engine_flags: tuple[object, ...]
 
@@ -35,14 +41,14 @@ async def tokens(client: aiohttp.ClientSession, begin: Callable[[], None]) -> in
     return STREAMS * STREAM_TOKENS
 
 
-async def requests(client: aiohttp.ClientSession, begin: Callable[[], None]) -> int:
+async def requests(client: aiohttp.ClientSession, begin: Callable[[], None], warm_up: int = 5, **body: object) -> int:
     rng = random.Random(2)
 
     async def send(count: int) -> None:
         for _ in range(count):
-            await post(client, "/v1/completions", prompt=random_prompt(rng, PROMPT_TOKENS), max_tokens=1)
+            await post(client, "/v1/completions", prompt=random_prompt(rng, PROMPT_TOKENS), max_tokens=1, **body)
 
-    await asyncio.gather(*(send(5) for _ in range(CLIENTS)))
+    await asyncio.gather(*(send(warm_up) for _ in range(CLIENTS)))
     begin()
     await asyncio.gather(*(send(REQUESTS_EACH) for _ in range(CLIENTS)))
     return CLIENTS * REQUESTS_EACH
@@ -81,5 +87,9 @@ async def measure(router: Router, workload: Workload, keep_alive: bool = True) -
 WORKLOADS = {
     "token": Workload(tokens, ("--token-rate", TOKENS_PER_SECOND)),
     "request": Workload(requests, ("--zero-cost",)),
+    "streamed-request": Workload(
+        partial(requests, warm_up=FILLING_REQUESTS_EACH, stream=True),
+        ("--zero-cost", "--num-blocks", SMALL_CACHE_BLOCKS),
+    ),
     "turn": Workload(turns, ("--zero-cost",)),
 }
