@@ -56,6 +56,7 @@ class ModelTokenizer:
         self, renderer: ChatRenderer, cache_bytes: int = CACHE_BYTES, recent_bytes: int = RECENT_BYTES
     ) -> None:
         self.hybrid = is_hybrid(renderer.config)
+        self.generation_config = renderer.generation_config
         self._renderer = renderer
         splitter = safe_splitter(renderer.tokenizer, renderer.markers)
         self._encoder = IncrementalEncoder(TokenizerBackend(renderer), splitter, PieceCache(cache_bytes))
@@ -119,7 +120,7 @@ class ModelTokenizer:
                 pause()
             return prompts
 
-        return await (self._huge_thread if body_bytes > _HUGE_BODY_BYTES else self._long_thread).run(job)
+        return await (self._huge_thread if body_bytes > _HUGE_BODY_BYTES else self._long_thread).run(job, body_bytes)
 
     def encode_continuation(self, text: str) -> list[int]:
         """With no special tokens."""

@@ -1,6 +1,7 @@
 """Long prompts are tokenized away from the event loop."""
 
 import asyncio
+import gc
 import threading
 
 import pytest
@@ -89,3 +90,28 @@ async def test_the_queue_is_bounded_and_recovers():
     gate.set()
     assert await asyncio.gather(*held) == [True, True]
     assert await thread.run(lambda _: 7) == 7
+
+
+async def test_a_small_job_overtakes_large_ones():
+    thread, gate, order = JobThread(most_jobs=9), threading.Event(), []
+    jobs = [thread.run(lambda _: gate.wait(60))]
+    jobs += [thread.run(lambda _, size=size: order.append(size), size) for size in (9 << 20, 9 << 20, 1000)]
+    done = asyncio.gather(*jobs)
+    await asyncio.sleep(0)
+    gate.set()
+    await done
+    assert order == [1000, 9 << 20, 9 << 20]
+
+
+async def test_a_client_that_leaves_logs_nothing(caplog):
+    thread, gate = JobThread(most_jobs=9), threading.Event()
+    left = [asyncio.ensure_future(thread.run(lambda pause: (gate.wait(60), pause()))) for _ in range(2)]
+    await asyncio.sleep(0)
+    for job in left:
+        job.cancel()
+    await asyncio.wait(left)
+    gate.set()
+    await thread.run(lambda _: None)
+    del left, job
+    gc.collect()
+    assert not caplog.records
