@@ -7,6 +7,7 @@ import logging
 import signal
 import socket
 import ssl
+import sys
 import time
 from collections.abc import Awaitable, Coroutine, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from coordinator.process.logs import configure_logging
 from coordinator.proxy.assembly import Proxy
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.explain import explain
+from coordinator.proxy.http.tls_handshake import TlsHandshake
 from coordinator.proxy.probe import probe
 from coordinator.proxy.siblings import SiblingSockets
 from engine_adapters.discovery.addresses import host_port
@@ -29,6 +31,8 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.25
 BACKLOG = 4096
 FLUSH_SECONDS = 1.0
+SWITCH_SECONDS = 0.0005
+"""While a tokenizer's thread runs Python, each callback of the event loop waits this long for the GIL."""
 
 
 class FrontEnd:
@@ -55,6 +59,7 @@ class FrontEnd:
         # Each full collection would walk everything that was imported, while every stream waits.
         gc.freeze()
         gc.set_threshold(20_000)
+        sys.setswitchinterval(SWITCH_SECONDS)
         self._tick()
         await self._stop.wait()
         await self._drain()
@@ -100,9 +105,7 @@ class FrontEnd:
         try:
             self._tls = server_context(listen.tls.cert_file, listen.tls.key_file) if listen.tls else None
             for address in [{"sock": each} for each in self._own_sockets] or [_address(listen)]:
-                server = await asyncio.get_running_loop().create_server(
-                    self._proxy.http.protocol, **address, **self._tls_options(), backlog=BACKLOG
-                )
+                server = await asyncio.get_running_loop().create_server(self._protocol, **address, backlog=BACKLOG)
                 self._listeners.append(server)
         except OSError as error:
             self._supervisor.send(
@@ -112,14 +115,14 @@ class FrontEnd:
         else:
             self._supervisor.send(front_end.Listening())
 
-    def _tls_options(self) -> dict[str, Any]:
-        timeout_seconds = self._proxy.core.config.listen.upload_timeout_seconds
-        return {"ssl": self._tls, "ssl_handshake_timeout": timeout_seconds} if self._tls else {}
+    def _protocol(self) -> asyncio.Protocol:
+        http = self._proxy.http
+        return http.protocol() if self._tls is None else TlsHandshake(http, self._tls)
 
     async def _adopt(self, connection: socket.socket) -> None:
         try:
             loop = asyncio.get_running_loop()
-            await loop.connect_accepted_socket(self._proxy.http.protocol, connection, **self._tls_options())
+            await loop.connect_accepted_socket(self._protocol, connection)
         except OSError:
             connection.close()
 

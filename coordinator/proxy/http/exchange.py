@@ -11,6 +11,7 @@ from coordinator.proxy.errors import ApiError
 
 _STATUS_LINES = {int(status): f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 _MAX_REQUEST_ID_BYTES = 128
+_START_OF_ANY_REPLY = b"HTTP/1.1 "
 
 
 class Pausable(Protocol):
@@ -59,6 +60,7 @@ class Exchange:
         self.interruption: ApiError | None = None
         self._transport = transport
         self._chunked = chunked
+        self._probes_sent = 0
 
     def announces_body(self) -> bool:
         return self.header(b"content-length", b"0") != b"0" or self.header(b"transfer-encoding") is not None
@@ -107,6 +109,16 @@ class Exchange:
         if self.task is not None and not self.ended:
             self.task.cancel()
 
+    def probe_client(self) -> None:
+        """Writes something that changes nothing: the reply's next byte, or a comment between events."""
+        if self.ended or self._probes_sent == len(_START_OF_ANY_REPLY):
+            return
+        if self.status is None:
+            self._send(_START_OF_ANY_REPLY[self._probes_sent : self._probes_sent + 1])
+        elif self.is_event_stream and not self._probes_sent:
+            self.write(b":\n\n")
+        self._probes_sent += 1
+
     def set_blocked(self, blocked: bool) -> None:
         self.blocked = blocked
         if self.source is not None:
@@ -119,7 +131,7 @@ class Exchange:
         if self.keep_alive and not self._chunked:
             connection = b"connection: keep-alive\r\n"
         return b"%b%b%bx-request-id: %b\r\n%b\r\n" % (
-            line,
+            line[self._probes_sent :],
             headers,
             self.added_headers,
             self.request_id.encode(),

@@ -4,7 +4,9 @@ It is written on httptools directly, not on ASGI, so that a token costs one read
 """
 
 import asyncio
+import io
 import logging
+import socket
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -14,6 +16,7 @@ import httptools
 
 from coordinator.config.schema import Listen
 from coordinator.proxy.errors import ApiError
+from coordinator.proxy.http.connection_slots import ConnectionSlots
 from coordinator.proxy.http.exchange import Exchange
 
 log = logging.getLogger(__name__)
@@ -24,8 +27,17 @@ UPLOAD_BYTES_PER_SECOND = 256 << 10
 HELD_BODIES = 32
 """All bodies in memory together may be as large as this many of the largest, and at least MIN_HELD_BYTES."""
 MIN_HELD_BYTES = 1 << 30
+MAX_HEADERS = 256
+MAX_CHUNKS = 1 << 18
+SLICE_BYTES = 4096
+"""The parser is fed this much at a time, apart from a body of known length, which costs it nothing to cross."""
+STEPS_PER_TURN = 512
+"""After this many slices and chunks, about a millisecond's work, a connection waits for its next turn."""
+TURNS_PER_PASS = 4
+"""How many such connections go on in each pass of the event loop."""
 
 _NEVER = float("inf")
+_NOTHING = memoryview(b"")
 
 
 class HttpServer:
@@ -44,15 +56,34 @@ class HttpServer:
         self.screen = screen
         self.on_refusal = on_refusal
         self.connections: set[ClientConnection] = set()
+        self.slots = ConnectionSlots()
         self.held_bytes = 0
         self.draining = False
+        self._awaiting_turn: deque[ClientConnection] = deque()
 
     def protocol(self) -> "ClientConnection":
         return ClientConnection(self)
 
     def sweep(self, now: float) -> None:
-        for connection in [each for each in self.connections if each.deadline < now]:
-            connection.time_out()
+        self.slots.read_file_limit()
+        for connection in [each for each in self.connections if each.deadline < now or each.input_ended]:
+            if connection.deadline < now:
+                connection.time_out()
+            else:
+                connection.abort_if_gone()
+
+    def await_turn(self, connection: "ClientConnection") -> None:
+        if not self._awaiting_turn:
+            asyncio.get_running_loop().call_soon(self._give_turns)
+        self._awaiting_turn.append(connection)
+
+    def _give_turns(self) -> None:
+        queue = self._awaiting_turn
+        connections = [queue.popleft() for _ in range(min(len(queue), TURNS_PER_PASS))]
+        if queue:
+            asyncio.get_running_loop().call_soon(self._give_turns)
+        for connection in connections:
+            connection.take_turn()
 
     def drain(self) -> None:
         """Each connection closes once its request has been answered."""
@@ -66,6 +97,8 @@ class ClientConnection(asyncio.Protocol):
 
     def __init__(self, server: HttpServer) -> None:
         self.deadline = time.monotonic() + server.limits.idle_timeout_seconds
+        self.input_ended = False
+        """The client will send no more, but may still be reading."""
         self._server = server
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._waiting: deque[Exchange] = deque()
@@ -75,16 +108,23 @@ class ClientConnection(asyncio.Protocol):
         self._incoming: Exchange | None = None
         self._target = b""
         self._headers: list[tuple[bytes, bytes]] = []
-        self._head_bytes = self._fed_head_bytes = self._body_bytes = 0
-        self._pieces: list[bytes] = []
+        self._head_bytes = self._body_bytes = self._content_length = self._chunks = 0
+        self._bytes_without_progress = 0
+        """Fed since a head or a request ended, or a body last grew: headers, trailers or chunk extensions."""
+        self._body = io.BytesIO()
+        self._unparsed = _NOTHING
+        self._steps = 0
+        self._awaits_turn = False
         self._refusal: ApiError | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._server.connections.add(self)
+        self._server.slots.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)
+        self._server.slots.remove(self)
         self._parser = None
         self._drop_upload()
         while self._waiting:
@@ -100,33 +140,68 @@ class ClientConnection(asyncio.Protocol):
         self._advance()
 
     def data_received(self, data: bytes) -> None:
-        while data and self._parser is not None:
-            data = self._parse(self._parser, data)
+        if self._parser is not None:
+            self._unparsed = memoryview(bytes(self._unparsed) + data if self._unparsed else data)
+            self._advance()
+
+    def eof_received(self) -> bool:
+        """A client that has left looks just like one that has closed only its sending half, until it is written to."""
+        is_owed_a_reply = self._waiting or self._unparsed or (self._active is not None and not self._active.ended)
+        if not is_owed_a_reply or not self._transport.can_write_eof():
+            return False
+        self.input_ended = True
+        self.abort_if_gone()
+        return True
+
+    def abort_if_gone(self) -> None:
+        """A closed socket answers any byte with a reset. One from afar is seen at the next sweep."""
+        if self._transport.is_closing():
+            return
+        if self._active is not None:
+            self._active.probe_client()
+        if self._transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self.abort()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def take_turn(self) -> None:
+        self._awaits_turn, self._steps = False, 0
         self._advance()
 
-    def _parse(self, parser: httptools.HttpRequestParser, data: bytes) -> bytes:
-        """Returns what is still to be parsed."""
+    def _parse_some(self) -> None:
+        """Stops at a request that has to wait for the one before, and when this turn's work is done."""
+        while self._unparsed and self._parser is not None and not self._waiting and not self._awaits_turn:
+            size = SLICE_BYTES + max(self._content_length - self._body_bytes, 0)
+            data, self._unparsed = self._unparsed[:size], self._unparsed[size:]
+            self._steps += 1
+            self._parse(self._parser, data)
+            if self._steps >= STEPS_PER_TURN:
+                self._awaits_turn = True
+                self._server.await_turn(self)
+        if not self._unparsed:
+            self._unparsed = _NOTHING
+
+    def _parse(self, parser: httptools.HttpRequestParser, data: memoryview) -> None:
         try:
+            # The parser gathers an endless header or trailer by itself, without calling us.
+            self._bytes_without_progress += len(data)
             parser.feed_data(data)
-            if self._reading and self._incoming is None and not self._waiting:
-                # The parser gathers one endless header by itself, without calling us.
-                # A read that also ended the request before is not counted: it may be mostly that one's body.
-                self._fed_head_bytes += len(data)
-                self._check_head(self._fed_head_bytes)
+            self._check_head(self._bytes_without_progress)
         except httptools.HttpParserUpgrade as upgrade:
-            return self._decline_upgrade(parser.get_method()) + data[upgrade.args[0] :]
+            if head := self._decline_upgrade(parser.get_method()):
+                self._unparsed = memoryview(b"".join((head, data[upgrade.args[0] :], self._unparsed)))
         except httptools.HttpParserError as error:
             cause = error.__context__
             self._refuse(cause if isinstance(cause, ApiError) else ApiError(400, "bad_http", f"bad HTTP: {error}"))
         except ApiError as error:
             self._refuse(error)
-        return b""
 
     def on_message_begin(self) -> None:
         self._reading = True
         self._target = b""
         self._headers = []
-        self._head_bytes = self._fed_head_bytes = 0
+        self._head_bytes = self._chunks = 0
         if self._active is None:
             self.deadline = time.monotonic() + self._server.limits.upload_timeout_seconds
 
@@ -139,11 +214,14 @@ class ClientConnection(asyncio.Protocol):
         self._check_head(self._head_bytes)
         if self._incoming is None:
             self._headers.append((name.lower(), value.rstrip()))
+            if len(self._headers) > MAX_HEADERS:
+                raise ApiError(431, "headers_too_large", f"there are more than {MAX_HEADERS} headers")
 
     def on_headers_complete(self) -> None:
         parser = self._parser
         assert parser is not None
         self._check_head(self._head_bytes)
+        self._bytes_without_progress = 0
         if parser.should_upgrade():
             return
         self._incoming = exchange = Exchange(
@@ -155,13 +233,24 @@ class ClientConnection(asyncio.Protocol):
             chunked=parser.get_http_version() == "1.1",
         )
         self._server.screen(exchange)
-        self._check_body(int(exchange.header(b"content-length", b"0")))
+        self._content_length = int(exchange.header(b"content-length", b"0"))
+        self._check_body(self._content_length)
+        if not (slots := self._server.slots).mark_busy(self):
+            message = f"{slots.busy_limit} requests are in progress, which is all that the limit on open files allows"
+            raise ApiError(503, "overloaded", message, retry_after_seconds=1)
         if self._active is None and exchange.header(b"expect", b"").lower() == b"100-continue":
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
+    def on_chunk_header(self) -> None:
+        self._steps += 1
+        self._chunks += 1
+        if self._chunks > MAX_CHUNKS:
+            raise ApiError(413, "body_too_large", f"the body comes in more than {MAX_CHUNKS} chunks")
+
     def on_body(self, piece: bytes) -> None:
         server = self._server
-        self._pieces.append(piece)
+        self._body.write(piece)
+        self._bytes_without_progress = 0
         self._body_bytes += len(piece)
         server.held_bytes += len(piece)
         self.deadline += len(piece) / UPLOAD_BYTES_PER_SECOND
@@ -172,10 +261,10 @@ class ClientConnection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         if (exchange := self._incoming) is None:
             return
-        exchange.body = b"".join(self._pieces)
+        exchange.body = self._body.getvalue()
         exchange.received_at = time.monotonic()
-        self._pieces.clear()
-        self._body_bytes = 0
+        self._body = io.BytesIO()
+        self._body_bytes = self._content_length = self._bytes_without_progress = 0
         self._incoming = None
         self._reading = False
         self._waiting.append(exchange)
@@ -226,27 +315,40 @@ class ClientConnection(asyncio.Protocol):
     def _drop_upload(self) -> None:
         self._server.held_bytes -= self._body_bytes
         self._body_bytes = 0
-        self._pieces.clear()
+        self._body = io.BytesIO()
+        self._unparsed = _NOTHING
 
     def _advance(self) -> None:
         """Starts on whatever comes next. Replies go out in the order of their requests."""
         if self._transport.is_closing():
             return
-        if self._active is not None or self._blocked:
-            if self._waiting:
-                self._transport.pause_reading()
+        self._parse_some()
+        if self._active is None:
+            self._start_next()
+        if self._waiting or self._unparsed or self._awaits_turn:
+            self._transport.pause_reading()
+        elif not self.input_ended:
+            self._transport.resume_reading()
+        elif self._active is None:
+            self._transport.close()
+
+    def _start_next(self) -> None:
+        if self._blocked:
+            self._server.slots.mark_idle(self)
         elif self._waiting:
             self._active = exchange = self._waiting.popleft()
             exchange.keep_alive &= not self._server.draining
             self.deadline = _NEVER
-            self._transport.resume_reading()
+            self._server.slots.mark_busy(self)
             exchange.task = asyncio.create_task(self._server.handle(exchange))
             exchange.task.add_done_callback(self._finished)
+            self._parse_some()
         elif (error := self._refusal) is not None:
             self._refusal = None
             exchange = self._incoming or Exchange(self._transport, target=self._target[:200])
             exchange.keep_alive = False
             exchange.fail(error)
+            self._server.slots.mark_idle(self)
             self._server.on_refusal(exchange, error)
             # Closing on unread data resets the connection, and the client would never see the reply.
             self.deadline = time.monotonic() + LINGER_SECONDS
@@ -258,6 +360,8 @@ class ClientConnection(asyncio.Protocol):
         assert exchange is not None
         exchange.task = None
         self._server.held_bytes -= len(exchange.body)
+        if self._incoming is None:
+            self._server.slots.mark_idle(self)
         limits = self._server.limits
         self.deadline = time.monotonic() + (
             limits.upload_timeout_seconds if self._reading else limits.idle_timeout_seconds

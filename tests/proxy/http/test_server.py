@@ -13,6 +13,12 @@ async def echo(exchange):
         exchange.start(200, b"", True)
         exchange.write(b"one")
         exchange.end(b"two")
+    elif exchange.path.startswith("/after-eof"):
+        if streamed := exchange.path.endswith("stream"):
+            exchange.start(200, b"", True)
+        while not exchange._probes_sent:
+            await asyncio.sleep(0.005)
+        exchange.end(b"late") if streamed else exchange.respond(200, b"", b"late")
     elif exchange.path == "/hang":
         await asyncio.Event().wait()
     else:
@@ -116,7 +122,18 @@ async def test_a_client_that_leaves_cancels_its_handler(server):
     writer.close()
     async with asyncio.timeout(30):
         while server.held_bytes:
+            server.sweep(0)
             await asyncio.sleep(0.01)
+
+
+@pytest.mark.parametrize(("path", "ending"), [(b"", b"\r\n\r\nlate"), (b"/stream", b"late\r\n0\r\n\r\n")])
+async def test_a_client_that_has_closed_only_its_sending_half_is_answered(server, path, ending):
+    reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+    writer.write(b"POST /after-eof%b HTTP/1.1\r\ncontent-length: 1\r\n\r\nx" % path)
+    writer.write_eof()
+    reply = await reader.read()
+    writer.close()
+    assert reply.startswith(b"HTTP/1.1 200 OK\r\n") and reply.endswith(ending)
 
 
 @pytest.mark.parametrize(("given", "kept"), [(b"trace 7", True), (b"\xe6\xbd\xae", False), (b"x" * 129, False)])

@@ -39,3 +39,15 @@ def test_an_endless_event_is_refused(monkeypatch):
     monkeypatch.setattr(sse, "MAX_EVENT_BYTES", 100)
     with pytest.raises(sse.EventTooLarge):
         sse.EventSplitter().feed(b"data: " + b"x" * 100)
+
+
+def test_each_byte_is_scanned_a_bounded_number_of_times_however_it_is_cut(monkeypatch):
+    scanned, boundaries = [], sse._boundaries
+    monkeypatch.setattr(sse, "_boundaries", lambda data, at: scanned.append(len(data) - at) or boundaries(data, at))
+    rng = random.Random(2)
+    for words in ([b"x"], [b"\n", b"x" * 9], [b"\r", b"\nx"], [b"\r\n", b"data:"]):
+        splitter, pieces = sse.EventSplitter(), rng.choices(words, k=3000)
+        scanned.clear()
+        for piece in pieces:
+            splitter.feed(piece)
+        assert 0 < sum(scanned) <= sum(len(piece) + 2 for piece in pieces)
