@@ -1,49 +1,66 @@
 """A request's JSON body: parsed once for routing, and forwarded as the client wrote it."""
 
+import codecs
 import json
 import re
-from typing import Any
+from collections.abc import Generator
+from itertools import pairwise
+from typing import Any, TypeVar
 
 import msgspec
 
-from coordinator.core.errors import RoutingError
+from coordinator.config.schema import Listen
+from coordinator.routing.json_decoding import LENIENT_BYTES, StepDecoder, decode
+from coordinator.routing.json_outline import VALUES_PER_ITEM, find_outline, invalid_json, not_an_object
 from engine_adapters.handoff import REMOVE, Edits
 
-_decode = msgspec.json.Decoder().decode
-_scan = json.JSONDecoder().raw_decode
-_punctuation = re.compile(r"[ \t\r\n{:,]*?(?=[\"}])")
-_before_value = re.compile(r"[ \t\r\n]*:[ \t\r\n]*")
-_CONTAINERS = frozenset({dict, list})
+Result = TypeVar("Result")
+Members = dict[str | int, bytes | memoryview]
+"""Each `"key": value` by its key, or by its offset if the key is longer than any that we edit."""
+
+SMALL_BYTES = 16 << 10
+"""However a body of this size is written, it is parsed in about a millisecond."""
+
+_DEFAULT_MAX_VALUES = Listen().max_json_values
+_split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_encoder = json.JSONEncoder(separators=(",", ":"), default=lambda long_string: decode(bytes(long_string)))
+_short_key = re.compile(rb'"(?:[^"\\]|\\.){0,256}+"').match
 
 
 class JsonBody:
     """A body's bytes, with its parsed top-level fields."""
 
-    __slots__ = ("_members", "fields", "raw")
+    __slots__ = ("_member_bounds", "_members", "_text", "fields", "raw", "values")
 
     def __init__(self, raw: bytes, fields: dict[str, Any]) -> None:
         self.raw = raw
         self.fields = fields
-        self._members: dict[str, bytes] | None = None
+        self.values = 0
+        """How many values it holds at all depths; 0 for a small body, where they are not counted."""
+        self._text = raw
+        """In UTF-8, with no byte order mark."""
+        self._member_bounds: list[int] | None = None
+        self._members: Members | None = None
 
     @classmethod
-    def parse(cls, raw: bytes, max_depth: int) -> "JsonBody":
-        too_deep = False
-        try:
-            try:
-                fields = _decode(raw)
-            except (msgspec.DecodeError, UnicodeDecodeError):
-                # The engines parse with the standard library, which also takes a BOM, NaN and lone surrogates.
-                fields = json.loads(raw)
-        except RecursionError:
-            too_deep = True
-        except ValueError as error:
-            raise RoutingError("invalid_json", f"the body is not valid JSON: {error}") from None
-        if too_deep or _deeper_than(fields, max_depth):
-            raise RoutingError("json_too_deep", f"the body is nested more than {max_depth} levels deep")
-        if not isinstance(fields, dict):
-            raise RoutingError("invalid_json", "the body must be a JSON object")
-        return cls(raw, fields)
+    def parse(cls, raw: bytes, max_depth: int, max_values: int = _DEFAULT_MAX_VALUES) -> "JsonBody":
+        """Raises RoutingError."""
+        return _finish(cls.parse_in_steps(raw, max_depth, max_values))
+
+    @classmethod
+    def parse_in_steps(cls, raw: bytes, max_depth: int, max_values: int) -> Generator[None, None, "JsonBody"]:
+        """As `parse`, yielding every few milliseconds."""
+        text = _as_utf8(raw)
+        if len(text) <= min(SMALL_BYTES, max_values // VALUES_PER_ITEM) and _openings(text) <= max_depth:
+            if not isinstance(fields := decode(text), dict):
+                raise not_an_object()
+            body = cls(raw, fields)
+        else:
+            outline = yield from find_outline(text, max_depth, max_values)
+            body = cls(raw, (yield from StepDecoder(text, outline).steps()))
+            body.values, body._member_bounds = outline.values, outline.member_bounds
+        body._text = text
+        return body
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "JsonBody":
@@ -52,24 +69,74 @@ class JsonBody:
     @classmethod
     def of_members(cls, fields: dict[str, Any]) -> "JsonBody":
         """As `of`, where a value may be `msgspec.Raw`. Editing it later parses nothing."""
-        members = {key: _member(key, value) for key, value in fields.items()}
-        body = cls(b"{%b}" % b",".join(members.values()), fields)
+        members: Members = {key: _member(key, value) for key, value in fields.items()}
+        body = cls(_joined(members), fields)
         body._members = members
         return body
 
     def edited(self, edits: Edits) -> bytes:
-        """Sets or removes top-level keys. All other members keep their bytes and their order."""
+        """Sets or removes top-level keys. All other values keep their bytes and their order."""
         if not edits:
             return self.raw
+        if self.fields and self.fields.keys().isdisjoint(edits):
+            added = [b"," + _member(key, value) for key, value in edits.items() if value is not REMOVE]
+            return b"".join([memoryview(self._text)[: self._text.rindex(b"}")], *added, b"}"])
         if self._members is None:
-            self._members = _split_members(self.raw)
+            self._members = self._split_members()
         members = dict(self._members)
         for key, value in edits.items():
             if value is REMOVE:
                 members.pop(key, None)
             else:
                 members[key] = _member(key, value)
-        return b"{%b}" % b",".join(members.values())
+        return _joined(members)
+
+    def _split_members(self) -> Members:
+        """Of repeated keys the last counts, as it does for the engine."""
+        text, bounds = self._text, self._member_bounds
+        if bounds is None:
+            try:
+                return {key: _member(key, value) for key, value in _split(text).items()}
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                bounds = _finish(find_outline(text, len(text), len(text) * VALUES_PER_ITEM)).member_bounds
+        members: Members = {}
+        for before, end in pairwise(bounds):
+            if (start := text.find(b'"', before, end)) >= 0:
+                key = _short_key(text, start)
+                members[decode(key[0]) if key else start] = memoryview(text)[start:end]
+        return members
+
+
+def _finish(steps: Generator[None, None, Result]) -> Result:
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        result: Result = end.value
+        return result
+
+
+def _openings(text: bytes) -> int:
+    return text.count(b"[") + text.count(b"{")
+
+
+def _as_utf8(raw: bytes) -> bytes:
+    """The engines parse with the standard library, which also takes a byte order mark, UTF-16 and UTF-32."""
+    encoding = json.detect_encoding(raw)
+    if encoding.startswith("utf-8"):
+        return raw.removeprefix(codecs.BOM_UTF8)
+    if len(raw) > LENIENT_BYTES:
+        raise invalid_json(f"over {LENIENT_BYTES} bytes, it must be in UTF-8")
+    try:
+        return raw.decode(encoding, "surrogatepass").encode(errors="surrogatepass")
+    except UnicodeDecodeError as error:
+        raise invalid_json(str(error)) from None
+
+
+def _joined(members: Members) -> bytes:
+    """With one copy, since a body can be 64 MiB."""
+    parts = [part for member in members.values() for part in (b",", member)]
+    return b"".join([b"{", *parts[1:], b"}"])
 
 
 def _member(key: str, value: Any) -> bytes:
@@ -77,39 +144,4 @@ def _member(key: str, value: Any) -> bytes:
 
 
 def _encode(value: Any) -> bytes:
-    return bytes(value) if isinstance(value, msgspec.Raw) else json.dumps(value, separators=(",", ":")).encode()
-
-
-def _split_members(raw: bytes) -> dict[str, bytes]:
-    """Each `"key": value` of a valid JSON object. Of repeated keys the last counts, as it does for the engine."""
-    text = raw.decode(json.detect_encoding(raw), "surrogatepass")
-    members = {}
-    end = 0
-    while text[start := _skip(_punctuation, text, end)] != "}":
-        key, end = _scan(text, start)
-        _, end = _scan(text, _skip(_before_value, text, end))
-        members[key] = text[start:end].encode("utf-8", "surrogatepass")
-    return members
-
-
-def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
-    found = pattern.match(text, position)
-    assert found is not None, "the body was parsed before"
-    return found.end()
-
-
-def _deeper_than(value: Any, max_depth: int) -> bool:
-    level = [value] if type(value) in _CONTAINERS else []
-    for _ in range(max_depth):
-        if not level:
-            return False
-        children = (item.values() if type(item) is dict else item for item in level)
-        # The first test runs at C speed, which matters for a prompt of a million ids.
-        level = [
-            child
-            for items in children
-            if not _CONTAINERS.isdisjoint(map(type, items))
-            for child in items
-            if type(child) in _CONTAINERS
-        ]
-    return bool(level)
+    return bytes(value) if isinstance(value, msgspec.Raw) else _encoder.encode(value).encode()

@@ -51,11 +51,12 @@ def test_damaged_bodies_are_refused_or_edited_but_never_crash():
     assert 0 < refused < 3000
 
 
-def test_other_members_keep_their_bytes():
+def test_other_values_keep_their_bytes():
     raw = b'{"z" : 1.10,"big":12345678901234567890123,"s":"\\u0041", "n":{ "b":1e2 }}'
     body = JsonBody.parse(raw, 10)
     assert body.edited({}) is raw
-    assert body.edited({"k": 2}) == b'{"z" : 1.10,"big":12345678901234567890123,"s":"\\u0041","n":{ "b":1e2 },"k":2}'
+    assert body.edited({"k": 2}) == raw[:-1] + b',"k":2}'
+    assert body.edited({"big": 2}) == b'{"z":1.10,"big":2,"s":"\\u0041","n":{ "b":1e2 }}'
 
 
 def test_a_field_cannot_be_smuggled_by_escaping_or_repeating_its_key():

@@ -1,0 +1,153 @@
+"""Bodies that are cheap to send and dear to parse: each is refused unbuilt, or built in bounded steps."""
+
+import json
+import random
+import sys
+
+import msgspec
+import pytest
+
+from coordinator.core.errors import RoutingError
+from coordinator.routing import body as body_module
+from coordinator.routing import json_decoding, json_outline
+from coordinator.routing.body import JsonBody
+from engine_adapters.handoff import REMOVE
+
+TEXTS = ["a", "", "]}", '",', "\\", "\\" * 9, '\\"' * 5, "潮", "\ud83d", ":{[", "pin"]
+
+
+def random_json(rng, depth=0):
+    """As text, since keys must be able to repeat. Returns it with its depth."""
+    space = rng.choice(["", "", " ", "\n\t"])
+    kind = rng.randrange(4) if 0 < depth < 6 else 1 if depth else 3
+    if kind == 0:
+        return space + rng.choice(["1", "1.0", "-3e2", "300", "null", "true", "Infinity"]), 0
+    if kind == 1:
+        return json.dumps(rng.choice(TEXTS), ensure_ascii=rng.random() < 0.5) + space, 0
+    children = [random_json(rng, depth + 1) for _ in range(rng.randrange(5))]
+    entries = [text if kind == 2 else f"{json.dumps(rng.choice(TEXTS))}{space}:{text}" for text, _ in children]
+    text = ("[%s]" if kind == 2 else "{%s}") % (",".join(entries) + space)
+    return space + text + space, 1 + max((deep for _, deep in children), default=0)
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The texts that were given to the decoder."""
+    texts, decode = [], json_decoding._decode
+    monkeypatch.setattr(json_decoding, "_decode", lambda text: texts.append(text) or decode(text))
+    return texts
+
+
+@pytest.fixture
+def shrink(monkeypatch):
+    """Makes small bodies take the path of large ones, cut everywhere."""
+
+    def shrink(rng):
+        monkeypatch.setattr(body_module, "SMALL_BYTES", 0)
+        monkeypatch.setattr(json_outline, "WINDOW_BYTES", rng.choice([7, 30, 1000]))
+        monkeypatch.setattr(json_decoding, "STEP_MARKS", rng.choice([1, 2, 5, 20]))
+        monkeypatch.setattr(json_decoding, "STEP_BYTES", rng.choice([3, 20, 1000]))
+
+    return shrink
+
+
+def test_steps_agree_with_the_standard_library_and_do_bounded_work(shrink, decoded):
+    rng = random.Random(1)
+    for _ in range(400):
+        shrink(rng)
+        text, depth = random_json(rng)
+        raw, expected = text.encode(errors="surrogatepass"), json.loads(text)
+        decoded.clear()
+        body = JsonBody.parse(raw, depth)
+        assert repr(body.fields) == repr(expected)
+        assert sum(map(len, decoded)) <= 4 * len(raw)
+        assert max(map(len, decoded)) <= json_decoding.STEP_BYTES + 60
+        edits = {rng.choice(TEXTS): rng.choice([REMOVE, 7]) for _ in range(2)}
+        kept = [(key, value) for key, value in (expected | edits).items() if value is not REMOVE]
+        assert list(json.loads(body.edited(edits)).items()) == kept
+        with pytest.raises(RoutingError, match="levels deep"):
+            JsonBody.parse(raw, depth - 1)
+
+
+def test_a_damaged_body_is_refused_exactly_when_the_standard_library_refuses_it(shrink):
+    rng, refused = random.Random(2), 0
+    for _ in range(1200):
+        shrink(rng)
+        raw = bytearray(random_json(rng)[0].encode(errors="surrogatepass"))
+        for _ in range(rng.randint(1, 2)):
+            at = rng.randrange(len(raw) + 1)
+            raw[at : at + rng.randrange(2)] = rng.choice([b"", b"[]", b"][", b"}{", *(b"%c" % c for c in b'{}[]",:\\')])
+        try:
+            expected = json.loads(raw)
+        except ValueError:
+            expected = None
+        try:
+            assert repr(JsonBody.parse(bytes(raw), 20).fields) == repr(expected)
+        except RoutingError as error:
+            assert error.code == "invalid_json" and not isinstance(expected, dict), raw
+            refused += 1
+    assert 600 < refused < 1150
+
+
+def listing(entry, count):
+    return b'{"prompt":"hi","x":[%b]}' % b",".join([entry] * count)
+
+
+@pytest.mark.parametrize(
+    ("make", "limit"),
+    [
+        (lambda: listing(b"[" * 100 + b"]" * 100, 20_000), "strings, lists and objects"),
+        (lambda: listing(b"{}", 100_000), "strings, lists and objects"),
+        (lambda: listing(b'"ab"', 200_000), "strings, lists and objects"),
+        (lambda: b'{"x":[%b1]}' % (b"1," * (1 << 22)), "4194304 values"),
+        (lambda: b'{%b"a":1}' % (b'"a":1,' * 5000), "4096 top-level members"),
+        (lambda: b'{"a":%b,"a":1}' % (b"[" * 200 + b"]" * 200), "128 levels"),
+        (lambda: b'{"b":{"a":%b,"a":1}}' % (b"[" * 200 + b"]" * 200), "128 levels"),
+        (lambda: json.dumps({"a": "x" * 200_000}).encode("utf-16"), "UTF-8"),
+    ],
+    ids=["nested", "objects", "strings", "numbers", "members", "repeated key", "repeated inner key", "utf-16"],
+)
+def test_past_a_limit_nothing_is_built_and_the_limit_is_named(decoded, make, limit):
+    with pytest.raises(RoutingError, match=limit):
+        JsonBody.parse(make(), 128)
+    assert not decoded
+
+
+def test_a_million_ids_are_built_in_steps_and_edited_without_a_second_parse(decoded):
+    ids = list(range(100_000)) * 10
+    body = JsonBody.parse(msgspec.json.encode({"model": "m", "prompt": ids}), 128)
+    assert body.fields["prompt"] == ids
+    assert max(text.count(b",") for text in decoded) <= json_decoding.STEP_MARKS
+    decoded.clear()
+    assert body.edited({"model": "n"}) == body.raw.replace(b'"m"', b'"n"')
+    assert body.edited({"salt": 1}) == body.raw[:-1] + b',"salt":1}'
+    assert sum(map(len, decoded)) < 100
+
+
+def test_a_long_conversation_is_within_the_limits():
+    call = {"id": "c", "type": "function", "function": {"name": "ls", "arguments": "{}"}}
+    turn = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "c", "content": "ok"}]
+    fields = {"messages": turn * 5000, "logit_bias": {str(token): -100 for token in range(50_000)}}
+    assert JsonBody.parse(msgspec.json.encode(fields), 128).fields == fields
+
+
+@pytest.mark.parametrize("number", [b"300", b"-9", b"1e1"])
+def test_short_numbers_take_less_than_ten_times_their_text(number):
+    raw = listing(number, 50_000)
+    numbers = JsonBody.parse(raw, 128).fields["x"]
+    assert sys.getsizeof(numbers) + 32 * len(set(map(id, numbers))) < 5 * len(raw)
+
+
+def test_a_very_long_string_is_passed_on_unread_and_a_very_long_key_refused(monkeypatch):
+    for module in (json_outline, json_decoding):
+        monkeypatch.setattr(module, "LONG_STRING_BYTES", 1000)
+    monkeypatch.setattr(json_outline, "WINDOW_BYTES", 100)
+    monkeypatch.setattr(json_decoding, "STEP_BYTES", 100)
+    long = "x" * 20_000
+    fields = {"a": [1, {"b": long}], "c": 2}
+    body = JsonBody.parse(json.dumps(fields).encode(), 128)
+    assert isinstance(body.fields["a"][1]["b"], msgspec.Raw)
+    assert json.loads(body.edited({"c": 3})) == fields | {"c": 3}
+    assert json.loads(JsonBody.of(body.fields).raw) == fields
+    with pytest.raises(RoutingError, match="a key, a number or white space"):
+        JsonBody.parse(json.dumps({long: 1}).encode(), 128)
