@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-from msgspec.structs import replace
-
 from coordinator.core.errors import no_instance
 from coordinator.core.fleet import Instance
 from coordinator.core.placement import Outcome, Placement, PlacementRequest, Refusal
@@ -35,7 +33,7 @@ class LoadFallback:
         answer = self.scheduler.place(number, request, now)
         if isinstance(answer, Refusal):
             raise no_instance(request.model)
-        return replace(answer, reason="no_conductor", miss_cause=None)
+        return answer
 
     def prefill_done(self, number: int, now: float) -> None:
         if (state := self.untold.get(number)) is not None:

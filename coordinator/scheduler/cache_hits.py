@@ -23,8 +23,10 @@ class CacheHits:
     """In device memory, by the rank's events."""
     cached: Floats
     """The same, with the blocks of requests in flight."""
+    planned: Floats
+    """The same again, with the rest of the prompts that are being sliced. It is `cached` itself if they add nothing."""
     longest: int = 0
-    """The highest value in `cached`."""
+    """The highest value in `planned`."""
     host: Floats | None = None
     """How far the host tier reaches, where that is further; likewise `disk`."""
     disk: Floats | None = None
@@ -32,6 +34,10 @@ class CacheHits:
     @property
     def tiered(self) -> bool:
         return self.host is not None or self.disk is not None
+
+    def raise_to(self, slot: int, tokens: int) -> None:
+        self.cached[slot], self.planned[slot] = tokens, max(self.planned.item(slot), tokens)
+        self.longest = max(self.longest, tokens)
 
     def weighted(self, device: float, host: float, disk: float) -> Floats:
         """Each token counts once, with the weight of the fastest tier that holds it."""
@@ -45,9 +51,11 @@ class CacheHits:
         return matched
 
 
-def look_up(request: PlacementRequest, eligible: EligibleRanks, cache: CacheView, pending: PendingBlocks) -> CacheHits:
+def look_up(
+    request: PlacementRequest, eligible: EligibleRanks, cache: CacheView, pending: PendingBlocks, planned: PendingBlocks
+) -> CacheHits:
     announced = np.zeros(len(eligible.exclusion_cost))
-    hits = CacheHits(request, eligible, max(request.prompt_tokens, 1), announced, announced)
+    hits = CacheHits(request, eligible, max(request.prompt_tokens, 1), announced, announced, announced)
     usable = [keys for keys in request.keys if keys.hashes and keys.dialect in eligible.dialects]
     for keys in usable:
         members = eligible.dialects[keys.dialect]
@@ -60,9 +68,14 @@ def look_up(request: PlacementRequest, eligible: EligibleRanks, cache: CacheView
         if match.disk:
             hits.disk = np.zeros_like(announced) if hits.disk is None else hits.disk
             _spread(hits.disk, match.disk, members, keys)
-    hits.cached = announced.copy()
+    hits.cached = hits.planned = announced.copy()
     for keys in usable:
         hits.longest = max(hits.longest, pending.extend(hits.cached, eligible.slots, request, keys))
+    if planned:
+        further = hits.cached.copy()
+        for keys in usable:
+            if longest := planned.extend(further, eligible.slots, request, keys):
+                hits.planned, hits.longest = further, max(hits.longest, longest)
     return hits
 
 

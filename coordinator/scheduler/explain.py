@@ -2,25 +2,23 @@
 
 from collections.abc import Iterable
 
-from coordinator.config.schema import Policy
 from coordinator.core.placement import Candidate, MissCause, PromptKeys, Reason
 from coordinator.scheduler.cache_hits import CacheHits
 from coordinator.scheduler.cache_view import CacheView
 from coordinator.scheduler.filters import Floats
 from coordinator.scheduler.load.ledger import Ledger
+from coordinator.scheduler.policies.base import Policy
 
 
 def reason(hits: CacheHits, slot: int, policy: Policy) -> Reason:
-    if hits.request.only_instance is not None:
+    if hits.request.only_instance is not None and policy.blind_reason != "no_conductor":
         return "previous_response"
-    if policy == "round_robin":
-        return "round_robin"
-    if policy == "load_balance":
-        return "load"
+    if not policy.uses_cache:
+        return policy.blind_reason
     if not hits.request.keys:
         return "no_tokens"
     reach = hits.weighted(1.0, 1.0, 1.0)
-    longest = hits.longest if reach is hits.cached else reach.max()
+    longest = hits.longest if reach is hits.planned else reach.max()
     if not longest:
         return "cold"
     return "cache_hit" if 2 * reach[slot] > longest else "load"
@@ -38,7 +36,7 @@ def miss_cause(
     block = cached // keys.block_size
     if block >= keys.max_hit_blocks:
         return None
-    if hits.longest > cached:
+    if hits.longest > hits.planned.item(slot):
         return "traded_for_load"
     if cache.was_evicted(hits.request, keys, block):
         return "evicted"

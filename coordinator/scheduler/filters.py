@@ -16,7 +16,7 @@ Pairing = tuple[str, str]
 MAX_REMEMBERED_RESULTS = 256
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class EligibleRanks:
     """The ranks that may take a request. Requests with the same needs share one of these."""
 
@@ -26,9 +26,6 @@ class EligibleRanks:
     dialects: dict[str, int]
     """A mask of the members that speak each dialect."""
     capacities_known: bool
-    weight: Floats = field(default_factory=lambda: np.zeros(0))
-    weighed_at: float = -np.inf
-    """When the default policy last reckoned `weight`."""
     decoders: dict[Pairing, "EligibleRanks"] = field(default_factory=dict)
     """Empty unless the members only prefill."""
 

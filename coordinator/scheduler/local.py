@@ -10,6 +10,7 @@ from coordinator.config.schema import Scheduling
 from coordinator.core.fleet import Instance, RankId
 from coordinator.core.placement import Outcome, Placement, PlacementRequest, PromptKeys, Refusal
 from coordinator.scheduler.cache_view import Match
+from coordinator.scheduler.policies.load_balance import LoadBalance
 from coordinator.scheduler.scheduler import Scheduler
 
 
@@ -62,12 +63,18 @@ class NoCache:
         pass
 
 
+class NoConductor(LoadBalance):
+    """Balances by load, and gives the conductor's absence as the reason."""
+
+    blind_reason = "no_conductor"
+
+
 class LocalScheduler:
     """The same filters and pairing as the conductor's, with no cache and no queue."""
 
     def __init__(self) -> None:
         self._cache = NoCache()
-        self._scheduler = Scheduler(Scheduling(policy="load_balance"), self._cache)
+        self._scheduler = Scheduler(Scheduling(), self._cache, NoConductor(Scheduling()))
 
     def set_fleet(self, instances: Iterable[Instance], now: float) -> None:
         fleet = list(instances)
@@ -76,9 +83,7 @@ class LocalScheduler:
 
     def place(self, key: Hashable, request: PlacementRequest, now: float) -> Placement | Refusal:
         answer = self._scheduler.place(key, msgspec.structs.replace(request, keys=()), now)
-        assert answer is not None, "load_balance never queues"
-        if isinstance(answer, Placement) and answer.reason == "load":
-            return msgspec.structs.replace(answer, reason="no_conductor", miss_cause=None)
+        assert answer is not None, "this policy never queues"
         return answer
 
     def announce(

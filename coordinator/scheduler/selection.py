@@ -1,70 +1,57 @@
 """Filter, score and pick for one request, and the reservation that follows."""
 
-import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-
-import numpy as np
 
 from coordinator.config.schema import Scheduling
-from coordinator.core.blocks import HASH_BYTES
 from coordinator.core.fleet import Instance
 from coordinator.core.placement import Placement, PlacementRequest
-from coordinator.scheduler import explain, policies
+from coordinator.scheduler import explain
 from coordinator.scheduler.cache_hits import CacheHits, look_up
 from coordinator.scheduler.cache_view import CacheView
-from coordinator.scheduler.filters import Floats, RankFilter, pairing
-from coordinator.scheduler.hot_prefixes import HotPrefixes
+from coordinator.scheduler.filters import RankFilter, pairing
 from coordinator.scheduler.load.ledger import Ledger
 from coordinator.scheduler.load.pending_blocks import PendingBlocks
-from coordinator.scheduler.load.rank_state import RankState
-from coordinator.scheduler.load.reservations import Reservations
-from coordinator.scheduler.load.speed import attention_pairs
-from coordinator.scheduler.policies import POLICIES, Score, ScoringContext, pick
+from coordinator.scheduler.load.reservations import Reservations, keys_for
+from coordinator.scheduler.policies import POLICIES
+from coordinator.scheduler.policies.base import Policy, ScoredChoice, ScoringContext
 from coordinator.scheduler.shadow import Shadow
 
 LISTED_CANDIDATES = 3
 CONTENTION_MEMORY_REQUESTS = 100
 
 
-@dataclass(slots=True)
-class ScoredChoice:
-    hits: CacheHits
-    context: ScoringContext
-    costs: Floats
-    best_slots: list[int]
-    state: RankState
-    """The choice so far."""
-
-    def own_seconds(self) -> float:
-        tokens, cached = self.hits.tokens, self.hits.cached.item(self.state.slot)
-        return self.state.seconds(tokens - cached, attention_pairs(tokens, cached))
-
-
 class Selector:
-    def __init__(self, settings: Scheduling, cache: CacheView, score: Score | None) -> None:
+    """Chooses a rank for a request by the policy, and reserves it. It knows nothing of the queue."""
+
+    def __init__(self, settings: Scheduling, cache: CacheView, policy: Policy | None) -> None:
         self.ledger = Ledger()
-        self._cache = cache
+        self.cache = cache
         self._pending = PendingBlocks()
+        self.planned = PendingBlocks()
+        """The whole prompts of the requests that are being sliced."""
         self.reservations = Reservations(self.ledger, self._pending, cache)
         self._filter = RankFilter((), {}, self.ledger.width)
-        self._hot = HotPrefixes()
         self._contention: dict[str, float] = {}
-        self._foreign_score = score
-        self.shadow: Shadow | None = None
-        self.settings = Scheduling()
-        self.configure(settings)
+        self._given_policy = policy
+        self.settings = settings
+        self.policy = policy or POLICIES[settings.policy](settings)
+        self.shadow = Shadow(POLICIES[settings.shadow_policy](settings)) if settings.shadow_policy else None
 
     def configure(self, settings: Scheduling) -> None:
-        if settings.shadow_policy != self.settings.shadow_policy:
-            self.shadow = Shadow(POLICIES[settings.shadow_policy]) if settings.shadow_policy else None
-        self.settings = settings
-        self._score = self._foreign_score or POLICIES[settings.policy]
-        self.predicting = self._foreign_score is None and settings.policy == "predicted_latency"
+        before, self.settings = self.settings, settings
+        if settings == before:
+            return
+        self.policy = self._given_policy or POLICIES[settings.policy](settings)
+        if settings.shadow_policy is None:
+            self.shadow = None
+        elif self.shadow and settings.shadow_policy == before.shadow_policy:
+            self.shadow.policy = POLICIES[settings.shadow_policy](settings)
+        else:
+            self.shadow = Shadow(POLICIES[settings.shadow_policy](settings))
 
     def set_fleet(self, instances: Sequence[Instance]) -> None:
         ranks = [(instance.id, rank.dp_rank) for instance in instances for rank in instance.ranks]
-        slots = {rank: self._cache.slot(rank) for rank in ranks}
+        slots = {rank: self.cache.slot(rank) for rank in ranks}
         self.ledger.set_fleet(instances, slots)
         self._contention = {model: self._contention.get(model, 0.0) for model in self.ledger.speeds}
         self._filter = RankFilter(instances, slots, self.ledger.width)
@@ -73,62 +60,38 @@ class Selector:
         self._pending.expire(now)
         self.ledger.expire_reports(now)
 
-    def choose(self, request: PlacementRequest, now: float, listed: int = LISTED_CANDIDATES) -> ScoredChoice | None:
+    def look_up(self, request: PlacementRequest) -> CacheHits | None:
+        """None if no rank can take the request."""
         eligible = self._filter.for_request(request)
-        if eligible is None:
-            return None
-        ledger, table = self.ledger, self.ledger.table
-        hits = look_up(request, eligible, self._cache, self._pending)
-        speed, contention = ledger.speeds[request.model], self._contention[request.model]
-        context = ScoringContext(table, speed, self._cache, self.settings.kv_affinity, contention, now)
-        costs = self._score(hits, context) + eligible.exclusion_cost
-        best_slots = policies.cheapest(costs, table.turn, min(listed, len(eligible.slots)))
-        slot = best_slots[0]
-        passed_over = hits.cached.item(slot) < hits.longest or hits.tiered
-        if self.predicting and passed_over and not table.sequences[eligible.exclusion_cost == 0].any():
-            # On an idle fleet the longest match wins, whatever has been learnt about speeds and evictions.
-            matched = policies.matched_tokens(hits)
-            slot = pick(np.where(matched == matched.max(), costs, math.inf), table.turn)
-        return ScoredChoice(hits, context, costs, best_slots, ledger.by_slot[slot])
+        return None if eligible is None else look_up(request, eligible, self.cache, self._pending, self.planned)
 
-    def spread(self, choice: ScoredChoice) -> None:
-        """Moves the request to a free rank if the users of its prefix have waited long enough to pay for a copy."""
-        hits, home, now = choice.hits, choice.state, choice.context.now
-        if not home.prefilling or not self.predicting:
-            return
-        cached = int(hits.cached.item(home.slot))
-        waiting = home.idle_at - now + home.table.queued_seconds.item(home.slot)
-        keys = self.reservations.keys_for(home, hits.request)
-        # Waiting for blocks that are still being computed is no loss: any other rank would have to compute them too.
-        if waiting <= 0 or keys is None or not cached or hits.announced.item(home.slot) < cached:
-            return
-        waits = policies.wait_seconds(choice.context) + hits.eligible.exclusion_cost
-        other = self.ledger.by_slot[pick(waits, home.table.turn)]
-        price = choice.costs.item(other.slot) - choice.costs.item(home.slot)
-        if price <= 0 or hits.cached.item(other.slot) >= cached or waits.item(other.slot) >= waiting:
-            return
-        prefix = hash(keys.hashes[: cached // keys.block_size * HASH_BYTES])
-        if self._hot.earns_copy(prefix, waiting - waits.item(other.slot), price, now) and other.idle_at <= now:
-            self._hot.copied(prefix)
-            choice.state = other
+    def choose(self, hits: CacheHits, now: float, listed: int = LISTED_CANDIDATES) -> ScoredChoice:
+        ledger, table, model = self.ledger, self.ledger.table, hits.request.model
+        context = ScoringContext(table, ledger.by_slot, ledger.speeds[model], self.cache, self._contention[model], now)
+        costs = self.policy.score(hits, context) + hits.eligible.exclusion_cost
+        best_slots = table.cheapest(costs, min(listed, len(hits.eligible.slots)))
+        choice = ScoredChoice(hits, context, costs, best_slots, ledger.by_slot[best_slots[0]])
+        choice.state = self.policy.pick(choice)
+        return choice
 
     def may_hold(self, choice: ScoredChoice) -> bool:
         """Holding a request back takes a learnt speed, a rank that can be pinned, and word of when prefills end."""
         state, request = choice.state, choice.hits.request
-        if not self.predicting or not state.speed.trusted or request.route == "other":
+        if not self.policy.queues or not state.speed.trusted or request.route == "other":
             return False
         if state.instance is None or not state.instance.can_pin(request.route):
             return False
         reports_first_token = request.streamed or bool(choice.hits.eligible.decoders)
-        return reports_first_token or not self._cache.approximate_slots() >> state.slot & 1
+        return reports_first_token or not self.cache.approximate_slots() >> state.slot & 1
+
+    def count_contention(self, choice: ScoredChoice, queued: bool) -> None:
+        """Call it once for each request, just before its first work is reserved."""
+        waits, model = queued or choice.state.busy_until > choice.context.now, choice.hits.request.model
+        self._contention[model] += (waits - self._contention[model]) / CONTENTION_MEMORY_REQUESTS
 
     def commit(self, key: Hashable, choice: ScoredChoice, queued_seconds: float) -> Placement:
         placement = self.describe(choice, queued_seconds)
-        waits = queued_seconds > 0 or choice.state.busy_until > choice.context.now
-        model = choice.hits.request.model
-        self._contention[model] += (waits - self._contention[model]) / CONTENTION_MEMORY_REQUESTS
-        by_cache = self.settings.policy in ("predicted_latency", "kv_cache_affinity")
-        credit_tokens = placement.cached_tokens if by_cache else 0
+        credit_tokens = placement.cached_tokens if self.policy.uses_cache else 0
         reservation = self.reservations.open(key, choice.hits.request, placement, credit_tokens, choice.context.now)
         reservation.promised_tokens = placement.candidates[0].cached_tokens
         return placement
@@ -137,16 +100,18 @@ class Selector:
         ledger, hits, state = self.ledger, choice.hits, choice.state
         decode_rank = None
         if hits.eligible.decoders and state.instance is not None:
-            occupancy = policies.kv_occupancy(hits.eligible.decoders[pairing(state.instance)], ledger.table)
-            decode_rank = ledger.by_slot[pick(occupancy, ledger.table.turn)].rank
-        keys = self.reservations.keys_for(state, hits.request)
+            decoders = hits.eligible.decoders[pairing(state.instance)]
+            in_use = ledger.table.kv_share if decoders.capacities_known else ledger.table.kv_tokens
+            decode_rank = ledger.by_slot[ledger.table.cheapest(in_use + decoders.exclusion_cost)[0]].rank
         slots = [state.slot, *(slot for slot in choice.best_slots if slot != state.slot)]
+        reason = explain.reason(hits, state.slot, self.policy)
+        keys = keys_for(state, hits.request, self.cache)
         return Placement(
             state.rank,
-            explain.reason(hits, state.slot, self.settings.policy),
+            reason,
             int(hits.cached.item(state.slot)),
             decode_rank,
-            explain.miss_cause(hits, state.slot, keys, ledger, self._cache),
+            None if reason == "no_conductor" else explain.miss_cause(hits, state.slot, keys, ledger, self.cache),
             queued_seconds,
-            explain.candidates(hits, choice.costs, slots, ledger, self._cache),
+            explain.candidates(hits, choice.costs, slots, ledger, self.cache),
         )

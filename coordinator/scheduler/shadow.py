@@ -3,14 +3,14 @@
 from coordinator.scheduler.cache_hits import CacheHits
 from coordinator.scheduler.filters import Floats
 from coordinator.scheduler.load.speed import attention_pairs
-from coordinator.scheduler.policies import Score, ScoringContext, pick, wait_seconds
+from coordinator.scheduler.policies.base import Policy, ScoringContext
 
 
 class Shadow:
     """Totals that compare the shadow policy's choices with the live policy's."""
 
-    def __init__(self, score: Score) -> None:
-        self._score = score
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
         self._turn: Floats | None = None
         self.totals = dict.fromkeys(("placements", "agreements", "prompt_tokens"), 0.0)
         for side in ("live", "shadow"):
@@ -20,14 +20,14 @@ class Shadow:
         table, totals = context.table, self.totals
         if self._turn is None or len(self._turn) != len(table.turn):
             self._turn = table.turn - table.turn.max()
-        shadow_slot = pick(self._score(hits, context) + hits.eligible.exclusion_cost, self._turn)
+        shadow_slot = table.cheapest(self.policy.score(hits, context) + hits.eligible.exclusion_cost, 1, self._turn)[0]
         totals["placements"] += 1
         totals["agreements"] += shadow_slot == live_slot
         totals["prompt_tokens"] += hits.tokens
         self._turn[shadow_slot] = totals["placements"]
-        wait = wait_seconds(context)
         for side, slot in (("live", live_slot), ("shadow", shadow_slot)):
             cached = hits.cached.item(slot)
             own = context.speed.seconds(hits.tokens - cached, attention_pairs(hits.tokens, cached))
             totals[f"{side}_cached_tokens"] += cached
-            totals[f"{side}_predicted_seconds"] += wait.item(slot) + own * table.factor.item(slot)
+            wait = table.wait_seconds(own, context.now).item(slot)
+            totals[f"{side}_predicted_seconds"] += wait + own * table.factor.item(slot)

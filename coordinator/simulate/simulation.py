@@ -4,13 +4,13 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 
-from coordinator.conductor.index.index import Index
+from coordinator.conductor.state import ConductorState
 from coordinator.config.schema import Scheduling
 from coordinator.core.fleet import EventSource, Instance, Rank, RankId
-from coordinator.core.placement import Outcome, Placement, PlacementRequest, PromptKeys, Refusal
-from coordinator.scheduler.policies import Score
-from coordinator.scheduler.scheduler import Scheduler
+from coordinator.core.placement import Outcome, Placement, PlacementRequest, PromptKeys, Refusal, Slice
+from coordinator.scheduler.policies.base import Policy
 from coordinator.simulate.agents import Agents, ClosedLoop, LoopSummary
 from coordinator.simulate.clock import Clock
 from coordinator.simulate.engine import RankSpec, SimulatedRank, TokenReport
@@ -24,16 +24,21 @@ PROGRESS_STEP = 100
 
 @dataclass(frozen=True, slots=True)
 class Scenario:
+    """A fleet and the scheduler's settings."""
+
     ranks: Sequence[RankSpec]
     block_tokens: int
     scheduling: Scheduling = Scheduling()  # noqa: RUF009 (it is frozen)
     round_trip_seconds: float = 0.004
     streamed: bool = True
-    score: Score | None = None
+    policy: Policy | None = None
+    """Stands in for the one that `scheduling` names."""
 
 
 @dataclass(slots=True)
 class SimulatedRequest:
+    """One try of a request, and what has become of it."""
+
     request: TraceRequest
     agent: int | None = None
     placement: Placement | None = None
@@ -42,11 +47,13 @@ class SimulatedRequest:
 
 
 class Simulation:
+    """Plays the front end between a trace, the conductor's state and the modelled ranks."""
+
     def __init__(self, scenario: Scenario, progress: Callable[[int], None] | None = None) -> None:
         """`progress` is told of each further batch of finished requests."""
         self.clock = Clock()
-        self.index = Index()
-        self.scheduler = Scheduler(scenario.scheduling, self.index, scenario.score)
+        self.state = ConductorState(scenario.scheduling, scenario.policy)
+        self.scheduler = self.state.scheduler
         self.engines: dict[RankId, SimulatedRank] = {}
         self.answers: dict[int, Answer] = {}
         self.jobs: list[SimulatedRequest] = []
@@ -54,7 +61,9 @@ class Simulation:
         self._progress = progress
         self._instances: list[Instance] = []
         self._hop_seconds = scenario.round_trip_seconds / 2
-        self._poll_at: float | None = None
+        self._slices: dict[int, tuple[int, Slice]] = {}
+        """The request of each open slice. Slices have negative numbers on the ranks."""
+        self._slice_numbers = count(-1, -1)
         self._agents: Agents | None = None
         self.add_ranks(scenario.ranks)
 
@@ -75,8 +84,7 @@ class Simulation:
                     capacity_tokens=spec.cache_blocks * block_tokens,
                 )
             )
-        self.index.set_fleet(self._instances)
-        self.scheduler.set_fleet(self._instances, self.clock.now)
+        self.state.set_fleet(self._instances, self.clock.now)
         self._poll()
 
     def run(self, requests: Sequence[TraceRequest]) -> list[Answer]:
@@ -109,36 +117,40 @@ class Simulation:
         request, block_tokens = self.jobs[number].request, self._scenario.block_tokens
         hashes = array("Q", request.blocks[: request.prompt_tokens // block_tokens]).tobytes()
         keys = PromptKeys("", block_tokens, request.prompt_tokens, hashes)
-        demand = PlacementRequest(
+        wanted = PlacementRequest(
             MODEL,
             request.prompt_tokens,
             (keys,),
             streamed=self._scenario.streamed,
             max_output_tokens=request.output_tokens,
+            sliceable=True,
         )
-        if answer := self.scheduler.place(number, demand, self.clock.now):
+        if answer := self.scheduler.place(number, wanted, self.clock.now):
             self._send(number, answer)
         self._poll()
 
-    def _send(self, number: int, answer: Placement | Refusal) -> None:
+    def _send(self, number: int, answer: Placement | Refusal | Slice) -> None:
         job = self.jobs[number]
         if isinstance(answer, Placement):
             job.placement = answer
             output_tokens = 1 if answer.decode_rank else job.request.output_tokens
             submit = self.engines[answer.rank].submit
             self.clock.after(self._hop_seconds, submit, number, job.request, output_tokens, False)
+        elif isinstance(answer, Slice):
+            slice_number = next(self._slice_numbers)
+            self._slices[slice_number] = number, answer
+            head = job.request._replace(prompt_tokens=answer.tokens)
+            self.clock.after(self._hop_seconds, self.engines[answer.rank].submit, slice_number, head, 1, False)
         elif self._agents and job.agent is not None:
             self.clock.at(self._agents.refused(job.agent, self.clock.now), self._take_turn, self._agents, job.agent)
 
-    def _poll(self, alarm: float | None = None) -> None:
-        if alarm is not None and alarm == self._poll_at:
-            self._poll_at = None
+    def _poll(self, timer: float | None = None) -> None:
+        if timer is not None:
+            self.state.timer_fired(timer)
         for number, answer in self.scheduler.poll(self.clock.now):
             assert isinstance(number, int)
             self._send(number, answer)
-        when = self.scheduler.next_poll()
-        if when is not None and (self._poll_at is None or when < self._poll_at):
-            self._poll_at = when
+        if (when := self.state.new_timer()) is not None:
             self.clock.at(when, self._poll, when)
 
     def _stepped(self, rank: RankId, events: list[Event], news: list[TokenReport]) -> None:
@@ -146,9 +158,12 @@ class Simulation:
 
     def _hear(self, rank: RankId, events: list[Event], news: list[TokenReport]) -> None:
         now = self.clock.now
-        if events and self.index.apply(rank, events, now):
-            self.scheduler.blocks_stored(rank, now)
+        if events:
+            self.state.apply_events(rank, events, now)
         for number, cached_tokens, output_tokens, finished in news:
+            if number in self._slices:
+                self.scheduler.slice_done(*self._slices.pop(number), Outcome(True, cached_tokens, 1), now)
+                continue
             job = self.jobs[number]
             assert job.placement is not None
             decode_rank = job.placement.decode_rank
@@ -173,7 +188,7 @@ class Simulation:
         self.scheduler.release(number, Outcome(True, job.cached_tokens, output_tokens), now)
         self.answers[number] = Answer(
             job.request.prompt_tokens,
-            job.cached_tokens,
+            max(job.cached_tokens - (job.placement.sliced_tokens if job.placement else 0), 0),
             job.first_token_at - job.request.arrival_seconds + self._hop_seconds / 2,
             (now - job.first_token_at) / (output_tokens - 1) if output_tokens > 1 else None,
         )

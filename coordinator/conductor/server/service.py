@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from time import monotonic
@@ -11,29 +10,34 @@ from typing import Any, cast
 from coordinator.conductor.events.health import stream_status
 from coordinator.conductor.events.ingest import Ingest
 from coordinator.conductor.events.rank_ingest import rank_name
-from coordinator.conductor.index.index import Index
 from coordinator.conductor.server.fleet_sync import FleetSync
 from coordinator.conductor.server.fleet_union import FleetUnion
 from coordinator.conductor.server.link import ClientLink
+from coordinator.conductor.state import ConductorState
 from coordinator.config.schema import Scheduling
 from coordinator.core.fleet import RankId
-from coordinator.core.placement import Outcome, Placement, Refusal
+from coordinator.core.placement import Outcome, Placement, Refusal, Slice
 from coordinator.ipc import conductor as m
 from coordinator.ipc.channel import Call
-from coordinator.scheduler.scheduler import Scheduler
 from engine_adapters.events import Event
 
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 1.0
 MAX_TICKETS_PER_LINK = 1 << 18
-_STATUSES_PER_SLICE = 32
+_STATUSES_AT_ONCE = 32
+_PAUSES = {
+    "failed": "its slices fail; check that it serves /v1/completions with token ids",
+    "not_reused": "it computed slices again; its prefix cache may be off or too small, or its model may be hybrid",
+}
 
 
 class ConductorService:
+    """Connects the conductor's state to its links, the engines' events and the clock."""
+
     def __init__(self, snapshot_file: Path | None = None) -> None:
-        self.index = Index()
-        self.scheduler = Scheduler(Scheduling(), self.index)
+        self._state = ConductorState(Scheduling())
+        self.index, self.scheduler = self._state.index, self._state.scheduler
         self.feeds = Ingest(self.index, snapshot_file, self.scheduler.only_decodes)
         self.watch = FleetSync(self.index, self.feeds, self._apply_events)
         self.before_fleet_change: Callable[[set[str]], None] = lambda instance_ids: None
@@ -44,12 +48,13 @@ class ConductorService:
         self._front_ends: set[ClientLink] = set()
         self._layouts = m.Layouts({})
         self._block_size_changes = 0
-        self._alarm: asyncio.Handle | None = None
-        self._alarm_at = math.inf
+        self._timer: asyncio.Handle | None = None
+        self._paused_slices: set[str] = set()
         self._handlers: dict[type, Callable[[ClientLink, Any], object]] = {
             m.Hello: self._hello,
             m.Ping: lambda link, ping: link.send(m.Done(ping.id)),
             m.Place: self._place,
+            m.SliceDone: self._slice_done,
             m.PrefillDone: lambda link, done: self.scheduler.prefill_done((link, done.ticket), monotonic()),
             m.Release: self._release,
             m.Announce: self._announce,
@@ -68,6 +73,8 @@ class ConductorService:
             try:
                 if self._fleets.expire(monotonic()) or self._block_size_changes != self.index.block_size_changes:
                     self._fleet_changed()
+                self._poll()
+                self._warn_of_paused_slices()
                 await self.watch.tick()
             except Exception:
                 log.exception("periodic work failed")
@@ -119,9 +126,15 @@ class ConductorService:
         if (answer := self.scheduler.place((link, place.ticket), place.demand, monotonic())) is not None:
             self._answer(link, place.ticket, answer)
 
-    def _answer(self, link: ClientLink, ticket: int, answer: Placement | Refusal) -> None:
+    def _slice_done(self, link: ClientLink, done: m.SliceDone) -> None:
+        self.scheduler.slice_done((link, done.ticket), done.slice, done.outcome, monotonic())
+
+    def _answer(self, link: ClientLink, ticket: int, answer: Placement | Refusal | Slice) -> None:
         if isinstance(answer, Placement):
             link.send(m.Placed(ticket, answer))
+            self._flush_events(answer.rank)
+        elif isinstance(answer, Slice):
+            link.send(m.SendSlice(ticket, answer))
             self._flush_events(answer.rank)
         else:
             link.tickets.discard(ticket)
@@ -173,7 +186,7 @@ class ConductorService:
 
         def step() -> bool:
             now = monotonic()
-            for _ in range(min(len(left), _STATUSES_PER_SLICE)):
+            for _ in range(min(len(left), _STATUSES_AT_ONCE)):
                 instance, dp_rank = left.pop()
                 rank = (instance.id, dp_rank)
                 if (entry := self.index.ranks.get(rank)) is not None:
@@ -185,18 +198,18 @@ class ConductorService:
                         )
                     )
             if not left:
-                link.send(m.Status(call.id, statuses, self.scheduler.queue_length, self.scheduler.shadow_totals()))
+                queued, shadow = self.scheduler.queue_length, self.scheduler.shadow_totals()
+                working_sets, slices = self._state.working_sets(now), self.scheduler.slice_statuses(now)
+                link.send(m.Status(call.id, statuses, queued, shadow, working_sets, slices))
             return bool(left) and link.is_open
 
         self.feeds.shared.pump.wake(step)
 
     def _apply_events(self, rank: RankId, events: Iterable[Event]) -> None:
-        now = monotonic()
-        stored = self.index.apply(rank, events, now)
+        stored = self._state.apply_events(rank, events, monotonic())
         if self._block_size_changes != self.index.block_size_changes:
             self._tell_of_fleet()
         if stored:
-            self.scheduler.blocks_stored(rank, now)
             self._poll()
 
     def _fleet_changed(self) -> None:
@@ -208,7 +221,7 @@ class ConductorService:
     def _tell_of_fleet(self) -> None:
         self._block_size_changes = self.index.block_size_changes
         instances = list(self.watch.instances.values())
-        self.scheduler.set_fleet(instances, monotonic())
+        self._state.set_fleet(instances, monotonic())
         prefilling = [instance for instance in instances if instance.role != "decode"]
         up = {instance.model for instance in prefilling if instance.state != "down"}
         models: dict[str, set[tuple[str, int]]] = {}
@@ -226,18 +239,23 @@ class ConductorService:
         try:
             for key, answer in self.scheduler.poll(monotonic()):
                 self._answer(*cast(tuple[ClientLink, int], key), answer)
-            when = self.scheduler.next_poll()
+            when = self._state.new_timer()
         except Exception:
             log.exception("could not serve the queue")
-            when = monotonic() + TICK_SECONDS
-        if when is not None and when < self._alarm_at:
-            if self._alarm is not None:
-                self._alarm.cancel()
-            self._alarm_at = when
+            return
+        if when is not None:
+            if self._timer is not None:
+                self._timer.cancel()
             # The loop's timers have steps of a millisecond, and one that rounds to zero would spin until it is due.
             wait_seconds = when - monotonic()
-            self._alarm = self._loop.call_later(max(wait_seconds, 0.001) if wait_seconds > 0 else 0, self._ring)
+            self._timer = self._loop.call_later(max(wait_seconds, 0.001) if wait_seconds > 0 else 0, self._fire, when)
 
-    def _ring(self) -> None:
-        self._alarm, self._alarm_at = None, math.inf
+    def _fire(self, when: float) -> None:
+        self._state.timer_fired(when)
         self._poll()
+
+    def _warn_of_paused_slices(self) -> None:
+        paused = {each.instance: each.paused for each in self.scheduler.slice_statuses(monotonic()) if each.paused}
+        for instance in paused.keys() - self._paused_slices:
+            log.warning("%s: long prompts are sent whole for a while, since %s", instance, _PAUSES[paused[instance]])
+        self._paused_slices = set(paused)

@@ -4,8 +4,9 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 
 from coordinator.core.fleet import Instance, RankId
-from coordinator.scheduler.load.rank_state import DETACHED, LoadTable, RankState, Reservation
+from coordinator.scheduler.load.rank_state import DETACHED, RankState, Reservation
 from coordinator.scheduler.load.speed import PrefillModel, PrefillSampler, Slowdown
+from coordinator.scheduler.load.table import LoadTable
 
 REPORT_LIFE_SECONDS = 30.0
 

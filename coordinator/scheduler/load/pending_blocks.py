@@ -41,6 +41,9 @@ class PendingBlocks:
     def __len__(self) -> int:
         return sum(map(len, self._prompts.values()))
 
+    def __bool__(self) -> bool:
+        return bool(self._prompts)
+
     def add(self, rank: RankId, request: PlacementRequest, keys: PromptKeys) -> PendingPrompt:
         entry = (keys.hashes, next(self._serial), rank, _scope(request, keys))
         insort(self._prompts.setdefault(entry[3], []), entry)

@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
 from msgspec.structs import replace
 
 from coordinator.core.fleet import EngineLoad, Instance, RankId
 from coordinator.core.placement import PlacementRequest, PromptKeys, RankLoad
 from coordinator.scheduler.load.pending_blocks import PendingPrompt
-from coordinator.scheduler.load.speed import PrefillModel, PrefillSampler
+from coordinator.scheduler.load.speed import PrefillModel, PrefillSampler, attention_pairs
+from coordinator.scheduler.load.table import LoadTable
 
 SEQUENCE_SHARE = 0.25
 """What one running sequence adds to a newcomer's wait, as a share of the rank's fixed time for a prefill."""
@@ -48,29 +48,6 @@ class Reservation:
     """Of `new_tokens`, those that the rank has yet to compute. 0 once the prefill is over."""
 
 
-class LoadTable:
-    """The load of all ranks as arrays by slot, so that a policy scores them all at once."""
-
-    def __init__(self, width: int) -> None:
-        self.busy_until = np.full(width, -math.inf)
-        """When the prefills that were sent should be done."""
-        self.late_after = np.full(width, math.inf)
-        """When the next first token is due."""
-        self.extra_seconds = np.zeros(width)
-        """The wait that running sequences and other people's traffic add."""
-        self.queued_seconds = np.zeros(width)
-        self.factor = np.ones(width)
-        self.sequences = np.zeros(width)
-        self.decoding = np.zeros(width)
-        self.total_decoding = 0.0
-        self.active_tokens = np.zeros(width)
-        self.kv_tokens = np.zeros(width)
-        self.kv_share = np.zeros(width)
-        """`kv_tokens` over the rank's capacity, or 0 if that is unknown. Shared prefixes can take it above 1."""
-        self.turn = np.zeros(width)
-        """Lowest for the rank that has waited longest for a request."""
-
-
 class RankState:
     """One rank's open requests, and when its prefills should end."""
 
@@ -98,6 +75,9 @@ class RankState:
 
     def seconds(self, new_tokens: float, pairs: float) -> float:
         return self.sampler.slowdown.factor * self.speed.seconds(new_tokens, pairs)
+
+    def prefill_seconds(self, total_tokens: float, cached_tokens: float) -> float:
+        return self.seconds(total_tokens - cached_tokens, attention_pairs(total_tokens, cached_tokens))
 
     @property
     def overhead_seconds(self) -> float:
@@ -143,7 +123,7 @@ class RankState:
             self.sampler.flush()
             self._pairs, self.busy_until, self.late_after = 0.0, -math.inf, math.inf
             return
-        left = self._prefill_seconds()
+        left = self._seconds_left()
         self.busy_until = now + left if seen else min(self.busy_until, now + left)
         head = next(iter(self.prefilling))
         punctual = head.reports_first_token and self.speed.trusted
@@ -156,10 +136,10 @@ class RankState:
         """Call it when the learnt speed has changed too much for earlier predictions to stand."""
         if self.prefilling:
             started = max(next(iter(self.prefilling)).sent, self.sampler.last_finish)
-            self.busy_until = started + self._prefill_seconds()
+            self.busy_until = started + self._seconds_left()
         self.publish()
 
-    def _prefill_seconds(self) -> float:
+    def _seconds_left(self) -> float:
         return self.seconds(self.prefill_tokens, self._pairs) + (len(self.prefilling) - 1) * self.overhead_seconds
 
     def take_report(self, report: EngineLoad | None, now: float) -> None:
@@ -194,7 +174,7 @@ class RankState:
         table.kv_share[slot] = kv_tokens / self.capacity_tokens
         table.turn[slot] = self.turn
 
-    def load(self, queued: int, now: float) -> RankLoad:
+    def load(self, queued: int, queued_seconds: float, now: float) -> RankLoad:
         factor, speed = self.sampler.slowdown.factor, self.speed
         usage = self.report.kv_usage if self.report else None
         if usage is None and self.capacity_tokens < math.inf:
@@ -204,7 +184,7 @@ class RankState:
             in_flight=self.in_flight,
             queued=queued,
             prefill_tokens=self.prefill_tokens,
-            backlog_seconds=backlog + (float(self.table.queued_seconds[self.slot]) if queued else 0.0),
+            backlog_seconds=backlog + queued_seconds,
             kv_usage=usage,
             speed=(factor * speed.a, factor * speed.b, factor * speed.c) if speed.trusted else None,
         )

@@ -12,6 +12,16 @@ from coordinator.scheduler.load.rank_state import DETACHED, TYPICAL_OUTPUT_TOKEN
 from coordinator.scheduler.load.speed import attention_pairs
 
 
+def keys_for(state: RankState, request: PlacementRequest, cache: CacheView) -> PromptKeys | None:
+    """The request's block hashes as this rank would compute them, if it has those."""
+    if request.keys and state.instance is not None and state.slot != DETACHED:
+        block_size = cache.block_size(state.instance.id)
+        for keys in request.keys:
+            if keys.block_size == block_size and keys.dialect == state.instance.dialect:
+                return keys
+    return None
+
+
 class Reservations:
     """Opens and closes reservations, keeping the ledger, the pending blocks and the cache view in step."""
 
@@ -20,21 +30,13 @@ class Reservations:
         self._pending = pending
         self._cache = cache
 
-    def keys_for(self, state: RankState, request: PlacementRequest) -> PromptKeys | None:
-        if request.keys and state.instance is not None and state.slot != DETACHED:
-            block_size = self._cache.block_size(state.instance.id)
-            for keys in request.keys:
-                if keys.block_size == block_size and keys.dialect == state.instance.dialect:
-                    return keys
-        return None
-
     def open(
         self, key: Hashable, request: PlacementRequest, placement: Placement, credit_tokens: int, now: float
     ) -> Reservation:
         """Reserves both legs. `credit_tokens` of the prompt do not count as load."""
         ledger = self._ledger
         state = ledger.state_of(placement.rank, request.model)
-        keys = self.keys_for(state, request)
+        keys = keys_for(state, request, self._cache)
         total = max(request.prompt_tokens, placement.cached_tokens + 1)
         pinned = state.instance is not None and state.instance.can_pin(request.route)
         reservation = ledger.reservations[key] = Reservation(

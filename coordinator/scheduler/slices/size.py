@@ -1,0 +1,40 @@
+"""Where the next slice of a prompt ends."""
+
+import math
+
+from coordinator.core.placement import PromptKeys
+from coordinator.scheduler.load.rank_state import RankState
+
+BUSY_OVERHEADS = 24.0
+IDLE_OVERHEADS = 48.0
+"""A slice takes this many times the fixed time of a prefill, which is what it adds. On a fleet where nobody waits,
+few requests gain from it, so it is longer."""
+MIN_BLOCKS = 2
+MAX_SLICES = 48
+RESENT_PROMPTS = 4
+RESENT_TOKENS = 3_000_000
+"""Each slice repeats the ids before it. Together they stay near the larger of these two amounts."""
+
+
+def slice_seconds(state: RankState, contention: float) -> float:
+    return state.overhead_seconds * (IDLE_OVERHEADS + (BUSY_OVERHEADS - IDLE_OVERHEADS) * contention)
+
+
+def slice_end(state: RankState, keys: PromptKeys, first: int, start: int, seconds: float) -> int | None:
+    """The end of a slice that follows `start` tokens and takes about `seconds`, or None to send the rest whole.
+
+    `first` is how many tokens were cached before the prompt's first slice.
+    """
+    left_seconds = state.prefill_seconds(keys.tokens, start) - state.overhead_seconds
+    pieces = round(left_seconds / seconds)
+    if pieces < 2:
+        return None
+    # The tokens that take an equal share of the time: the root of c * n**2 + (b + 2 * c * start) * n = share.
+    share, speed = left_seconds / pieces / state.sampler.slowdown.factor, state.speed
+    linear = speed.b + 2 * speed.c * start
+    tokens = 2 * share / (linear + math.sqrt(linear**2 + 4 * speed.c * share))
+    new_tokens = keys.tokens - first
+    growth = new_tokens / max(RESENT_PROMPTS * keys.tokens, RESENT_TOKENS)
+    tokens = max(tokens, growth * start, new_tokens / MAX_SLICES, MIN_BLOCKS * keys.block_size)
+    end = min(round((start + tokens) / keys.block_size), keys.max_hit_blocks) * keys.block_size
+    return end if min(end - start, keys.tokens - end) >= tokens / 2 else None
