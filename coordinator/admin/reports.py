@@ -73,11 +73,11 @@ async def report_instances(runtime: Runtime, members: Iterable[Member]) -> list[
     members = list(members)
     status = await runtime.conductors.status()
     by_rank = {(rank.instance, rank.dp_rank): rank for rank in status.ranks} if status else {}
-    snapshot, open_requests = runtime.membership.snapshot(), runtime.front_ends.open_requests()
-    return [_report(member, snapshot, open_requests[member.id], by_rank) for member in members]
+    view, open_requests = runtime.membership.view(), runtime.front_ends.open_requests()
+    return [_report(member, view, open_requests[member.id], by_rank) for member in members]
 
 
-def _report(member: Member, snapshot: FleetView, open_requests: int, ranks: dict[RankId, RankStatus]) -> InstanceReport:
+def _report(member: Member, view: FleetView, open_requests: int, ranks: dict[RankId, RankStatus]) -> InstanceReport:
     report = InstanceReport(
         id=member.id,
         url=base_url(member.wanted.instance.url),
@@ -85,18 +85,18 @@ def _report(member: Member, snapshot: FleetView, open_requests: int, ranks: dict
         state="draining" if member.draining else member.state,
         cordoned=member.cordoned,
         error=member.error,
-        warnings=snapshot.warnings.get(member.id, ()),
+        warnings=view.warnings.get(member.id, ()),
         open_requests=open_requests,
         model=member.model,
         role=member.wanted.instance.role,
     )
-    instance = snapshot.instances.get(member.id)
+    instance = view.instances.get(member.id)
     if instance is None or member.resolution is None or member.facts is None:
         return report
     for name in _FROM_INSTANCE:
         setattr(report, name, getattr(instance, name))
     report.dp_size = len(instance.ranks)
-    report.tokenizer = snapshot.models[instance.model].tokenizer
+    report.tokenizer = view.models[instance.model].tokenizer
     report.prompts_compared = member.tokens.compared
     report.engine_block_size = member.facts.block_size
     report.prefix_caching = member.facts.prefix_caching

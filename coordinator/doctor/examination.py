@@ -66,7 +66,7 @@ def _plan(runtime: Runtime, instance: Instance) -> list[Trial]:
     if instance.role != "mixed":
         partners = [
             (other.id, rank.dp_rank)
-            for other in runtime.membership.snapshot().instances.values()
+            for other in runtime.membership.view().instances.values()
             if (other.model, other.handoff, other.group) == (instance.model, instance.handoff, instance.group)
             and other.role not in ("mixed", instance.role)
             and other.state == "serving"

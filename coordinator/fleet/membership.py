@@ -39,7 +39,7 @@ class Membership:
         self._view: FleetView | None = None
         self.configure(config)
 
-    def snapshot(self) -> FleetView:
+    def view(self) -> FleetView:
         if self._view is None:
             self._view = build_view(self.config, self.members.values())
         return self._view

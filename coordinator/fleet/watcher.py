@@ -28,7 +28,7 @@ REFRESH_INTERVALS = 15
 DISCOVERY_TRIES = 3
 
 
-class Outlet(Protocol):
+class WatcherHost(Protocol):
     """What a Watcher needs from the process that runs it."""
 
     async def tokenize(self, request: Tokenize) -> Tokenized:
@@ -43,11 +43,11 @@ class Outlet(Protocol):
 class Watcher:
     """Polls one engine, and keeps its Member up to date."""
 
-    def __init__(self, member: Member, membership: Membership, outlet: Outlet) -> None:
+    def __init__(self, member: Member, membership: Membership, host: WatcherHost) -> None:
         self.member = member
         self.settings = member.wanted.instance
         self._membership = membership
-        self._outlet = outlet
+        self._host = host
         self._client = EngineClient(base_url(self.settings.url), self.settings.api_key, self.settings.ca_file)
         self._health = PeriodicCheck(self._probe_health)
         self._discovery = PeriodicCheck(self._refresh)
@@ -186,14 +186,14 @@ class Watcher:
                 self._suspect = True
                 self._discovery.wake()
         ranks = [rank for rank in member.dp_ranks if rank in reading.ranks]
-        self._outlet.report_load([EngineLoad(member.id, rank, *reading.ranks[rank]) for rank in ranks])
+        self._host.report_load([EngineLoad(member.id, rank, *reading.ranks[rank]) for rank in ranks])
 
     def _comparison_key(self) -> object:
         """What the token verdict depends on; None while there is nothing to compare."""
         if self.member.resolution is None or self.member.liveness.state != "up":
             return None
         instance = self.member.resolution.instance
-        return self._membership.snapshot().models.get(instance.model), instance.dialect, instance.served_names
+        return self._membership.view().models.get(instance.model), instance.dialect, instance.served_names
 
     async def _compare_tokens(self) -> float:
         member, key = self.member, self._comparison_key()
@@ -218,7 +218,7 @@ class Watcher:
             member.tokens, member.hybrid_model = verdict, hybrid
             self._membership.changed()
         if not member.settled:
-            await self._outlet.before_settling(member)
+            await self._host.before_settling(member)
         self._settle()
         return math.inf
 
@@ -226,7 +226,7 @@ class Watcher:
         samples, hybrid = [], False
         for route, body in probe_requests(instance.model):
             request = Tokenize(0, instance.model, instance.dialect, route, json.dumps(body).encode())
-            local = await self._outlet.tokenize(request)
+            local = await self._host.tokenize(request)
             question = tokenize_body(route, {**body, "model": _served_name(instance)}, instance.dialect)
             theirs = None if question is None else await self._client.tokenize(question)
             samples.append(Sample(route, local.token_ids, theirs, local.error))

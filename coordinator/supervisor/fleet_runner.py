@@ -168,7 +168,7 @@ class FleetRunner(ABC):
         if not self._publishing or not self._dirty.is_set():
             return
         self._dirty.clear()
-        view = self.membership.snapshot()
+        view = self.membership.view()
         for level, line in describe_changes(self._published, view):
             log.log(level, "%s", line)
         self._published = view

@@ -45,7 +45,7 @@ async def test_the_controllers_endpoints_become_ranks_with_the_shared_settings(a
         runtime.membership.discovered(member, EngineFacts(served_names=("m",)))
     assert [
         (one.url, one.handoff, [(rank.dp_rank, rank.pin, rank.events.endpoint) for rank in one.ranks])
-        for one in runtime.membership.snapshot().instances.values()
+        for one in runtime.membership.view().instances.values()
     ] == [
         ("http://[fd00::1]:8000", "ascend_pull", [(0, 0, "tcp://[fd00::1]:7000")]),
         ("http://[fd00::1]:8001", "ascend_pull", [(1, 0, "tcp://[fd00::1]:7500")]),

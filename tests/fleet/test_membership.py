@@ -52,10 +52,10 @@ def out_ranks(member):
 
 def test_an_engine_is_published_once_it_answers_under_the_model_that_it_serves():
     membership = Membership(config_of("a:1", "b:1", chat_template_kwargs={"x": 1}))
-    assert (membership.snapshot().instances, membership.snapshot().models) == ({}, {})
+    assert (membership.view().instances, membership.view().models) == ({}, {})
     answer(membership, "a:1", served_names=("one",), tokenizer="/one")
     answer(membership, "b:1", served_names=("two",), tokenizer="/two")
-    models = membership.snapshot().models
+    models = membership.view().models
     assert {name: (m.tokenizer, m.chat_template_kwargs) for name, m in models.items()} == {
         "one": ("/one", {"x": 1}),
         "two": ("/two", {"x": 1}),
@@ -66,7 +66,7 @@ def test_a_nameless_engine_needs_a_name_from_the_settings():
     membership = Membership(config_of("a:1"))
     assert "--model" in answer(membership, "a:1", served_names=None).error
     membership.configure(config_of("a:1", name="given"))
-    assert membership.snapshot().instances["a:1"].model == "given"
+    assert membership.view().instances["a:1"].model == "given"
 
 
 def test_an_added_engine_joins_its_peers_under_the_name_that_clients_use():
@@ -74,7 +74,7 @@ def test_an_added_engine_joins_its_peers_under_the_name_that_clients_use():
     answer(membership, "a:1", tokenizer="/theirs")
     membership.add("admin", wanted("b:1"))
     assert answer(membership, "b:1").model == "alias"
-    assert membership.snapshot().models["alias"].tokenizer == "/mine"
+    assert membership.view().models["alias"].tokenizer == "/mine"
 
 
 def test_a_source_changes_only_its_own_instances():
@@ -104,7 +104,7 @@ def test_engines_on_one_host_do_not_both_get_the_conventional_ports():
     membership = Membership(config_of("localhost:1", "127.0.0.1:2", "other:1"))
     for name in membership.members:
         answer(membership, name)
-    assert [bool(one.ranks[0].events) for one in membership.snapshot().instances.values()] == [False, False, True]
+    assert [bool(one.ranks[0].events) for one in membership.view().instances.values()] == [False, False, True]
 
 
 def test_instances_that_come_and_go_leave_nothing_behind():
@@ -112,7 +112,7 @@ def test_instances_that_come_and_go_leave_nothing_behind():
     for number in range(1000):
         member = membership.add("admin", wanted(f"e:{number + 1}", f"model-{number}"))
         membership.remove(answer(membership, member.id))
-    assert membership.snapshot() == Membership(Config()).snapshot()
+    assert membership.view() == Membership(Config()).snapshot()
     assert not any(value for value in vars(membership).values() if isinstance(value, dict))
 
 
@@ -153,7 +153,7 @@ def test_only_failures_in_a_row_trip_an_instance():
     fail(membership, member, times=4)
     assert member.state == "serving"
     fail(membership, member)
-    assert membership.snapshot().instances[member.id].state == "tripped"
+    assert membership.view().instances[member.id].state == "tripped"
 
 
 def test_probes_back_off_and_one_failure_after_a_probe_trips_again():
@@ -206,7 +206,7 @@ def test_request_errors_never_remove_a_roles_last_instance_or_an_instances_last_
         for due in member.breaker.due(now):
             member.breaker.probed(due, rng.random() < 0.5, now, HEALTH)
             membership.changed()
-        instances = membership.snapshot().instances.values()
+        instances = membership.view().instances.values()
         assert {one.role for one in instances if one.state == "serving"} == {"prefill", "decode"}
         assert all(any(rank.available for rank in one.ranks) for one in instances)
         seen |= {one.state for one in instances}
@@ -218,7 +218,7 @@ def test_an_engine_that_comes_back_as_another_model_takes_nothing_until_that_is_
     first, second = (answer(membership, name, served_names=("llama",)) for name in ("a:1", "b:1"))
     answer(membership, "a:1", served_names=("qwen",))
     assert (first.state, second.state) == ("cordoned", "serving")
-    assert 'it now serves "qwen", not "llama"' in membership.snapshot().warnings["a:1"][-1]
+    assert 'it now serves "qwen", not "llama"' in membership.view().warnings["a:1"][-1]
     membership.configure(membership.config)
     assert first.state == "cordoned"
     assert answer(membership, "a:1", served_names=("llama",)).state == "serving"
@@ -248,8 +248,8 @@ def test_an_engine_under_no_configured_name_moves_to_the_model_that_it_now_serve
 def test_nothing_that_one_engine_says_keeps_the_fleet_from_being_sent(told, state):
     membership, (odd, sound) = fleet(2)
     answer(membership, odd.id, **told)
-    instances = list(membership.snapshot().instances.values())
+    instances = list(membership.view().instances.values())
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(instances), type=list[Instance]) == instances
     assert (odd.state, sound.state) == (state, "serving")
-    assert odd.error or "is ignored" in " ".join(membership.snapshot().warnings[odd.id])
+    assert odd.error or "is ignored" in " ".join(membership.view().warnings[odd.id])
     assert {instance.block_size for instance in instances} == {sound.published().block_size}

@@ -86,7 +86,7 @@ def process_families(runtime: Runtime) -> Iterator[Metric]:
 
 
 def fleet_families(runtime: Runtime) -> Iterator[Metric]:
-    members, instances = runtime.membership.members.values(), runtime.membership.snapshot().instances.values()
+    members, instances = runtime.membership.members.values(), runtime.membership.view().instances.values()
     yield _family(
         "instance_state",
         "1 for the state that the instance is in.",
