@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from coordinator.config.urls import base_url
-from coordinator.core.fleet import EventSource, InstanceState, RankId, TokenSource
+from coordinator.core.fleet import EventSource, RankId, TokenSource
 from coordinator.core.placement import RankLoad
-from coordinator.fleet.member import Member
+from coordinator.fleet.member import Member, MemberState
 from coordinator.fleet.view import FleetView
 from coordinator.ipc.conductor import RankStatus, StreamStatus
 from coordinator.supervisor.runtime import Runtime
@@ -32,7 +32,7 @@ class InstanceReport(Struct, kw_only=True):
     id: str
     url: str
     source: str
-    state: InstanceState
+    state: MemberState
     cordoned: bool
     error: str | None
     warnings: tuple[str, ...]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from coordinator.doctor.evidence import Evidence, Trial
 from coordinator.doctor.findings import Finding, Status, rank_names
+from coordinator.doctor.slice_diagnosis import check_slices
 from coordinator.doctor.stream_diagnosis import check_block_size, check_events, check_replay, ranks_of
 from engine_adapters.remedies import REMEDIES
 
@@ -28,6 +29,9 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     findings += [pinning] if pinning else []
     if pinning is None or pinning.status == "ok":
         findings += _check_hits(evidence, answered)
+        hits_work = findings[-1].check == "hits" and findings[-1].status == "ok"
+        if hits_work and evidence.slicing_is_on and (slices := check_slices(evidence)):
+            findings.append(slices)
     return findings
 
 

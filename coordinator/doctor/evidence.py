@@ -38,6 +38,17 @@ class Trial:
 
 
 @dataclass
+class SliceTrial:
+    """The start of a new prompt sent to one rank as ids, and then the whole prompt as text."""
+
+    dp_rank: int
+    block_size: int
+    slice_tokens: int
+    sent_slice: Probed
+    sent_whole: Probed | None = None
+
+
+@dataclass
 class Evidence:
     """What the doctor knows of one instance after probing it."""
 
@@ -47,3 +58,5 @@ class Evidence:
     tokens: TokenVerdict
     trials: list[Trial]
     """Empty for half of a hand-off that has no other half."""
+    slice_trial: SliceTrial | None = None
+    slicing_is_on: bool = True

@@ -8,8 +8,9 @@ import time
 
 from coordinator.core.fleet import Instance, RankId
 from coordinator.doctor.diagnosis import TRIPPED_FIX, diagnose
-from coordinator.doctor.evidence import Evidence, Trial
+from coordinator.doctor.evidence import Evidence, SliceTrial, Trial
 from coordinator.doctor.findings import Finding, InstanceFindings, Report, report_of
+from coordinator.doctor.slice_diagnosis import why_never_sliced
 from coordinator.fleet.member import Member
 from coordinator.ipc.conductor import StreamStatus
 from coordinator.ipc.front_end import ExplainReply, ExplainRequest, Probe, Probed
@@ -51,12 +52,19 @@ def _fleet_failure(message: str, cause: str, fix: str) -> Report:
 
 async def _examine_member(runtime: Runtime, member: Member) -> InstanceFindings:
     instance = member.published()
+    if member.state == "sleeping":
+        asleep = Finding("engine", "failure", "it is asleep, and takes no requests", "unreachable", "wake it")
+        return InstanceFindings(member.id, "not examined", [asleep])
     if instance is None or member.facts is None or instance.state in ("down", "tripped"):
         fix = TRIPPED_FIX if member.state == "tripped" else "start the engine, or correct its url, api_key or ca_file"
         message = f"it is {member.state}: {member.error or 'its requests have been failing'}"
         return InstanceFindings(member.id, "not examined", [Finding("engine", "failure", message, "unreachable", fix)])
     evidence = Evidence(instance, member.wanted.instance, member.facts, member.tokens, _plan(runtime, instance))
-    await _Trials(runtime, instance, evidence.trials).run()
+    trials = _Trials(runtime, instance, evidence.trials)
+    await trials.run()
+    evidence.slicing_is_on = runtime.config.scheduler.slice_prefill
+    if evidence.slicing_is_on and why_never_sliced(evidence) is None:
+        evidence.slice_trial = await trials.try_slice()
     description = f"{instance.model}, {instance.engine} {instance.version or 'of unknown version'}, {instance.role}"
     return InstanceFindings(member.id, description, diagnose(evidence))
 
@@ -73,15 +81,14 @@ def _plan(runtime: Runtime, instance: Instance) -> list[Trial]:
             for rank in other.ranks
             if rank.available
         ]
-    tokens = min(max(2 * instance.block_size + 8, LEAST_PROMPT_TOKENS), (instance.max_model_len or 1 << 30) * 7 // 8)
+    pairs = zip(instance.ranks, itertools.cycle(partners), strict=False)
+    return [Trial(rank, _new_prompt(instance, 2 * instance.block_size + 8), partner) for rank, partner in pairs]
 
-    def body() -> bytes:
-        prompt = " ".join(random.SystemRandom().choices(_WORDS, k=tokens))
-        return json.dumps({"model": instance.model, "prompt": prompt, "max_tokens": 2}).encode()
 
-    return [
-        Trial(rank, body(), partner) for rank, partner in zip(instance.ranks, itertools.cycle(partners), strict=False)
-    ]
+def _new_prompt(instance: Instance, wanted_tokens: int) -> bytes:
+    tokens = min(max(wanted_tokens, LEAST_PROMPT_TOKENS), (instance.max_model_len or 1 << 30) * 7 // 8)
+    prompt = " ".join(random.SystemRandom().choices(_WORDS, k=tokens))
+    return json.dumps({"model": instance.model, "prompt": prompt, "max_tokens": 2}).encode()
 
 
 class _Trials:
@@ -114,6 +121,26 @@ class _Trials:
             await self._look_up(trial)
             trial.stream = after.get(trial.rank.dp_rank)
             trial.new_blocks = _blocks_heard(trial.stream) - _blocks_heard(before.get(trial.rank.dp_rank))
+
+    async def try_slice(self) -> SliceTrial | None:
+        """On one rank whose repeated prompt hit. None if there is none, or if the context is too short to tell."""
+        instance = self._instance
+        if (sound := next((each for each in self._trials if each.reported_tokens and each.stream), None)) is None:
+            return None
+        block_size = (sound.stream and sound.stream.block_size) or instance.block_size
+        whole = Trial(sound.rank, _new_prompt(instance, 4 * block_size), sound.partner)
+        call = ExplainRequest(0, whole.body, token_ids=True, only_instance=instance.id)
+        reply = await self._runtime.front_ends.ask_one(call, ExplainReply, PROBE_SECONDS)
+        ids = (reply and reply.document.get("token_ids")) or []
+        tokens = len(ids) * 3 // 4 // block_size * block_size
+        if tokens < 2 * block_size:
+            return None
+        # As the scheduler's slices do, this goes to a prefill instance alone, with no hand-off.
+        body = json.dumps({"model": instance.model, "prompt": ids[:tokens], "max_tokens": 1}).encode()
+        trial = SliceTrial(sound.rank.dp_rank, block_size, tokens, await self._send(Trial(sound.rank, body)))
+        if not trial.sent_slice.error:
+            trial.sent_whole = await self._send(whole)
+        return trial
 
     async def _send(self, trial: Trial) -> Probed:
         own = (self._instance.id, trial.rank.dp_rank)

@@ -9,7 +9,9 @@ from msgspec import Struct
 Status = Literal["ok", "warning", "failure"]
 """`failure`: affinity does not work there, or only by asking the engine to tokenize each request."""
 
-Check = Literal["fleet", "engine", "tokenizer", "cache", "events", "block_size", "replay", "pinning", "hits", "handoff"]
+Check = Literal[
+    "fleet", "engine", "tokenizer", "cache", "events", "block_size", "replay", "pinning", "hits", "slices", "handoff"
+]
 
 
 class Finding(Struct, frozen=True, omit_defaults=True):

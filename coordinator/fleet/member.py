@@ -1,7 +1,7 @@
 """All that is known of one instance."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,6 +12,8 @@ from coordinator.fleet.liveness import Liveness
 from coordinator.fleet.resolve import Resolution
 from coordinator.fleet.token_check import TokenVerdict
 from engine_adapters.discovery.facts import EngineFacts
+
+MemberState = Literal[InstanceState, "sleeping"]
 
 
 class Wanted(NamedTuple):
@@ -44,6 +46,7 @@ class Member:
     """The engine's own names for its model, as they were when we last took it to serve `wanted.model`."""
     cordoned: bool = False
     draining: bool = False
+    asleep: bool = False
     settled: bool = False
     """False until its first probe fails; and from each time that it comes up until its token comparison ends."""
     error: str | None = None
@@ -69,9 +72,11 @@ class Member:
         return [rank.dp_rank for rank in self.resolution.instance.ranks] if self.resolution else []
 
     @property
-    def state(self) -> InstanceState:
+    def state(self) -> MemberState:
         if self.liveness.state == "down" or self.resolution is None:
             return "down"
+        if self.asleep:
+            return "sleeping"
         if self.draining:
             return "draining"
         if self.cordoned or self.serves_another_model:
@@ -82,10 +87,11 @@ class Member:
         if self.resolution is None:
             return None
         instance = self.resolution.instance
-        available = self.breaker.is_available
+        available, state = self.breaker.is_available, self.state
         return replace(
             instance,
-            state=self.state,
+            # A request that reached the engine as it fell asleep would hang, so it is moved as from one that is down.
+            state="down" if state == "sleeping" else state,
             ranks=tuple(rank if available(rank.dp_rank) else replace(rank, available=False) for rank in instance.ranks),
             dialect=instance.dialect + self.tokens.dialect_suffix,
             token_source=self.tokens.source,

@@ -23,6 +23,8 @@ class FleetView:
     access: dict[str, EngineAccess] = field(default_factory=dict)
     warnings: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """By member, also for those that are not among the instances yet."""
+    asleep: set[str] = field(default_factory=set)
+    """The instances that count as down only because they sleep."""
 
 
 def build_view(config: Config, members: Collection[Member]) -> FleetView:
@@ -47,6 +49,8 @@ def build_view(config: Config, members: Collection[Member]) -> FleetView:
             view.instances[member.id] = instance
             settings = member.wanted.instance
             view.access[member.id] = EngineAccess(settings.api_key, settings.ca_file)
+        if member.state == "sleeping":
+            view.asleep.add(member.id)
         if member.serves_another_model:
             warnings.append(
                 f"it now serves {quoted(member.served_names[0])}, not {quoted(member.accepted_names[0])}, so it takes "
@@ -86,9 +90,9 @@ def describe_changes(old: FleetView, new: FleetView) -> Iterator[tuple[int, str]
             yield logging.INFO, f"{name} {'joined' if before is None else 'changed'}: {_summary(instance)}"
         if before is None:
             continue
-        if before.state != instance.state:
-            level = logging.WARNING if instance.state in ("down", "tripped") else logging.INFO
-            yield level, f"{name} is {instance.state}"
+        was, now = ("sleeping" if name in view.asleep else view.instances[name].state for view in (old, new))
+        if was != now:
+            yield logging.WARNING if now in ("down", "tripped") else logging.INFO, f"{name} is {now}"
         if before.started != instance.started:
             yield logging.INFO, f"{name} has restarted"
         was_out, is_out = ({rank.dp_rank for rank in one.ranks if not rank.available} for one in (before, instance))

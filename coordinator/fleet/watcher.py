@@ -51,9 +51,11 @@ class Watcher:
         self._client = EngineClient(base_url(self.settings.url), self.settings.api_key, self.settings.ca_file)
         self._health = PeriodicCheck(self._probe_health)
         self._discovery = PeriodicCheck(self._refresh)
+        self._models = PeriodicCheck(self._read_models)
         self._load = PeriodicCheck(self._read_load)
         self._tokens = PeriodicCheck(self._compare_tokens)
         self._breaker = PeriodicCheck(self._probe_breaker)
+        self.is_reading_models = False
         self._suspect = True
         self._reconnections, self._was_kept = 0, True
         self._partial_discoveries = 0
@@ -65,7 +67,7 @@ class Watcher:
         return self._membership.config.health
 
     async def run(self) -> None:
-        checks = (self._health, self._discovery, self._load, self._tokens, self._breaker)
+        checks = (self._health, self._discovery, self._models, self._load, self._tokens, self._breaker)
         try:
             async with asyncio.TaskGroup() as group:
                 for check in checks:
@@ -77,6 +79,11 @@ class Watcher:
         """A front end could not reach the engine: it may be gone, or may have restarted since the last probe."""
         self._suspect = True
         self._health.wake()
+
+    def read_models_now(self) -> None:
+        """A client asked for a name that nobody lists. It may be an adapter that has just been loaded."""
+        self.is_reading_models = True
+        self._models.wake()
 
     def fleet_changed(self) -> None:
         if self._comparison_key() != self._compared:
@@ -98,6 +105,7 @@ class Watcher:
         else:
             self._note_reconnections()
             if before == "down":
+                member.asleep = False
                 await self._discover()
                 # This reading can reveal a restart, which the conductor should hear of before any new request.
                 await self._fetch_load()
@@ -140,6 +148,17 @@ class Watcher:
                 self._tokens.wake()
         return REFRESH_INTERVALS * self._limits.interval_seconds
 
+    async def _read_models(self) -> float:
+        facts = self.member.facts
+        try:
+            with contextlib.suppress(EngineError):
+                wanted = self.is_reading_models and self.member.liveness.state == "up"
+                if wanted and facts is not None and await self._client.lists_other_models(facts):
+                    await self._discover()
+        finally:
+            self.is_reading_models = False
+        return math.inf
+
     async def _discover(self) -> None:
         member, known = self.member, self.member.facts
         self._suspect = False
@@ -176,6 +195,9 @@ class Watcher:
     def _take_reading(self, reading: LoadReading) -> None:
         member, last = self.member, self._reading
         self._reading = reading
+        if member.asleep != bool(reading.asleep):
+            member.asleep = bool(reading.asleep)
+            self._membership.changed()
         if last is not None:
             before, now = last.tokens_total, reading.tokens_total
             if before is not None and now is not None and now > before:

@@ -42,6 +42,14 @@ class Heartbeat(Message):
     has_conductor: bool = False
 
 
+class SearchModels(Message):
+    """A client has named an unknown model, so the engines should be asked again what they serve."""
+
+
+class ModelsSearched(Message):
+    """The engines have been asked. What they said has already come as Configure."""
+
+
 class GetMetrics(Call):
     """Asks a front end for its metrics."""
 
@@ -123,8 +131,8 @@ class Requests(Reply):
     records: list[RequestRecord]
 
 
-ToFrontEnd = Configure | GetMetrics | ExplainRequest | Tokenize | Probe | GetRequests | CancelRequest
-FromFrontEnd = Listening | Heartbeat | Metrics | ExplainReply | Tokenized | Probed | Requests
+ToFrontEnd = Configure | ModelsSearched | GetMetrics | ExplainRequest | Tokenize | Probe | GetRequests | CancelRequest
+FromFrontEnd = Listening | Heartbeat | SearchModels | Metrics | ExplainReply | Tokenized | Probed | Requests
 
 to_front_end = msgspec.msgpack.Decoder(ToFrontEnd)
 from_front_end = msgspec.msgpack.Decoder(FromFrontEnd)

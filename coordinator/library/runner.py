@@ -10,6 +10,7 @@ from coordinator.fleet.view import FleetView
 from coordinator.ipc.dial import Dial, dial
 from coordinator.ipc.front_end import Tokenize, Tokenized
 from coordinator.library.engine_calls import HttpxCalls
+from coordinator.routing.model_search import ModelSearch
 from coordinator.routing.router import RoutingCore
 from coordinator.supervisor.conductors import Conductors
 from coordinator.supervisor.fleet_runner import COALESCE_SECONDS, TOKENIZER_LOAD_SECONDS, FleetRunner
@@ -31,6 +32,8 @@ class InProcessRunner(FleetRunner):
         super().__init__(config, Conductors(config.conductor, None, reach), self._fail)
         self.engines = HttpxCalls(config.timeouts.first_token_seconds)
         self.core = RoutingCore(self.engines, reach)
+        self.model_search = ModelSearch()
+        self.model_search.ask = self.search_models
 
     async def start_and_wait(self) -> None:
         """Every step of the start has a time limit, so this ends."""
@@ -63,6 +66,9 @@ class InProcessRunner(FleetRunner):
 
     def _front_ends_have_conductor(self) -> bool:
         return self.core.conductor.links.channel is not None
+
+    def _models_searched(self) -> None:
+        self.model_search.done()
 
     async def _next_open_requests(self, instance: str) -> int:
         await asyncio.sleep(DRAIN_CHECK_SECONDS)

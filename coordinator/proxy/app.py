@@ -10,6 +10,7 @@ from coordinator.proxy.errors import ApiError
 from coordinator.proxy.forwarding.attempts import Forwarder
 from coordinator.proxy.http.exchange import Exchange
 from coordinator.proxy.upstream import read_exchange
+from coordinator.routing.model_search import ModelSearch
 from coordinator.routing.router import RoutingCore
 from coordinator.telemetry.request_log import RequestContext, RequestLog
 
@@ -26,6 +27,7 @@ class App:
         self._core = core
         self._forwarder = forwarder
         self._requests = requests
+        self.model_search = ModelSearch()
 
     def screen(self, exchange: Exchange) -> None:
         """A stranger is turned away before its body is read."""
@@ -96,7 +98,12 @@ class App:
         if (key := exchange.key) is not None:
             context.record.key_name = key.name
             self._core.admit(key)
-        upstream = read_exchange(exchange, self._core)
+        try:
+            upstream = read_exchange(exchange, self._core)
+        except RoutingError as error:
+            if not await self.model_search.may_have_found(error, self._core):
+                raise
+            upstream = read_exchange(exchange, self._core)
         request = upstream.request
         context.record.model = request.model
         await self._forwarder.forward(exchange, context, upstream)

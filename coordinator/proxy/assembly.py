@@ -22,7 +22,7 @@ class Proxy:
         self.metrics = FrontEndMetrics()
         self.requests = RequestLog(self.metrics)
         self._forwarder = Forwarder(self.core, self.engines, self.callbacks, self.metrics)
-        app = App(self.core, self._forwarder, self.requests)
+        self.app = app = App(self.core, self._forwarder, self.requests)
         self.http = HttpServer(Listen(), app.handle, app.screen, app.refused)
 
     def configure(self, message: Configure) -> None:

@@ -51,6 +51,7 @@ class FrontEnd:
         self._tasks: set[asyncio.Task[None]] = set()
         self._heartbeat_is_due = False
         self._proxy.engines.on_failure = self._heartbeat_soon
+        self._proxy.app.model_search.ask = lambda: self._supervisor.send(front_end.SearchModels())
 
     async def run(self, control_socket: socket.socket) -> None:
         loop = asyncio.get_running_loop()
@@ -71,6 +72,8 @@ class FrontEnd:
         match message:
             case front_end.Configure():
                 self._configure(message)
+            case front_end.ModelsSearched():
+                proxy.app.model_search.done()
             case front_end.GetMetrics():
                 proxy.requests.reporter.flush()
                 send(front_end.Metrics(message.id, proxy.metrics.families()))

@@ -18,6 +18,7 @@ from coordinator.fleet.view import FleetView, describe_changes
 from coordinator.fleet.watcher import Watcher
 from coordinator.ipc.conductor import ReportLoad, SetFleet
 from coordinator.ipc.front_end import Tokenize, Tokenized
+from coordinator.routing.model_search import SEARCH_INTERVAL_SECONDS, SEARCH_SECONDS
 from coordinator.supervisor.conductors import Conductors
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class FleetRunner(ABC):
         """Whether the first round of contacts is over."""
         self._on_fatal = on_fatal
         self._publishing = False
+        self._models_wanted = asyncio.Event()
         self._first_to_settle = asyncio.Lock()
         self._published = FleetView()
         self._watchers: dict[Member, tuple[Watcher, asyncio.Task[None]]] = {}
@@ -62,6 +64,10 @@ class FleetRunner(ABC):
     def _front_ends_have_conductor(self) -> bool: ...
 
     @abstractmethod
+    def _models_searched(self) -> None:
+        """Tells front ends that the search they asked for is over."""
+
+    @abstractmethod
     async def _next_open_requests(self, instance: str) -> int:
         """Waits a moment for a fresh count."""
 
@@ -77,6 +83,7 @@ class FleetRunner(ABC):
         for link in self.conductors.links:
             self.spawn(link.run())
         self.spawn(self._run())
+        self.spawn(self._search_models())
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Runs until `close`. An exception in it stops the coordinator, rather than leave it half working."""
@@ -139,6 +146,25 @@ class FleetRunner(ABC):
             member = self.membership.members.get(one.rank[0]) if one.unreachable else None
             if member in self._watchers:
                 self._watchers[member][0].connection_failed()
+
+    def search_models(self) -> None:
+        """Asks every engine for its models and adapters, soon. Calls that come close together share one search."""
+        self._models_wanted.set()
+
+    async def _search_models(self) -> None:
+        while True:
+            await self._models_wanted.wait()
+            self._models_wanted.clear()
+            next_at = time.monotonic() + SEARCH_INTERVAL_SECONDS
+            for watcher, _ in self._watchers.values():
+                watcher.read_models_now()
+            await wait_until(
+                lambda: not any(one.is_reading_models for one, _ in self._watchers.values()), SEARCH_SECONDS
+            )
+            self._publish()
+            await self.conductors.caught_up()
+            self._models_searched()
+            await asyncio.sleep(next_at - time.monotonic())
 
     async def _run(self) -> None:
         self._follow_members()

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from coordinator.config.schema import Listen
 from coordinator.core.records import MetricFamily, RankActivity
-from coordinator.ipc.channel import Call, Channel, Reply
-from coordinator.ipc.front_end import Configure, GetMetrics, Heartbeat, Listening, Metrics, from_front_end
+from coordinator.ipc.channel import Call, Channel, Message, Reply
+from coordinator.ipc.front_end import Configure, GetMetrics, Heartbeat, Listening, Metrics, SearchModels, from_front_end
 from coordinator.process.listening import shared_sockets
 from coordinator.supervisor.child import Child
 from coordinator.supervisor.totals import add_families, cumulative, of_models
@@ -97,7 +97,7 @@ class FrontEndProcess(Child):
         if channel is self.channel:
             self.families = reply.families
 
-    def _on_message(self, message: Listening | Heartbeat) -> None:
+    def _on_message(self, message: Listening | Heartbeat | SearchModels) -> None:
         self.quiet_checks = 0
         if isinstance(message, Heartbeat):
             self.activity, self.has_conductor = message.ranks, message.has_conductor
@@ -105,6 +105,8 @@ class FrontEndProcess(Child):
             if message.ranks:
                 self._front_ends.was_busy = True
                 self._front_ends.on_activity(message.ranks)
+        elif isinstance(message, SearchModels):
+            self._front_ends.on_unknown_model()
         elif message.error is None:
             self.listening = self._front_ends.has_listened = True
         elif self._front_ends.has_listened:
@@ -122,6 +124,7 @@ class FrontEnds:
     ) -> None:
         self.on_activity = on_activity
         self.on_fatal = on_fatal
+        self.on_unknown_model: Callable[[], None] = lambda: None
         self.state: Configure | None = None
         self.retired: list[MetricFamily] = []
         self.has_listened = False
@@ -149,6 +152,10 @@ class FrontEnds:
             self.state = state
             for front_end in self.all:
                 front_end.configure()
+
+    def send(self, message: Message) -> None:
+        for channel in self._channels:
+            channel.send(message)
 
     def open_requests(self) -> Counter[str]:
         """By instance."""

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from coordinator.config.schema import Config
 from coordinator.fleet.view import FleetView
-from coordinator.ipc.front_end import Configure, GetRequests, Requests, Tokenize, Tokenized
+from coordinator.ipc.front_end import Configure, GetRequests, ModelsSearched, Requests, Tokenize, Tokenized
 from coordinator.supervisor.child import Child
 from coordinator.supervisor.conductors import ConductorProcess, Conductors
 from coordinator.supervisor.fleet_runner import COALESCE_SECONDS, TOKENIZER_LOAD_SECONDS, FleetRunner, wait_until
@@ -29,6 +29,7 @@ class Runtime(FleetRunner):
     ) -> None:
         super().__init__(config, Conductors(config.conductor, conductor_process), on_fatal)
         self.front_ends = FrontEnds(config.listen.processes, self.observe, on_fatal)
+        self.front_ends.on_unknown_model = self.search_models
         self.conductor_process = conductor_process
         self.children: list[Child] = [*self.front_ends.all, *filter(None, [conductor_process])]
         self.stopping = False
@@ -87,6 +88,9 @@ class Runtime(FleetRunner):
 
     def _front_ends_have_conductor(self) -> bool:
         return all(one.has_conductor for one in self.front_ends.all)
+
+    def _models_searched(self) -> None:
+        self.front_ends.send(ModelsSearched())
 
     async def _next_open_requests(self, instance: str) -> int:
         await self.front_ends.next_heartbeats()

@@ -84,6 +84,9 @@ class EngineClient:
         """Short of a restart, which would have cut our kept connections, only the list of models can change."""
         if self._poller.reconnections != self._reconnections_at_discovery or facts.unanswered:
             return True
+        return await self.lists_other_models(facts)
+
+    async def lists_other_models(self, facts: EngineFacts) -> bool:
         now = EngineFacts()
         models.read_models(now, (await self._poll(models.ROUTE, keep=False)).body)
         return now.served_names is not None and (now.served_names, now.adapters) != (facts.served_names, facts.adapters)

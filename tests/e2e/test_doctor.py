@@ -29,7 +29,7 @@ def test_a_sound_engine_passes_with_only_its_url(vllm):
     result = doctor("--engine", vllm(dp_size=2).url, "--strict")
     assert (result.returncode, result.stderr) == (0, ""), result.stdout
     checks = [line.split()[1] for line in result.stdout.splitlines() if line.startswith("  ok")]
-    assert checks == ["engine", "tokenizer", "events", "block_size", "replay", "pinning", "hits"]
+    assert checks == ["engine", "tokenizer", "events", "block_size", "replay", "pinning", "hits", "slices"]
 
 
 def test_each_fault_is_named_with_its_fix_and_no_other(vllm, sglang, dsv4_tokenizer, tmp_path):

@@ -1,7 +1,9 @@
 """The fleet and the settings change at run time, and no request notices."""
 
 import signal
+import time
 
+from coordinator.routing.model_search import SEARCH_INTERVAL_SECONDS
 from tests.support.client import CHAT, COMPLETIONS, prose, request_body
 from tests.support.exchange import Fault
 from tests.support.serving import Coordinator, model_of
@@ -73,3 +75,19 @@ def test_sigterm_fails_readiness_finishes_streams_and_leaves_no_child(vllm, mode
         assert endless.finish().documents[-1]["error"]["message"], "past the grace period, but not a silent cut"
         assert coordinator.server.process.wait(30) == 0
         assert not [child for child in children if child.is_running()]
+
+
+def test_a_new_adapter_is_found_when_asked_for_and_unknown_names_cause_no_storm(serve, vllm):
+    engine = vllm()
+    # The periodic look at /v1/models is out of reach.
+    coordinator = serve(engine, health={"interval_seconds": 60})
+    engine.adapters = ("fresh",)
+    eventually(lambda: coordinator.post(COMPLETIONS, request_body(COMPLETIONS, "fresh", "Hi")).status == 200)
+
+    engine.probes.clear()
+    began = time.monotonic()
+    assert {coordinator.post(COMPLETIONS, request_body(COMPLETIONS, f"no-{n}", "Hi")).status for n in range(40)} == {
+        404
+    }
+    assert engine.probes.count("/v1/models") <= 2 + (time.monotonic() - began) / SEARCH_INTERVAL_SECONDS
+    assert "/version" not in engine.probes

@@ -112,7 +112,7 @@ def test_instances_that_come_and_go_leave_nothing_behind():
     for number in range(1000):
         member = membership.add("admin", wanted(f"e:{number + 1}", f"model-{number}"))
         membership.remove(answer(membership, member.id))
-    assert membership.view() == Membership(Config()).snapshot()
+    assert membership.view() == Membership(Config()).view()
     assert not any(value for value in vars(membership).values() if isinstance(value, dict))
 
 

@@ -146,3 +146,14 @@ async def test_a_tripped_rank_returns_only_when_a_request_pinned_to_it_works(sce
     assert [rank.available for rank in scene.member.published().ranks] == [True, True, False]
     scene.replies["/v1/completions"] = "{}"
     await scene.until(lambda instance: instance.ranks[2].available)
+
+
+async def test_a_sleeping_engine_takes_nothing_until_it_wakes(scene):
+    await rediscovered(scene, 2)
+    page = scene.replies["/metrics"] + '\nvllm:engine_sleep_state{engine="0",sleep_state="awake"} '
+    scene.replies["/metrics"] = page + "0.0"
+    await scene.until(lambda instance: instance.state == "down")
+    await scene.after_calls("/health", 2)
+    assert (scene.member.state, scene.membership.view().asleep) == ("sleeping", {"e"})
+    scene.replies["/metrics"] = page + "1.0"
+    await scene.until(lambda instance: instance.state == "serving")

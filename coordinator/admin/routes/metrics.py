@@ -9,8 +9,8 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from coordinator.core.fleet import InstanceState
 from coordinator.core.records import MetricFamily
+from coordinator.fleet.member import MemberState
 from coordinator.fleet.sources.kubernetes.plan import PodState
 from coordinator.ipc.conductor import RankStatus, Status, StreamState
 from coordinator.supervisor.runtime import Runtime
@@ -91,7 +91,7 @@ def fleet_families(runtime: Runtime) -> Iterator[Metric]:
         "instance_state",
         "1 for the state that the instance is in.",
         ("model", "engine_instance", "state"),
-        (((m.model or "", m.id, state), m.state == state) for m in members for state in get_args(InstanceState)),
+        (((m.model or "", m.id, state), m.state == state) for m in members for state in get_args(MemberState)),
     )
     yield _family(
         "instance_info",
