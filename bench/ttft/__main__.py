@@ -1,69 +1,94 @@
-"""Replays traces over real sockets through each router in turn, in front of the same modelled fleet."""
+"""Replays traces over real sockets through each router, in front of the same modelled fleet."""
 
 import argparse
-import resource
+import contextlib
+import subprocess
 import sys
-import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
-from bench.peers import PEERS
-from bench.ttft import report, runs, scaled
-from bench.ttft.formulas import FORMULAS
-from bench.ttft.workloads import BLOCK_TOKENS, RANKS, WORKLOADS
-from coordinator.simulate.summary import pooled_share
-from coordinator.simulate.trace import TraceError
+from bench import namespace, peers
+from bench.ttft import results, routers
+from bench.ttft.results import Plan, Run
+from bench.ttft.simulated import describe
+from bench.ttft.workloads import WORKLOADS
+
+OPEN_LOOP_SPEED = 6.0
+CLOSED_LOOP_SPEED = 10.0
 
 
 def main() -> int:
-    routers = (runs.OURS, *PEERS)
     parser = argparse.ArgumentParser(prog="python -m bench.ttft", description=__doc__)
-    parser.add_argument("traces", type=Path, help="a folder with conversation_, synthetic_ and agent_trace.jsonl")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--routers", nargs="*", choices=routers, default=routers)
-    parser.add_argument("--no-simulated", action="store_true", help="leave out the simulated rows")
-    parser.add_argument("--limit", type=int, help="use only this many requests of each workload")
-    parser.add_argument("--speed", type=float, default=20.0, help="how much faster than the trace time runs")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--json", type=Path, help="rewritten after each run")
-    parser.add_argument("--plot", type=Path)
+    add = parser.add_argument
+    add("traces", type=Path, help="a folder with conversation_, synthetic_ and agent_trace.jsonl")
+    add("results", type=Path, help="a folder that gets a JSON file for each run; bench.ttft.report reads it")
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    choices = f"of {', '.join(routers.NAMES)}; flags after a peer's name, in the same quotes, replace its chosen ones"
+    add("--routers", nargs="+", default=[routers.OURS, "dynamo:tuned"], help=choices)
+    add("--parallel", type=int, default=2, metavar="N", help="runs at a time (default: %(default)s)")
+    add("--speed", type=float, help="how much faster than the trace time runs (default: 6; 10 in a closed loop)")
+    add("--limit", type=int, help="use only this many requests of each workload")
+    add("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    # An overloaded router leaves thousands of connections open.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    results = report.Results(arguments.speed, arguments.seed, [])
     try:
-        with tempfile.TemporaryDirectory() as model:
-            scaled.write_model(Path(model))
-            print(report.HEADER)
-            for name in arguments.workloads:
-                _compare(name, Path(model), arguments, results)
-    except TraceError as error:
-        print(error, file=sys.stderr)
-        return 2
-    print("", *filter(None, (each.verdict() for each in results.comparisons)), sep="\n")
-    if arguments.plot:
-        report.plot(results, arguments.plot)
-    return 0
+        names = [routers.split(router)[0] for router in arguments.routers]
+    except ValueError as error:
+        parser.error(str(error))
+    for trace in {arguments.traces / f"{WORKLOADS[name].trace}_trace.jsonl" for name in arguments.workloads}:
+        if not trace.is_file():
+            parser.error(f"{trace} is missing")
+    if arguments.parallel < 1:
+        parser.error("--parallel must be at least 1")
+    for package in set(map(peers.package_of, names)) & peers.VERSIONS.keys():
+        peers.install(package)
+    arguments.results.mkdir(parents=True, exist_ok=True)
+    plans = [
+        Plan(name, router, arguments.speed or _usual_speed(name), arguments.seed, arguments.limit)
+        for name in arguments.workloads
+        for router in arguments.routers
+    ]
+    finished = 0
+    for start in range(0, len(plans), arguments.parallel):
+        for run in _side_by_side(plans[start : start + arguments.parallel], arguments.traces):
+            results.save(run, arguments.results)
+            print(_line(run), flush=True)
+            finished += 1
+    return int(finished < len(plans))
 
 
-def _compare(name: str, model: Path, arguments: argparse.Namespace, results: report.Results) -> None:
-    workload = WORKLOADS[name]
-    requests, ranks = workload.requests(arguments.traces, arguments.seed, arguments.limit), workload.ranks()
-    comparison = report.Comparison(name, pooled_share(requests, RANKS * workload.cache_blocks, BLOCK_TOKENS), [])
-    results.comparisons.append(comparison)
+def _usual_speed(workload: str) -> float:
+    return CLOSED_LOOP_SPEED if WORKLOADS[workload].agents else OPEN_LOOP_SPEED
 
-    def keep(run: runs.Run) -> None:
-        comparison.runs.append(run)
-        print(report.row(name, run), flush=True)
-        if arguments.json:
-            arguments.json.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
 
-    for router in arguments.routers:
-        keep(runs.over_sockets(router, requests, ranks, model, arguments.speed))
-    if not arguments.no_simulated:
-        for router in (runs.OURS, *(() if workload.real_outputs else FORMULAS)):
-            keep(runs.simulated(router, requests, ranks))
+def _side_by_side(plans: Sequence[Plan], traces: Path) -> Iterator[Run]:
+    """Starts the runs together once all are ready. One that fails says why, and leaves the others alone."""
+    with contextlib.ExitStack() as stack:
+        children = []
+        for plan in plans:
+            command = namespace.command("bench.ttft.runs", msgspec.json.encode(plan).decode(), traces)
+            child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            children.append(stack.enter_context(child))
+        for child in [child for child in children if child.stdout.readline()]:
+            print("go", file=child.stdin, flush=True)
+        for plan, child in zip(plans, children, strict=True):
+            if line := child.stdout.readline():
+                yield msgspec.json.decode(line, type=Run)
+            else:
+                print(f"{plan.workload}, {plan.router}: the run failed", file=sys.stderr)
+
+
+def _line(run: Run) -> str:
+    parts = [f"overloaded after {run.summary.requests:,} requests" if run.overloaded else describe(run.summary)]
+    if run.turns_per_minute is not None:
+        parts.append(f"{run.turns_per_minute:.0f} turns a minute")
+    parts += [f"{run.refusals} refusals", f"{run.engine_requests_each:.2f} engine requests each"]
+    if run.events_applied_share is not None:
+        parts.append(f"{run.events_applied_share:.1%} of KV events applied")
+    parts.append(f"machine {run.machine_cpu_share:.0%} busy, sends {1000 * run.send_lag_p99_seconds:.0f} ms late")
+    parts.append("CPU seconds: " + ", ".join(f"{part} {seconds:.1f}" for part, seconds in run.cpu_seconds.items()))
+    return f"{run.plan.workload}, {run.plan.router}: {'; '.join([*parts, *run.doubts()])}"
 
 
 if __name__ == "__main__":

@@ -1,133 +1,146 @@
-"""An open-loop client: it sends each request at its time, whatever has become of the earlier ones."""
+"""Sends a workload to a router, in an open loop or as agents in a closed one. Times are trace seconds."""
 
 import asyncio
-import re
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import httptools
+from msgspec.structs import replace
 
 from bench.ttft import scaled
-from coordinator.config.schema import LOOPBACK
-from coordinator.simulate.summary import Answer
+from bench.ttft.client import Client
+from coordinator.simulate.agents import Agents, ClosedLoop
+from coordinator.simulate.summary import Answer, Summary, summarise
 from coordinator.simulate.trace import TraceRequest
 
-OVERLOADED_SECONDS = 100.0
-"""A run is cut off once its mean, with open requests counted by their age, passes this many trace seconds."""
-STUCK_SECONDS = 1500.0
-IDLE_CONNECTION_SECONDS = 2.0
-
-_HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: bench\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
-_USAGE = re.compile(rb'"(prompt|completion|cached)_tokens":\s*(\d+)')
+OVERLOADED_SECONDS = 60.0
+"""An open loop is cut off once its mean, with waiting requests counted by their age, passes this."""
+STUCK_SECONDS = 900.0
+RETRY_SECONDS = 10.0
 
 
-@dataclass
-class Replayed:
-    answers: list[Answer]
-    sent: int
-    overloaded: bool
-    send_lags_seconds: list[float]
-    """How late each request left, by the real clock."""
+class EngineTotals(NamedTuple):
+    """The fleet's counters, which include whatever a router sends of its own accord."""
+
+    computed_tokens: float
+    requests: float
 
 
-class _Connection(asyncio.Protocol):
-    def __init__(self) -> None:
-        self.transport: asyncio.Transport
-        self.reply: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-        self.first_token_at = self.finished_at = 0.0
-        self._parser = httptools.HttpResponseParser(self)
-        self._tail = b""
+class Replay:
+    """One run's clock, requests and figures."""
 
-    def ask(self, body: bytes) -> asyncio.Future[bytes]:
-        """The end of the reply, which holds its usage; empty if the request failed."""
-        self.reply = asyncio.get_running_loop().create_future()
-        self.first_token_at, self._tail = 0.0, b""
-        self.transport.write(_HEAD % len(body) + body)
-        return self.reply
-
-    def data_received(self, data: bytes) -> None:
-        self._parser.feed_data(data)
-
-    def on_body(self, chunk: bytes) -> None:
-        self._tail = self._tail[-1024:] + chunk
-        if not self.first_token_at and b'"text"' in self._tail:
-            self.first_token_at = time.perf_counter()
-
-    def on_message_complete(self) -> None:
-        self.finished_at = time.perf_counter()
-        if not self.reply.done():
-            self.reply.set_result(self._tail if self._parser.get_status_code() == 200 else b"")
-
-    def connection_lost(self, error: Exception | None) -> None:
-        if not self.reply.done():
-            self.reply.set_result(b"")
-
-
-class Client:
-    def __init__(self, port: int, speed: float) -> None:
-        self._port = port
+    def __init__(self, client: Client, speed: float, as_ids: bool, read_totals: Callable[[], EngineTotals]) -> None:
+        self._client = client
         self._speed = speed
-        self._idle: list[_Connection] = []
+        self._as_ids = as_ids
+        self._read_totals = read_totals
+        self._start = 0.0
         self._answers: list[Answer] = []
-        self._open: dict[asyncio.Task[None], float] = {}
+        self._waiting: dict[int, float] = {}
+        self.overloaded = False
+        self.refusals = 0
+        self.sent = 0
+        self.engine_requests_each = 0.0
+        self.send_lags_seconds: list[float] = []
+        """How late each request left, by the real clock."""
 
-    async def replay(self, requests: Sequence[TraceRequest], as_ids: bool) -> Replayed:
-        bodies = [scaled.body(request, as_ids) for request in requests]
-        lags: list[float] = []
-        start = next_check = time.perf_counter()
-        overloaded = False
-        while (len(lags) < len(requests) or self._open) and not overloaded:
-            now = time.perf_counter()
-            due = start + requests[len(lags)].arrival_seconds / self._speed if len(lags) < len(requests) else now + 0.1
-            if now >= next_check:
-                next_check, overloaded = now + 0.5, self._overloaded(now)
-            elif now < due:
-                await asyncio.sleep(max(due - now, 0.001))
-            else:
-                task = asyncio.create_task(self._request(bodies[len(lags)]))
-                self._open[task] = now
-                task.add_done_callback(self._open.pop)
-                lags.append(now - due)
-        for task in self._open:
-            task.cancel()
-        await asyncio.gather(*self._open, return_exceptions=True)
-        for connection in self._idle:
-            connection.transport.close()
-        return Replayed(self._answers, len(lags), overloaded, lags)
+    async def open_loop(self, requests: Sequence[TraceRequest]) -> Summary:
+        """Sends each request at its time, whatever has become of the earlier ones."""
+        before = await asyncio.to_thread(self._read_totals)
+        self._start = time.perf_counter()
+        sending = asyncio.create_task(self._send_all(requests))
+        while not (self.overloaded or sending.done()):
+            await asyncio.wait([sending], timeout=0.5)
+            self.overloaded = self._is_overloaded()
+        await self._stop(sending)
+        return await self._with_totals(summarise(self._answers, self.sent), before)
 
-    def _overloaded(self, now: float) -> bool:
-        ages = [(now - sent) * self._speed for sent in self._open.values()]
+    async def closed_loop(self, requests: Sequence[TraceRequest], loop: ClosedLoop) -> Summary:
+        agents = Agents(requests, loop)
+        self._start = time.perf_counter()
+        playing = asyncio.create_task(self._play_all(agents))
+        await asyncio.wait([playing], timeout=loop.count_from_seconds / self._speed)
+        self._answers.clear()
+        before = await asyncio.to_thread(self._read_totals)
+        await asyncio.wait([playing], timeout=(loop.end_seconds - self._now()) / self._speed)
+        summary = agents.summary()
+        self.refusals = summary.refusals
+        counted = await self._with_totals(summary, before)
+        await self._stop(playing)
+        return counted
+
+    def _now(self) -> float:
+        return (time.perf_counter() - self._start) * self._speed
+
+    async def _sleep_until(self, when: float) -> None:
+        if (seconds := (when - self._now()) / self._speed) > 0:
+            await asyncio.sleep(seconds)
+        self.send_lags_seconds.append(max(self._now() - when, 0.0) / self._speed)
+
+    async def _send_all(self, requests: Sequence[TraceRequest]) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for number, request in enumerate(requests):
+                body = scaled.body(request, self._as_ids)
+                await self._sleep_until(request.arrival_seconds)
+                tasks.create_task(self._send(number, request, body))
+
+    async def _send(self, number: int, request: TraceRequest, body: bytes) -> None:
+        request = request._replace(arrival_seconds=self._now())
+        self._waiting[number] = request.arrival_seconds
+        self.sent += 1
+        while not await self._try(request, body, lambda _: self._waiting.pop(number, None)):
+            self._waiting[number] = request.arrival_seconds
+            self.refusals += 1
+            await self._sleep_until(self._now() + RETRY_SECONDS)
+
+    async def _play_all(self, agents: Agents) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for agent, start in enumerate(agents.starts):
+                tasks.create_task(self._play(agents, agent, start))
+
+    async def _play(self, agents: Agents, agent: int, when: float) -> None:
+        while True:
+            await self._sleep_until(when)
+            turn = agents.turn(agent, self._now())
+            answer = await self._try(turn, scaled.body(turn, self._as_ids), lambda now: agents.first_token(agent, now))
+            when = agents.finished(agent, answer, self._now()) if answer else agents.refused(agent, self._now())
+
+    async def _try(
+        self, request: TraceRequest, body: bytes, on_first_token: Callable[[float], object]
+    ) -> Answer | None:
+        """The wait counts from the request's arrival time, which is that of its first try."""
+        first_token_at, words = 0.0, scaled.output_words(request)
+
+        def first_token() -> None:
+            nonlocal first_token_at
+            first_token_at = self._now()
+            on_first_token(first_token_at)
+
+        if not await self._client.complete(body, words, first_token) or not first_token_at:
+            return None
+        steps = (words - 1) * scaled.TOKENS_A_WORD
+        gap = (self._now() - first_token_at) / steps if steps else None
+        self._answers.append(Answer(scaled.prompt_words(request), 0, first_token_at - request.arrival_seconds, gap))
+        return self._answers[-1]
+
+    def _is_overloaded(self) -> bool:
+        now = self._now()
+        ages = [now - sent for sent in self._waiting.values()]
         total = sum(ages) + sum(answer.first_token_seconds for answer in self._answers)
         return total > OVERLOADED_SECONDS * (len(ages) + len(self._answers)) or max(ages, default=0) > STUCK_SECONDS
 
-    async def _request(self, body: bytes) -> None:
-        sent = time.perf_counter()
-        connection = await self._connection()
-        try:
-            usage = {name: int(number) for name, number in _USAGE.findall(await connection.ask(body))}
-        except asyncio.CancelledError:
-            connection.transport.abort()
-            raise
-        self._idle.append(connection)
-        if b"prompt" in usage and connection.first_token_at:
-            gaps = usage[b"completion"] - 1
-            self._answers.append(
-                Answer(
-                    usage[b"prompt"],
-                    usage.get(b"cached", 0),
-                    (connection.first_token_at - sent) * self._speed,
-                    (connection.finished_at - connection.first_token_at) * self._speed / gaps if gaps else None,
-                )
-            )
+    async def _with_totals(self, summary: Summary, before: EngineTotals) -> Summary:
+        """A reply's usage would count the blocks that its own slices computed as cached, so the engines are asked."""
+        prompt_tokens, answers = sum(answer.prompt_tokens for answer in self._answers), len(self._answers)
+        after = await asyncio.to_thread(self._read_totals)
+        self.engine_requests_each = (after.requests - before.requests) / max(answers, 1)
+        computed_share = (after.computed_tokens - before.computed_tokens) / max(prompt_tokens, 1)
+        return replace(summary, cached_share=max(1 - computed_share, 0.0))
 
-    async def _connection(self) -> _Connection:
-        while self._idle:
-            connection = self._idle.pop()
-            fresh = time.perf_counter() - connection.finished_at < IDLE_CONNECTION_SECONDS
-            if fresh and not connection.transport.is_closing():
-                return connection
-            connection.transport.close()
-        transport, connection = await asyncio.get_running_loop().create_connection(_Connection, LOOPBACK, self._port)
-        connection.transport = transport
-        return connection
+    async def _stop(self, task: asyncio.Task[None]) -> None:
+        """Raises what the task failed with, if it did."""
+        task.cancel()
+        await asyncio.wait([task])
+        self._client.close()
+        if not task.cancelled():
+            task.result()

@@ -1,87 +1,109 @@
-"""One router on one workload, over real sockets or in the simulator."""
+"""One router on one workload, with a fresh fleet, in a network namespace of its own.
 
+`bench.ttft` starts this for each plan. It prints a line when it is ready, sends nothing until it reads one, and then
+prints its result, so that no run is timed while another is starting.
+"""
+
+import gc
+import sys
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import httpx
+import msgspec
 import numpy as np
 import psutil
 import uvloop
-from msgspec import Struct
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
-from bench import peers
-from bench.ttft import scaled
-from bench.ttft.formulas import FORMULAS
-from bench.ttft.replay import Client
-from bench.ttft.workloads import BLOCK_TOKENS
-from coordinator.demo.launch import Server, free_ports, local_url, start_coordinator
-from coordinator.simulate.engine import RankSpec
-from coordinator.simulate.simulation import Scenario, Simulation
-from coordinator.simulate.summary import Summary, summarise
-from coordinator.simulate.trace import TraceRequest
+from bench import namespace, peers
+from bench.ttft import routers, scaled
+from bench.ttft.client import Client
+from bench.ttft.replay import EngineTotals, Replay
+from bench.ttft.results import Plan, Run
+from bench.ttft.workloads import BLOCK_TOKENS, RANKS, WORKLOADS
+from coordinator.demo.launch import Server, free_ports, local_url
+from coordinator.process.file_limit import raise_file_limit
+from coordinator.simulate.agents import LoopSummary
+from coordinator.simulate.summary import pooled_share
 
-OURS = "kv-coordinator"
 SETTLE_SECONDS = 2.5
 """For a router that already answers to finish taking in its engines and their event streams."""
-CPU_BOUND_SHARE = 0.85
-CPU_BOUND_LAG_SECONDS = 0.02
-SIMULATED_ROUND_TRIP_SECONDS = 0.06
-"""3 ms of real time, at the default speed."""
 
 
-class Run(Struct, frozen=True, omit_defaults=True):
-    router: str
-    summary: Summary
-    simulated: bool = False
-    overloaded: bool = False
-    """It was cut off after `summary.requests` requests."""
-    machine_cpu_share: float = 0.0
-    send_lag_p99_seconds: float = 0.0
-
-    @property
-    def cpu_bound(self) -> bool:
-        return self.machine_cpu_share > CPU_BOUND_SHARE or self.send_lag_p99_seconds > CPU_BOUND_LAG_SECONDS
-
-
-def over_sockets(
-    router: str, requests: Sequence[TraceRequest], ranks: Sequence[RankSpec], model: Path, speed: float
-) -> Run:
-    port = free_ports()
-    with scaled.fleet(ranks, model, speed) as engines, _launch(router, port, engines):
-        _wait_until_serving(port)
+def run(plan: Plan, traces: Path, folder: Path, http: httpx.Client) -> None:
+    workload, port = WORKLOADS[plan.workload], free_ports()
+    name, flags = routers.split(plan.router)
+    is_dynamo = peers.package_of(name) == "dynamo"
+    requests = workload.requests(traces, plan.seed, plan.limit)
+    pooled = None if workload.agents else pooled_share(requests, RANKS * workload.cache_blocks, BLOCK_TOKENS)
+    scaled.write_model(folder)
+    with (
+        peers.engines(scaled.engine_groups(workload.ranks(), folder, plan.speed), is_dynamo) as fleet,
+        routers.launch(plan.router, port, fleet, workload, plan.speed, folder) as router,
+    ):
+        peers.wait_until_serving(port, scaled.MODEL)
+        time.sleep(SETTLE_SECONDS)
+        gc.freeze()
+        print("ready", flush=True)
+        input()
+        replay = Replay(Client(port), plan.speed, routers.takes_ids(name), partial(_engine_totals, http, fleet))
         psutil.cpu_percent()
-        # Given text, vllm-router has every engine tokenize every prompt, which swamps sped-up workers. smg needs text.
-        as_ids = not router.startswith("smg")
-        replayed = uvloop.run(Client(port, speed).replay(requests, as_ids))
-        return Run(
-            router,
-            summarise(replayed.answers, replayed.sent),
-            overloaded=replayed.overloaded,
-            machine_cpu_share=psutil.cpu_percent() / 100,
-            send_lag_p99_seconds=float(np.percentile(replayed.send_lags_seconds, 99)),
+        before = _cpu_seconds(router)
+        summary = uvloop.run(
+            replay.closed_loop(requests, workload.loop(plan.seed)) if workload.agents else replay.open_loop(requests)
         )
+        result = Run(
+            plan=plan,
+            summary=summary,
+            flags=" ".join(flags or routers.peer_flags(name, workload, plan.speed)),
+            turns_per_minute=summary.turns_per_minute if isinstance(summary, LoopSummary) else None,
+            refusals=replay.refusals,
+            overloaded=replay.overloaded,
+            pooled_share=pooled,
+            engine_requests_each=replay.engine_requests_each,
+            machine_cpu_share=psutil.cpu_percent() / 100,
+            cpu_seconds={part: round(after - before[part], 2) for part, after in _cpu_seconds(router).items()},
+            send_lag_p99_seconds=float(np.percentile(replay.send_lags_seconds, 99)),
+            events_applied_share=_events_applied_share(http, port) if is_dynamo else None,
+        )
+        print(msgspec.json.encode(result).decode(), flush=True)
+        router.stop(grace_seconds=1)
 
 
-def simulated(router: str, requests: Sequence[TraceRequest], ranks: Sequence[RankSpec]) -> Run:
-    scenario = Scenario(
-        ranks, BLOCK_TOKENS, round_trip_seconds=SIMULATED_ROUND_TRIP_SECONDS, score=FORMULAS.get(router)
-    )
-    return Run(router, summarise(Simulation(scenario).run(requests), len(requests)), simulated=True)
+def _samples(http: httpx.Client, url: str) -> Iterator[Sample]:
+    for family in text_string_to_metric_families(http.get(f"{url}/metrics").raise_for_status().text):
+        yield from family.samples
 
 
-def _launch(router: str, port: int, engines: Sequence[peers.Engine]) -> Server:
-    if router == OURS:
-        return start_coordinator(port, free_ports(), "--engine", *(engine.url for engine in engines))
-    return peers.launch(router, port, engines, scaled.MODEL, scaled.BLOCK_WORDS)
+def _engine_totals(http: httpx.Client, fleet: Sequence[peers.Engine]) -> EngineTotals:
+    samples = [sample for engine in fleet for sample in _samples(http, engine.url)]
+
+    def total(name: str) -> float:
+        return sum(sample.value for sample in samples if sample.name == f"vllm:{name}_total")
+
+    return EngineTotals(total("prefix_cache_queries") - total("prefix_cache_hits"), total("request_success"))
 
 
-def _wait_until_serving(port: int) -> None:
-    probe = {"model": scaled.MODEL, "prompt": scaled.VOCABULARY[0], "max_tokens": 1}
-    time.sleep(SETTLE_SECONDS)
-    for _ in range(100):
-        reply = httpx.post(f"{local_url(port)}/v1/completions", json=probe, trust_env=False)
-        if reply.is_success:
-            return
-        time.sleep(0.3)
-    raise RuntimeError(f"the router answers {reply.status_code}: {reply.text}")
+def _events_applied_share(http: httpx.Client, port: int) -> float:
+    events = [each for each in _samples(http, local_url(port)) if "kv_cache_events_applied" in each.name]
+    applied = sum(each.value for each in events if each.labels["status"] == "ok")
+    return applied / max(sum(each.value for each in events), 1)
+
+
+def _cpu_seconds(router: Server) -> dict[str, float]:
+    client, parent = psutil.Process(), psutil.Process(router.process.pid)
+    routing = {parent, *parent.children(recursive=True)}
+    parts = {"client": {client}, "router": routing, "engines": set(client.children(recursive=True)) - routing}
+    return {part: sum(sum(each.cpu_times()[:2]) for each in processes) for part, processes in parts.items()}
+
+
+if __name__ == "__main__":
+    namespace.set_up_loopback()
+    raise_file_limit()
+    with tempfile.TemporaryDirectory() as scratch, httpx.Client(timeout=60, trust_env=False) as session:
+        run(msgspec.json.decode(sys.argv[1], type=Plan), Path(sys.argv[2]), Path(scratch), session)

@@ -14,7 +14,6 @@ from engine_adapters.npu_worker.core.cost import CostModel
 RANKS = 8
 BLOCK_TOKENS = 512
 JITTER_SECONDS = 3.0
-OUTPUT_STRIDE = 1
 
 USUAL_SPEEDS = CostModel(
     prefill_base_seconds=0.02,
