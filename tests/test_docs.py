@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.config import load_config
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = {
@@ -15,7 +17,7 @@ MODULES = {
     "npu-worker": "engine_adapters.npu_worker",
 }
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def anchors(page):
@@ -46,6 +48,17 @@ def test_commands_use_only_flags_that_exist(page):
         assert {word for word in words if word.startswith("--")} <= flags_of(*command), rest
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+def test_the_index_lists_every_page():
+    index = ROOT / "docs" / "README.md"
+    assert [page.name for page in PAGES[1:] if page != index and f"({page.name})" not in index.read_text()] == []
+
+
+@pytest.mark.parametrize("name", ["tenants.md", "prefill-decode.md", "deployment.md"])
+def test_the_guides_config_files_load(name, tmp_path):
+    examples = re.findall(
+        r"```yaml\n((?:listen|models|conductor):.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL
+    )
+    assert examples
+    for example in examples:
+        (tmp_path / "fleet.yaml").write_text(example)
+        load_config(tmp_path / "fleet.yaml", {variable: variable for variable in re.findall(r"\$\{(\w+)", example)})

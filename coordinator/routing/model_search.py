@@ -5,9 +5,13 @@ import contextlib
 import math
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from coordinator.core.errors import RoutingError
-from coordinator.routing.router import RoutingCore
+
+if TYPE_CHECKING:
+    # The supervisor reads the constants below, and has no use for the tokenizers that this would load.
+    from coordinator.routing.router import RoutingCore
 
 SEARCH_INTERVAL_SECONDS = 2.0
 """The least time between two searches, however many unknown names clients send."""
@@ -25,7 +29,7 @@ class ModelSearch:
         self._quiet_until = -math.inf
         self._asked_meanwhile = False
 
-    async def may_have_found(self, error: RoutingError, core: RoutingCore) -> bool:
+    async def may_have_found(self, error: RoutingError, core: "RoutingCore") -> bool:
         """Whether a request that was refused with this error is worth reading again."""
         before = core.catalog
         if error.code == "model_not_found":
