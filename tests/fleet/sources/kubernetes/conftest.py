@@ -1,6 +1,6 @@
 import pytest
 
-from tests.kubernetes.cluster import Cluster
+from tests.fleet.sources.kubernetes.cluster import Cluster
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from coordinator.config.schema import Kubernetes
 from coordinator.fleet.sources.kubernetes.plan import plan_fleet
 from coordinator.fleet.sources.kubernetes.pod import Condition, Metadata, Pod, PodStatus
 from tests.deploy.programs import DEPLOY, ROOT, attempt
-from tests.kubernetes.chart import CHART, helm
+from tests.fleet.sources.kubernetes.chart import CHART, helm
 
 EXAMPLE = yaml.safe_load((DEPLOY / "helm/example-values.yaml").read_text()) | {"image": {"repository": "image"}}
 

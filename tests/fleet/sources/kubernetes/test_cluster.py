@@ -18,8 +18,8 @@ from coordinator.fleet.sources.kubernetes import api
 from coordinator.fleet.sources.kubernetes.follower import Follower
 from coordinator.fleet.sources.kubernetes.marks import LEADER_WORKER_SET
 from tests.deploy.programs import DEPLOY
-from tests.kubernetes.cable import Cable
-from tests.kubernetes.chart import CHART, helm, install_custom_kinds
+from tests.fleet.sources.kubernetes.cable import Cable
+from tests.fleet.sources.kubernetes.chart import CHART, helm, install_custom_kinds
 from tests.support.client import CHAT, COMPLETIONS, request_body
 from tests.support.exchange import Fault
 from tests.support.serving import Coordinator
