@@ -1,5 +1,6 @@
-"""The body fields with which each engine pins a rank and hands a request from prefill to decode."""
+"""The body fields with which each engine hands a request from prefill to decode."""
 
+import re
 import secrets
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -10,22 +11,7 @@ from engine_adapters.apis import Api
 from engine_adapters.apis.fields import REMOVE as REMOVE
 from engine_adapters.apis.fields import Body
 from engine_adapters.apis.fields import Edits as Edits
-from engine_adapters.profile import HandoffKind
-
-ROUTER_ONLY_FIELDS = frozenset(
-    {
-        "kv_transfer_params",
-        "ec_transfer_params",
-        "bootstrap_host",
-        "bootstrap_port",
-        "bootstrap_room",
-        "bootstrap_pair_key",
-        "routed_dp_rank",
-        "data_parallel_rank",
-        "disagg_prefill_dp_rank",
-    }
-)
-"""From a client, these would pick a rank or make an engine connect to a host of the client's choosing."""
+from engine_adapters.profile import EngineProfile, HandoffKind
 
 Order = Literal["prefill_first", "decode_first", "together"]
 
@@ -44,15 +30,11 @@ _ASK_FOR_BLOCKS = {
     "remote_host": None,
     "remote_port": None,
 }
+_our_id = re.compile(r"([0-9a-f]{32})(?:[-_]\d+)?$").search
 
 
 class _PrefillReply(msgspec.Struct):
     kv_transfer_params: msgspec.Raw = msgspec.Raw(b"null")
-
-
-def can_split(kind: HandoffKind, batch_size: int | None) -> bool:
-    """vLLM's connectors describe one prompt's blocks, so a decode instance computes a batch by itself."""
-    return kind == "bootstrap" or (batch_size or 1) == 1
 
 
 def prefill_edits(kind: HandoffKind, api: Api, body: Body, callback: bytes | None = None) -> Edits:
@@ -76,24 +58,31 @@ def layerwise_decode_edits(callback_url: str) -> Edits:
     return {"kv_transfer_params": {"do_remote_prefill": True, "do_remote_decode": False, "metaserver": callback_url}}
 
 
-def callback_request_id(callback: Mapping[str, Any]) -> str:
-    """The X-Request-Id inside the engine's "chatcmpl-ID" or "cmpl-ID-0". Our ids have no hyphen."""
-    parts = str(callback.get("request_id")).split("-")
-    return parts[1] if len(parts) > 1 else parts[0]
+def callback_request_id(callback: Mapping[str, Any]) -> str | None:
+    """Our 32 hex digits inside the engine's "chatcmpl-ID", "cmpl-ID-0" or "resp_ID_0"."""
+    found = _our_id(str(callback.get("request_id")))
+    return found[1] if found else None
 
 
-def bootstrap_edits(host: str, port: int, prefill_pin: int, prefill_ranks: int, batch_size: int | None) -> Edits:
-    """The same for both legs. SGLang prefills on rank `room % ranks`, so the room is also the pin."""
+def bootstrap_edits(
+    profile: EngineProfile, host: str, port: int, prefill_pin: int, prefill_ranks: int, batch_size: int | None
+) -> Edits:
+    """The same for both legs. SGLang prefills on rank `room % ranks`, so the room is also the pin.
+
+    Unless it is told that rank outright, a prefill instance without DP attention refuses every rank but its first.
+    """
 
     def room() -> int:
         return secrets.randbelow((1 << 63) // prefill_ranks - 1) * prefill_ranks + prefill_pin % prefill_ranks
 
     if ":" in host and not host.startswith("["):
         host = f"[{host}]"
+    rank = {"disagg_prefill_dp_rank": prefill_pin} if profile.names_prefill_rank and prefill_ranks > 1 else {}
     if batch_size is None:
-        return {"bootstrap_host": host, "bootstrap_port": port, "bootstrap_room": room()}
+        return {"bootstrap_host": host, "bootstrap_port": port, "bootstrap_room": room(), **rank}
     return {
         "bootstrap_host": [host] * batch_size,
         "bootstrap_port": [port] * batch_size,
         "bootstrap_room": [room() for _ in range(batch_size)],
+        **rank,
     }

@@ -7,6 +7,7 @@ ErrorCode = Literal[
     "json_too_deep",
     "invalid_request",
     "model_required",
+    "unsupported_request",
     "invalid_api_key",
     "model_not_found",
     "not_found",

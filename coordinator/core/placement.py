@@ -8,8 +8,13 @@ from coordinator.core.blocks import HASH_BYTES
 from coordinator.core.fleet import RankId
 from engine_adapters.profile import Route
 
-Reason = Literal["cache_hit", "cold", "load", "round_robin", "previous_response", "no_tokens", "no_conductor"]
-"""`cold`: no rank has the prefix. `load`: the rank was chosen for its load, not for its cache."""
+Reason = Literal[
+    "cache_hit", "cold", "load", "round_robin", "previous_response", "no_tokens", "no_conductor", "unpinned"
+]
+"""`cold`: no rank has the prefix. `load`: the rank was chosen for its load, not for its cache.
+
+`unpinned`: the engine picks the rank. It is what clients are told, and is never in a `Placement`.
+"""
 
 MissCause = Literal["new_prefix", "evicted", "traded_for_load", "silent_rank", "tokenizer_disagreement"]
 

@@ -157,7 +157,7 @@ def _open(runner: InProcessRunner, request: RouteRequest, path: str, lease: Leas
         path,
         *chosen.rank,
         chosen.cached_tokens,
-        chosen.reason,
+        core.catalog.reason_for(lease.request, chosen),
         headers,
         body.content,
         lease,

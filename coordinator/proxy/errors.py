@@ -19,6 +19,7 @@ _STATUSES: dict[ErrorCode, int] = {
     "json_too_deep": 400,
     "invalid_request": 400,
     "model_required": 400,
+    "unsupported_request": 400,
     "invalid_api_key": 401,
     "model_not_found": 404,
     "not_found": 404,

@@ -36,7 +36,7 @@ async def _explanation(core: RoutingCore, call: ExplainRequest) -> dict[str, Any
     prompt = (request.prompts or {}).get(instance.dialect) if instance else None
     document = {
         "prompt_tokens": prompt.tokens if prompt and request.batch_size is None else request.prompt_tokens,
-        "reason": placement.reason,
+        "reason": core.catalog.reason_for(wanted, placement),
         "chosen": _rank(placement.rank),
         "candidates": msgspec.to_builtins(placement.candidates),
         "miss_cause": placement.miss_cause,

@@ -26,7 +26,7 @@ async def probe(core: RoutingCore, engines: Engines, callbacks: Callbacks, reque
                 reply = await legs.open(request.rank, request.decode_rank)
             if reply.error_status():
                 return Probed(request.id, _refusal(reply))
-            return Probed(request.id, None, await legs.cached_tokens(reply.held()), legs.handed_over)
+            return Probed(request.id, None, await legs.cached_tokens(reply.rank, reply.held()), legs.handed_over)
     except LegFailure as failure:
         return Probed(request.id, _refusal(failure.reply) if failure.reply else f"{failure.rank[0]}: {failure.detail}")
     except TimeoutError:

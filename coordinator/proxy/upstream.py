@@ -10,11 +10,11 @@ from coordinator.routing import paths
 from coordinator.routing.body import JsonBody
 from coordinator.routing.request import BYTES_PER_TOKEN, RouteRequest
 from coordinator.routing.router import RoutingCore
-from engine_adapters.profile import RANK_HEADER
+from engine_adapters.apis.engine_edits import ROUTER_ONLY_HEADERS
 
 MAX_MEDIA_TOKENS = 4096
 
-_NOT_FORWARDED = HOP_HEADERS | {b"host", b"accept-encoding", b"expect", b"http2-settings", RANK_HEADER.encode()}
+_NOT_FORWARDED = HOP_HEADERS | {b"host", b"accept-encoding", b"expect", b"http2-settings"}
 _CREDENTIALS = (b"authorization", b"x-api-key")
 _FORM_TRUE = frozenset({"1", "on", "t", "true", "y", "yes"})
 """What the engines' form parser reads as true."""
@@ -37,7 +37,7 @@ def read_exchange(exchange: Exchange, core: RoutingCore) -> UpstreamRequest:
     for pair in exchange.headers:
         if pair[0] in _CREDENTIALS:
             request.credentials += b"%b: %b\r\n" % pair if exchange.key is None else b""
-        elif pair[0] not in _NOT_FORWARDED:
+        elif pair[0] not in _NOT_FORWARDED and not pair[0].startswith(ROUTER_ONLY_HEADERS):
             lines.append(b"%b: %b\r\n" % pair)
     return UpstreamRequest(request, exchange.method, exchange.target, b"".join(lines))
 
@@ -51,7 +51,8 @@ def _route_request(exchange: Exchange, core: RoutingCore) -> RouteRequest:
             return _form_request(exchange, core)
         request = core.read(paths.GENERATION.get(path, "other"), core.parse(exchange.body), exchange.key)
         if path in paths.TOKENIZING:
-            request.prompt_tokens = 0
+            # Nothing is computed or cached.
+            request.prompt_tokens, request.salt = 0, None
         return request
     if (found := paths.stored_response(path)) and exchange.method in (b"GET", b"POST", b"DELETE"):
         request = core.read_stored(found[1], exchange.body, exchange.key)
@@ -63,6 +64,10 @@ def _route_request(exchange: Exchange, core: RoutingCore) -> RouteRequest:
 def _form_request(exchange: Exchange, core: RoutingCore) -> RouteRequest:
     form = exchange.body
     model, adapter = core.catalog.resolve(_form_field(form, b"model"))
+    is_tenants = exchange.key is not None and exchange.key.cache_salt is not None
+    if is_tenants and any(instance.prefix_caching for instance in core.catalog.by_model[model]):
+        message = f"a form cannot carry this key's cache_salt, and the engine of model {model!r} caches prompts"
+        raise ApiError(400, "unsupported_request", message)
     request = RouteRequest("other", JsonBody(form, {}), model, adapter)
     request.prompt_tokens = min(len(form) // BYTES_PER_TOKEN, MAX_MEDIA_TOKENS)
     request.streamed = (_form_field(form, b"stream") or "").lower() in _FORM_TRUE

@@ -5,8 +5,11 @@ from typing import Any
 
 from coordinator.config.schema import ModelConfig
 from coordinator.core.errors import RoutingError, no_instance
+from coordinator.core.fitness import why_unfit
 from coordinator.core.fleet import Instance, RankId
-from engine_adapters.profile import Route
+from coordinator.core.placement import Placement, PlacementRequest, Reason
+from engine_adapters.apis import Api
+from engine_adapters.apis.fields import Body
 
 
 class Catalog:
@@ -19,6 +22,8 @@ class Catalog:
         self.serving_by_dialect: dict[tuple[str, str], Instance] = {}
         """One instance for each (model, dialect)."""
         self.layouts: dict[str, set[tuple[str, int]]] = {}
+        self._halves: dict[str, dict[object, Instance]] = {}
+        """By model, one prefill or decode instance of each kind."""
         self._names: dict[str, tuple[str, str | None]] = {}
         for instance in self.instances.values():
             self._add(instance)
@@ -31,6 +36,8 @@ class Catalog:
         if instance.state == "serving":
             self.serving_by_dialect[model, instance.dialect] = instance
             self.layouts.setdefault(model, set()).add((instance.dialect, instance.block_size))
+        if instance.role != "mixed":
+            self._halves.setdefault(model, {})[instance.engine, instance.version, instance.handoff] = instance
         if model in instance.served_names:
             self._names |= dict.fromkeys(instance.served_names, (model, None))
         for adapter in instance.adapters:
@@ -53,12 +60,40 @@ class Catalog:
             raise RoutingError("model_required", f'the request must give "model", one of: {known}')
         return next(iter(self.by_model)), None
 
-    def check_route(self, model: str, route: Route) -> None:
-        """A route that the model's engines lack is the client's mistake, not an outage to wait out."""
-        instances = self.by_model.get(model)
-        if instances and not any(route in each.profile.routes for each in instances):
+    def can_split(self, model: str, api: Api, body: Body) -> bool:
+        """Whether the model's prefill and decode instances, if it has any, could share the work of this request."""
+        if (halves := self._halves.get(model)) is None:
+            return True
+        if not api.can_split(body):
+            return False
+        batch = (api.batch_size(body) or 1) > 1
+        fitting = [half for half in halves.values() if api.route in half.profile.split]
+        return bool(fitting) and all(half.can_split(api.route, batch) for half in fitting)
+
+    def check_fitness(self, request: PlacementRequest) -> None:
+        """A request that none of the model's instances could ever serve is refused, and is no outage to wait out."""
+        instances, model = self.by_model.get(request.model), request.model
+        if not instances or not all(why_unfit(each, request) for each in instances):
+            return
+        with_route = [each for each in instances if request.route in each.profile.routes]
+        if not with_route:
             engines = ", ".join(sorted({each.engine for each in instances}))
             raise RoutingError("not_found", f"the engine of model {model!r} ({engines}) does not have this route")
+        instance = next((each for each in with_route if each.role != "prefill"), with_route[0])
+        if instance.role == "prefill" and instance.generates_alone:
+            return  # It is the decode instances that are missing.
+        engine = f"{instance.engine} {instance.version or ''}".rstrip()
+        message = f"the engine of model {model!r} ({engine}) {why_unfit(instance, request)}"
+        raise RoutingError("unsupported_request", message)
+
+    def reason_for(self, request: PlacementRequest, placement: Placement) -> Reason:
+        """What to tell the client: the scheduler's reason means little where the engine picks the rank."""
+        if request.only_instance is not None:
+            return "previous_response"
+        instance = self.instances.get(placement.rank[0])
+        if instance is None or request.route == "other" or instance.can_pin(request.route):
+            return placement.reason
+        return "unpinned"
 
     def model_cards(self) -> dict[str, dict[str, Any]]:
         cards = {}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from coordinator.core.errors import RoutingError, no_instance
+from coordinator.core.fitness import why_unfit
 from coordinator.core.fleet import RankId
 from coordinator.core.placement import Outcome, Placement, PlacementRequest, Refusal, Slice
 from coordinator.ipc.channel import Channel, Message
@@ -115,7 +116,7 @@ class ConductorClient:
         elif answer is not None and answer.cause != "no_instance":
             raise _queue_error(answer)
         lease.stop_slices()
-        self._catalog.check_route(lease.request.model, lease.request.route)
+        self._catalog.check_fitness(lease.request)
         lease.placed = self.fallback.place(lease.number, lease.request, time.monotonic())
         self.send(Announce(lease.number, lease.request, lease.placed, False))
 
@@ -127,6 +128,7 @@ class ConductorClient:
         except OSError as error:
             raise RoutingError("no_conductor", "the conductor did not answer") from error
         if placement is None:
+            self._catalog.check_fitness(request)
             raise no_instance(request.model)
         return placement
 
@@ -152,13 +154,16 @@ class ConductorClient:
                     yield placement.decode_rank
 
     def _is_usable(self, placement: Placement, request: PlacementRequest) -> bool:
-        """The conductor's view of the fleet can be a moment behind ours, or be another supervisor's."""
+        """The conductor's view of the fleet can be behind ours, another supervisor's, or an older release's."""
         catalog = self._catalog
-        return all(
-            rank in catalog.pins and (catalog.instances[rank[0]].state == "serving" or rank[0] == request.only_instance)
-            for rank in (placement.rank, placement.decode_rank)
-            if rank is not None
-        )
+        for rank in (placement.rank, placement.decode_rank):
+            if rank is None:
+                continue
+            if rank not in catalog.pins or why_unfit(instance := catalog.instances[rank[0]], request):
+                return False
+            if instance.state != "serving" and instance.id != request.only_instance:
+                return False
+        return True
 
     def _receive(self, message: Any) -> None:
         if isinstance(message, Placed):

@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from coordinator.config.schema import ModelConfig
+from coordinator.core.blocks import HASH_BYTES
 from coordinator.core.errors import RoutingError
 from coordinator.core.fleet import Instance
 from coordinator.core.placement import PromptKeys
@@ -145,7 +146,8 @@ class Prompts:
                 continue
             prompts[dialect] = prompt = max(batch, key=lambda each: each.tokens)
             request.prompt_tokens = sum(each.tokens for each in batch)
-            request.keys += tuple(PromptKeys(dialect, size, prompt.tokens, prompt.hashes(size)) for size in sizes)
+            limit = request.api.cache_limit(request.body.fields)
+            request.keys += tuple(_keys(dialect, size, prompt, limit) for size in sizes)
         return problem
 
     async def _encode(
@@ -195,3 +197,11 @@ class Prompts:
             return Prompt.from_ids(msgspec.json.decode(reply, type=_TokenizeReply).tokens)
         except (OSError, msgspec.DecodeError, UnicodeDecodeError):
             raise Untokenized("engine_tokenize_failed", f"/tokenize on {instance.id} gave no ids") from None
+
+
+def _keys(dialect: str, block_size: int, prompt: Prompt, cache_limit: int | None) -> PromptKeys:
+    """Blocks that the engine will not look for are left out, or its report of a miss would erase them in the index."""
+    hashes = prompt.hashes(block_size)
+    if cache_limit is not None:
+        hashes = hashes[: cache_limit // block_size * HASH_BYTES]
+    return PromptKeys(dialect, block_size, prompt.tokens, hashes)

@@ -11,8 +11,8 @@ from coordinator.routing.catalog import Catalog
 from coordinator.routing.tenants import effective_salt
 from coordinator.tokenizer.prompt import Prompt
 from engine_adapters.apis import APIS, Api
+from engine_adapters.apis.engine_edits import adapter_edits, salt_edits, without_router_fields
 from engine_adapters.apis.fields import REMOVE, Edits, cache_namespace, int_field, named_adapter, text_field
-from engine_adapters.handoff import ROUTER_ONLY_FIELDS
 from engine_adapters.profile import Route
 
 BYTES_PER_TOKEN = 4
@@ -40,7 +40,7 @@ class RouteRequest:
     streamed: bool = False
     """Whether the sender will report the reply's first token."""
     handoff: bool = True
-    """Whether the sender can split it between a prefill and a decode instance."""
+    """Whether it can be split between a prefill and a decode instance."""
     edits: Edits = field(default_factory=dict)
     """Changes to the body for every engine."""
     credentials: bytes = b""
@@ -69,7 +69,7 @@ class RouteRequest:
             self.keys,
             self.route,
             self.adapter,
-            cache_namespace(fields, self.salt),
+            self.salt if "extra_key" in self.edits else cache_namespace(fields, self.salt),
             self.streamed,
             api.max_output_tokens(fields),
             self.priority,
@@ -78,11 +78,19 @@ class RouteRequest:
         )
 
     def edits_for(self, instance: Instance) -> Edits:
-        """An engine refuses a model name that is only ours."""
-        name = self.body.fields.get("model")
-        if name == self.model and instance.served_names and name not in instance.served_names:
-            return self.edits | {"model": instance.served_names[0]}
-        return self.edits
+        """With the model, the adapter and the salt written as this instance needs them."""
+        fields, edits = self.body.fields, self.edits
+        name, served = fields.get("model"), instance.served_names
+        # An engine refuses a model name that is only ours.
+        if name == self.model and served and name not in served:
+            edits = edits | {"model": served[0]}
+        if self.adapter is not None and fields:
+            base = served[0] if served else self.model
+            edits = edits | adapter_edits(instance.profile, self.route, fields, base, self.adapter)
+        if self.salt is not None:
+            extra_key = edits.get("extra_key", fields.get("extra_key"))
+            edits = edits | salt_edits(instance.profile, self.route, self.salt, extra_key)
+        return edits
 
     def body_for(self, instance: Instance, pin: int, more_edits: Edits | None = None) -> EngineBody:
         edits, header_pin = self.edits_for(instance) | (more_edits or {}), None
@@ -107,14 +115,17 @@ def read_request(
     request = RouteRequest(route, body, model, adapter or named_adapter(fields))
     request.prompt_tokens = len(body.raw) // BYTES_PER_TOKEN
     request.streamed = bool(fields.get("stream"))
-    if not ROUTER_ONLY_FIELDS.isdisjoint(fields):
-        request.edits = {name: REMOVE for name in ROUTER_ONLY_FIELDS if fields.get(name) is not None}
-    request.salt = effective_salt(key, text_field(fields, "cache_salt"))
+    request.handoff = catalog.can_split(model, request.api, fields)
+    request.edits = without_router_fields(fields)
+    request.salt = text_field(fields, "cache_salt")
     if key is not None:
         request.priority = key.priority
         request.make_ids_unique()
         if key.cache_salt is not None:
-            request.edits["cache_salt"] = request.salt
+            # Older SGLang joins salt and extra key into one string, which could spell another tenant's salt.
+            request.salt = request.edits["cache_salt"] = effective_salt(key, cache_namespace(fields, request.salt))
+            if "extra_key" in fields:
+                request.edits["extra_key"] = REMOVE
     if client_priority:
         request.priority += int_field(fields, "priority") or 0
     request.response_id = request.api.stored_response_id(fields)

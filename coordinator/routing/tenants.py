@@ -2,11 +2,15 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Iterable
 
 from coordinator.config.schema import ClientKey
 from coordinator.core.errors import RoutingError
 from coordinator.routing.token_bucket import TokenBucket
+
+_engines_accept = re.compile(r"[^/@\\\0]{1,128}").fullmatch
+"""vLLM refuses any other salt, since its cache backends put salts in names and paths."""
 
 
 class ApiKeys:
@@ -59,6 +63,6 @@ def effective_salt(key: ClientKey | None, client_salt: str | None) -> str | None
     """A tenant's own salts divide its cache further, and can never lead into another tenant's."""
     if key is None or key.cache_salt is None:
         return client_salt
-    if client_salt is None:
+    if client_salt is None and _engines_accept(key.cache_salt):
         return key.cache_salt
-    return hashlib.sha256(f"{key.cache_salt}\0{client_salt}".encode()).hexdigest()
+    return hashlib.sha256(f"{key.cache_salt}\0{client_salt or ''}".encode()).hexdigest()

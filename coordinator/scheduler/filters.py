@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from coordinator.core.fitness import why_unfit
 from coordinator.core.fleet import Instance, RankId
 from coordinator.core.placement import PlacementRequest
 
@@ -50,6 +51,7 @@ class RankFilter:
             request.model,
             request.route,
             request.adapter,
+            request.salt is None,
             request.handoff,
             request.only_instance,
             request.avoid,
@@ -71,7 +73,7 @@ class RankFilter:
             instance
             for instance in self._instances
             if instance.model == request.model
-            and request.route in instance.profile.routes
+            and not why_unfit(instance, request)
             and any(rank.available for rank in instance.ranks)
             and (
                 instance.state in ("serving", "cordoned", "draining")

@@ -44,6 +44,8 @@ class Api:
     """What the first event with output contains. Some APIs send other events before prefill has ended."""
     cached_tokens_key: ClassVar[bytes] = b'"cached_tokens"'
     output_tokens_key: ClassVar[bytes] = b'"completion_tokens"'
+    has_early_usage: ClassVar[bool] = False
+    """Whether a stream may give its cached count at its start, and not at its end."""
     names_events: ClassVar[bool] = False
     """Whether each event has an `event:` line with its type. A stream of unnamed events ends with [DONE]."""
 
@@ -83,9 +85,9 @@ class Api:
         """Whether it asks for the log probabilities of prompt tokens, which only the rank that computes them has."""
         return False
 
-    def skips_cache(self, body: Body) -> bool:
-        """Whether the engine does not look for the prompt's ids in its cache, so that a miss says nothing of it."""
-        return self.scores_prompt(body)
+    def cache_limit(self, body: Body) -> int | None:
+        """How many of the prompt's ids the engine looks for in its cache, if not all. A miss beyond them is none."""
+        return 0 if self.scores_prompt(body) else None
 
     def can_split(self, body: Body) -> bool:
         """Whether one instance can prefill it for another to decode. A hand-off moves one sequence, and only its KV."""
@@ -115,7 +117,7 @@ class Api:
             edits["min_tokens"] = 1
         return edits
 
-    def shared_id_edits(self, request_id: str) -> Edits:
+    def shared_id_edits(self, body: Body, request_id: str) -> Edits:
         """Gives both legs of a hand-off one id, where the engine does not take it from X-Request-Id."""
         return {}
 
@@ -159,6 +161,10 @@ class Api:
     def error_status(self, event: Body) -> int | None:
         """The HTTP status that an engine's error event stands for, or None for any other event."""
         return error_events.status(event)
+
+    def may_have_failed(self, whole_reply: bytes) -> bool:
+        """Whether a reply with HTTP's 200 is worth parsing for `error_status`."""
+        return False
 
     def error_body(self, kind: str, code: str, message: str) -> dict[str, Any]:
         return {"error": {"message": message, "type": kind, "param": None, "code": code}}

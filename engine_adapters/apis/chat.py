@@ -18,6 +18,6 @@ class Chat(FinishReasonApi):
     def scores_prompt(self, body: Body) -> bool:
         return body.get("prompt_logprobs") is not None
 
-    def skips_cache(self, body: Body) -> bool:
+    def cache_limit(self, body: Body) -> int | None:
         # With `echo`, vLLM scores the prompt by `top_logprobs`, whose default is 0 and not null.
-        return self.scores_prompt(body) or (bool(body.get("echo")) and body.get("top_logprobs", 0) is not None)
+        return 0 if body.get("echo") and body.get("top_logprobs", 0) is not None else super().cache_limit(body)

@@ -30,11 +30,10 @@ class Generate(FinishReasonApi):
         return any(isinstance(settings, dict) and asks_for_several(settings) for settings in each_prompts)
 
     def scores_prompt(self, body: Body) -> bool:
-        starts = _each(body.get("logprob_start_len"))
-        return any(_each(body.get("return_logprob"))) and any(type(start) is int and start >= 0 for start in starts)
+        return _first_scored(body) is not None
 
-    def skips_cache(self, body: Body) -> bool:
-        return self.scores_prompt(body) or any(map(body.get, _OTHER_INPUTS))
+    def cache_limit(self, body: Body) -> int | None:
+        return 0 if any(map(body.get, _OTHER_INPUTS)) else _first_scored(body)
 
     def prefill_edits(self, body: Body, must_end_by_length: bool) -> Edits:
         given = body.get("sampling_params")
@@ -42,6 +41,13 @@ class Generate(FinishReasonApi):
         if settings.get("min_new_tokens"):
             settings["min_new_tokens"] = 1
         return {"stream": False, "stream_options": REMOVE, "sampling_params": settings}
+
+
+def _first_scored(body: Body) -> int | None:
+    if not any(_each(body.get("return_logprob"))):
+        return None
+    starts = _each(body.get("logprob_start_len"))
+    return min((start for start in starts if type(start) is int and start >= 0), default=None)
 
 
 def _each(value: object) -> list[object]:

@@ -22,6 +22,7 @@ class Messages(Api):
     token_marker = b'delta"'
     cached_tokens_key = b'"cache_read_input_tokens"'
     output_tokens_key = b'"output_tokens"'
+    has_early_usage = True
     names_events = True
 
     def recognizes(self, body: Body) -> bool:

@@ -38,9 +38,9 @@ class Responses(Api):
     def prefill_edits(self, body: Body, must_end_by_length: bool) -> Edits:
         return {"stream": False, "stream_options": REMOVE, "max_output_tokens": 1, "store": False, "background": REMOVE}
 
-    def shared_id_edits(self, request_id: str) -> Edits:
+    def shared_id_edits(self, body: Body, request_id: str) -> Edits:
         """vLLM names the request after the body's id, plus "_0"."""
-        return {"request_id": f"resp_{request_id}"}
+        return {self.id_key: f"{text_field(body, self.id_key) or 'resp'}_{request_id}"}
 
     def response_id(self, reply_start: bytes) -> str | None:
         found = _response_id(reply_start)
@@ -66,6 +66,9 @@ class Responses(Api):
             case {"status": "failed"} as response:
                 return error_events.status(response) or 500
         return super().error_status(event)
+
+    def may_have_failed(self, whole_reply: bytes) -> bool:
+        return b'"failed"' in whole_reply
 
     def error_event(self, kind: str, code: str, message: str) -> dict[str, Any]:
         # The API's own error event is flat, but its clients raise only for one with an "error" key.

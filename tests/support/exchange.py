@@ -55,6 +55,7 @@ class Received:
     error: str | None = None
     rank: int | None = None
     pinned: bool = False
+    adapter: str | None = None
     prompt_ids: list[int] = field(default_factory=list)
     cached_tokens: int | None = None
     transferred: bool = False

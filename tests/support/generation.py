@@ -21,8 +21,8 @@ class Generation:
         self.route = engine.routes.get(received.path, "other")
         self.streamed = bool(self.body.get("stream"))
         self.request_id = received.headers.get("x-request-id") or uuid.uuid4().hex
-        self.adapter = self.body.get("model") if self.body.get("model") in engine.adapters else None
-        self.salt = self.body.get("cache_salt")
+        self.adapter = received.adapter = engine.adapter_of(self.route, self.body)
+        self.salt = engine.salt_of(self.route, self.body)
         limits = [self.body.get(name) for name in ("max_completion_tokens", "max_tokens", "max_output_tokens")]
         limits.append((self.body.get("sampling_params") or {}).get("max_new_tokens"))
         self.max_tokens = next((limit for limit in limits if limit is not None), DEFAULT_MAX_TOKENS)
@@ -78,15 +78,16 @@ class Generation:
 
     async def prefill(self):
         engine, received = self.engine, self.received
-        received.cached_tokens = engine.caches[received.rank].cached_tokens(
-            received.prompt_ids, self.adapter, self.salt
-        )
+        cached = engine.caches[received.rank].cached_tokens(received.prompt_ids, self.adapter, self.salt)
+        received.cached_tokens = cached if engine.reads_cache(self.route, self.body) else 0
         await asyncio.sleep(engine.prefill_seconds * (1 - received.cached_tokens / len(received.prompt_ids)))
         engine.store(received.rank, received.prompt_ids, self.adapter, self.salt)
 
     async def _decode(self):
         engine, received, fault = self.engine, self.received, self.fault
         cached_tokens = received.cached_tokens if engine.reports_cached_tokens else None
+        if cached_tokens == 0 and engine.omits_zero_cached(self.route):
+            cached_tokens = None
         reply_id = self.request_id if engine.half else uuid.uuid4().hex
         reply = REPLIES[self.route](reply_id, self.body, len(received.prompt_ids), cached_tokens)
         ids = list(received.prompt_ids)

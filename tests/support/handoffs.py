@@ -47,6 +47,7 @@ class Nixl(Half):
 
     def admit(self, generation):
         parameters = _parameters(generation)
+        _require(not parameters or generation.body.get("n", 1) == 1, "only one choice would claim its blocks")
         if self.prefills and parameters:
             _require(parameters.get("do_remote_decode") is True, "do_remote_decode must be true")
             _require(not parameters.get("do_remote_prefill"), "do_remote_prefill must be false")
@@ -108,7 +109,7 @@ class Layerwise(Half):
         _require("x-request-id" in generation.received.headers, "without X-Request-Id the halves cannot meet")
         if self.prefills:
             _require(not generation.streamed and generation.max_tokens == 1, "prefill must be asked for one token")
-            _require(generation.body.get("min_tokens") == 1, "min_tokens must be 1")
+            _require(generation.route == "responses" or generation.body.get("min_tokens") == 1, "min_tokens must be 1")
         else:
             _require(parameters.get("do_remote_prefill") is True, "do_remote_prefill must be true")
             _require(urlsplit(parameters.get("metaserver", "")).hostname in ("127.0.0.1", "::1"), "bad metaserver")
@@ -117,8 +118,10 @@ class Layerwise(Half):
         parameters = _parameters(generation)
         if not parameters:
             return
-        chat = generation.route != "completions"
-        request_id = f"chatcmpl-{generation.request_id}" if chat else f"cmpl-{generation.request_id}-0"
+        request_id = {
+            "completions": f"cmpl-{generation.request_id}-0",
+            "responses": f"{generation.body.get('request_id') or f'resp_{uuid.uuid4().hex}'}_0",
+        }.get(generation.route, f"chatcmpl-{generation.request_id}")
         if self.prefills:
             offered, decode, pushed = self.waiting.get(request_id, (None, None, None))
             _require(offered == parameters and not pushed.is_set(), "no decoder waits for these blocks", 500)
@@ -168,6 +171,8 @@ class Bootstrap(Half):
 
     def admit(self, generation):
         host, port, room = self._address(generation)
+        room = room if self.engine.takes_bootstrap(generation.route) else None
+        _require(generation.body.get("n", 1) == 1, "all its choices would wait in one room")
         _require(isinstance(room, int), "Disaggregated request received without bootstrap room id")
         _require(0 <= room < 1 << 63, "bootstrap_room is out of range")
         if not self.prefills:
@@ -176,6 +181,9 @@ class Bootstrap(Half):
         _require((host, port) == (engine.host, engine.bootstrap_port), "this is not my bootstrap address")
         _require(not received.pinned or received.rank == room % engine.dp_size, "the rank disagrees with the room")
         received.rank = room % engine.dp_size
+        # Without DP attention, every rank takes itself for rank 0 in this check.
+        is_named = "disagg_prefill_dp_rank" in generation.body or engine.release_number < (0, 5, 10)
+        _require(is_named or received.rank == 0, "follow_bootstrap_room conflict", 500)
         generation.max_tokens = 1
 
     async def transfer(self, generation):

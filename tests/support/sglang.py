@@ -23,6 +23,30 @@ class Sglang(StandIn):
         if generation.max_tokens < 1:
             raise Rejected(400, "max_tokens must be positive")
 
+    def adapter_of(self, route, body):
+        """An adapter's bare name in "model" is taken for a name of the base model."""
+        by_suffix = str(body.get("model")).partition(":")[2] if route not in ("responses", "generate") else None
+        return by_suffix or (body.get("lora_path") if route not in ("responses", "messages") else None)
+
+    def salt_of(self, route, body):
+        if route == "messages":
+            return body.get("cache_salt") if self._has((1, 0, 0)) else None
+        if self._has((0, 5, 18)):
+            return body.get("cache_salt")
+        salt = None if route == "generate" else body.get("cache_salt")
+        return (salt or "") + (body.get("extra_key") or "") or None
+
+    def reads_cache(self, route, body):
+        if route == "generate":
+            return not (body.get("return_logprob") and body.get("logprob_start_len") == 0)
+        return not (route == "completions" and body.get("echo") and body.get("logprobs"))
+
+    def omits_zero_cached(self, route):
+        return route == "messages" or not self._has((0, 5, 22))
+
+    def takes_bootstrap(self, route):
+        return self._has({"responses": (0, 5, 20), "messages": (0, 5, 22)}.get(route, (0, 0, 0)))
+
     def error_fields(self, status, message):
         kind = "BadRequestError" if status < 500 else "InternalServerError"
         return {"object": "error", "message": message, "type": kind, "param": None, "code": status}
@@ -64,6 +88,8 @@ class Sglang(StandIn):
         return self.model
 
     def _pin(self, route, received):
+        if route == "responses" and not self._has((0, 5, 20)):
+            return None
         if self._has((0, 5, 10)):
             header = received.headers.get("x-data-parallel-rank") if route != "generate" else None
             pin = received.body.get("routed_dp_rank") if header is None else header

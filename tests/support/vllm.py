@@ -35,6 +35,22 @@ class Vllm(StandIn):
         if generation.route == "completions" and isinstance(body.get("logprobs"), dict | list):
             raise Rejected(400, "logprobs: Input should be a valid integer")
 
+    def adapter_of(self, route, body):
+        return body.get("model") if body.get("model") in self.adapters else None
+
+    def salt_of(self, route, body):
+        salt = body.get("cache_salt") if route != "messages" or self._has((0, 27, 0)) else None
+        if isinstance(salt, str) and self._has((0, 30, 0)) and (len(salt) > 128 or set(salt) & set("@/\\\0")):
+            raise Rejected(400, "Parameter 'cache_salt' must be at most 128 characters and must not contain '@', '/'")
+        return salt
+
+    def reads_cache(self, route, body):
+        echoed = body.get("logprobs") if route == "completions" else body.get("top_logprobs", 0)
+        return body.get("prompt_logprobs") is None and not (body.get("echo") and echoed is not None)
+
+    def omits_zero_cached(self, route):
+        return not self._has((0, 24, 0))
+
     def error_fields(self, status, message):
         kind = {400: "BadRequestError", 404: "NotFoundError"}.get(status, "InternalServerError")
         return {"message": message, "type": kind, "param": None, "code": status}
@@ -77,7 +93,7 @@ class Vllm(StandIn):
 
     def _pin(self, route, received):
         header = received.headers.get("x-data-parallel-rank", "")
-        obeyed = route != "other" and self._has((0, 35, 0) if route == "responses" else (0, 11, 1))
+        obeyed = route != "other" and self._has((0, 33, 0) if route == "responses" else (0, 11, 1))
         return int(header) if obeyed and header.lstrip("-").isdigit() else None
 
     def _event_settings(self, rank=0):

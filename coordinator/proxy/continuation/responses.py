@@ -23,6 +23,7 @@ class ResponsesWriter(StreamWriter):
         deltas = [event for event in events if event["type"] == self._DELTA]
         self._response = dict(events[0]["response"])
         self._place = {key: deltas[-1][key] for key in ("item_id", "output_index", "content_index")}
+        self._sends_incomplete = original.profile.sends_incomplete
         self._sequence = int(events[-1].get("sequence_number") or 0)
         self.sent_text = "".join(event["delta"] for event in deltas)
 
@@ -37,11 +38,12 @@ class ResponsesWriter(StreamWriter):
         response = self._response | {"status": "completed", "output": [item], "usage": counts}
         if finish_reason == "length":
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        last = f"response.{response['status']}" if self._sends_incomplete else "response.completed"
         return (
             self._event("response.output_text.done", **self._place, text=whole_text, logprobs=[])
             + self._event("response.content_part.done", **self._place, part=part)
             + self._event("response.output_item.done", output_index=self._place["output_index"], item=item)
-            + self._event("response.completed", response=response)
+            + self._event(last, response=response)
         )
 
     def _event(self, kind: str, **fields: object) -> bytes:

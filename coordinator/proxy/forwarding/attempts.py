@@ -113,12 +113,12 @@ class Forwarder:
         if request.streamed and context.first_token_seconds is None:
             context.first_token_seconds = elapsed
         served_by = ServedBy(legs.instance(lease.placement.rank), legs.instance(reply.rank))
-        tail = await delivery.send(reply, served_by, self._engines.open_calls)
+        usage = await delivery.send(reply, served_by, self._engines.open_calls)
         self._engines.succeeded(reply.rank)
-        cached = await legs.cached_tokens(tail)
+        cached = await legs.cached_tokens(reply.rank, usage)
         # The conductor holds this count against the one prompt whose hashes it was given.
         comparable = cached if request.batch_size is None else None
-        lease.outcome = Outcome(True, comparable, request.api.output_tokens(tail))
+        lease.outcome = Outcome(True, comparable, request.api.output_tokens(usage))
         if not is_continuation:
             context.record.reported_cached_tokens, context.output_tokens = cached, lease.outcome.output_tokens
 
@@ -145,7 +145,7 @@ class Forwarder:
         record.attempts.append(
             AttemptRecord(instance=instance, dp_rank=dp_rank, decode_instance=decode[0], decode_dp_rank=decode[1])
         )
-        reason = "previous_response" if request.only_instance else placement.reason
+        reason = self._core.catalog.reason_for(request, placement)
         series = self._metrics.of(request.model)
         series.placements[reason].inc()
         series.queued.observe(placement.queued_seconds)

@@ -64,7 +64,7 @@ class Callbacks:
             if (exchange.method, exchange.path) != (b"POST", PATH):
                 raise ApiError(404, "not_found", f"this port serves only POST {PATH}")
             body = JsonBody.parse(exchange.body, self.server.limits.max_json_depth)
-            callback = self._expected.get(callback_request_id(body.fields))
+            callback = self._expected.get(callback_request_id(body.fields) or "")
             if callback is None:
                 raise ApiError(404, "unknown_request", "no request with this id is waiting")
         except RoutingError as error:

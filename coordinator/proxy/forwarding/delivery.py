@@ -53,7 +53,7 @@ class Delivery:
         self._dead_end: str | None = None
 
     async def send(self, reply: EngineResponse, served_by: ServedBy, streams: int) -> bytes:
-        """Returns the end of the engine's reply, where its usage is. `streams` is how many are open.
+        """Returns the part of the engine's reply where its usage is. `streams` is how many are open.
 
         Raises LegFailure.
         """
@@ -103,6 +103,7 @@ class Delivery:
 
     async def _relay(self, reply: EngineResponse, served_by: ServedBy, streams: int) -> bytes:
         relay = Relay(self.exchange, reply, streams, keep=self._continues_streams)
+        early_usage = reply.held() if reply.api.has_early_usage else b""
         try:
             await relay.run()
             if reply.is_event_stream and not relay.refusal_status:
@@ -116,7 +117,7 @@ class Delivery:
             raise
         self.context.record.status = relay.refusal_status
         self.exchange.end()
-        return relay.tail()
+        return early_usage + relay.tail()
 
     def _check_end(self, reply: EngineResponse, relay: Relay) -> None:
         """Raises LegFailure for a stream that only looks complete."""

@@ -64,15 +64,19 @@ class EngineResponse:
         return held
 
     def error_status(self) -> int | None:
-        """The status of an error, including one that came as the first event of a 200 reply."""
+        """The status of an error, including one that came in a 200 reply before any output."""
         if self.status >= 400:
             return self.status
-        if self.is_event_stream and ERROR_HINT in (held := self.held()):
-            for event in sse.each_event(held):
-                if status := self.api.error_status(sse.payload(event)):
-                    return status
-                if self.api.token_marker in event:
-                    break
+        held = self.held()
+        if not self.is_event_stream:
+            return self.api.error_status(sse.json_object(held)) if self.api.may_have_failed(held) else None
+        if ERROR_HINT not in held:
+            return None
+        for event in sse.each_event(held):
+            if status := self.api.error_status(sse.payload(event)):
+                return status
+            if self.api.token_marker in event:
+                break
         return None
 
     def was_cut_short(self) -> bool:

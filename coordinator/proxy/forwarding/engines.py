@@ -2,11 +2,12 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from coordinator.config.schema import Timeouts
 from coordinator.core.fleet import EngineAccess, Instance, RankId
 from coordinator.core.records import RankActivity
+from coordinator.proxy.forwarding.cached_counts import CachedCounts
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.http.client import ConnectionPool, Request
 from coordinator.routing.request import EngineBody
@@ -23,14 +24,16 @@ class Engines:
 
     def __init__(self) -> None:
         self.on_failure: Callable[[], None] = lambda: None
+        self.cached_counts = CachedCounts()
         self._timeouts = Timeouts()
         self._pools: dict[str, ConnectionPool] = {}
         self._down: set[str] = set()
         self._open: set[EngineResponse] = set()
         self._activity: dict[RankId, RankActivity] = {}
 
-    def configure(self, instances: Iterable[Instance], access: Mapping[str, EngineAccess], timeouts: Timeouts) -> None:
+    def configure(self, instances: Sequence[Instance], access: Mapping[str, EngineAccess], timeouts: Timeouts) -> None:
         self._timeouts = timeouts
+        self.cached_counts.keep_only(instances)
         old, self._pools = self._pools, {}
         self._down = down = set()
         for instance in instances:

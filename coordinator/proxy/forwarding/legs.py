@@ -56,10 +56,7 @@ class Legs:
         if decode_rank is None:
             return await self._call(rank, {}, self._request.streamed)
         self._has_two_legs = True
-        kind = self.instance(rank).handoff
-        if not handoff.can_split(kind, self._request.batch_size):
-            return await self._call(decode_rank, {}, self._request.streamed)
-        order = handoff.ORDER[kind]
+        order = handoff.ORDER[self.instance(rank).handoff]
         if order == "prefill_first":
             return await self._prefill_first(rank, decode_rank)
         if order == "decode_first":
@@ -70,14 +67,19 @@ class Legs:
         """As it was when the attempt was placed."""
         return self._catalog.instances[rank[0]]
 
-    async def cached_tokens(self, reply_tail: bytes) -> int | None:
-        """As reported by the rank that prefilled. A decode instance counts the blocks that it was handed."""
+    async def cached_tokens(self, rank: RankId, usage: bytes) -> int | None:
+        """As reported by the rank that prefilled; `usage` is from the reply of `rank`.
+
+        A decode instance counts the blocks that it was handed, so its own count is of no use.
+        """
         if running := [task for task in self._tasks if not task.done()]:
             # A short reply can overtake that of its own prefill.
             await asyncio.wait(running, timeout=PREFILL_REPLY_SECONDS)
         if self._prefill_reply is not None:
-            return self._request.api.cached_tokens(self._prefill_reply.held())
-        return None if self._has_two_legs else self._request.api.cached_tokens(reply_tail)
+            rank, usage = self._prefill_reply.rank, self._prefill_reply.held()
+        elif self._has_two_legs:
+            return None
+        return self._engines.cached_counts.read(self.instance(rank), self._request.api, usage)
 
     async def _prefill_first(self, rank: RankId, decode_rank: RankId) -> EngineResponse:
         prefill = await self._prefill(rank, self._prefill_edits(rank))
@@ -93,18 +95,21 @@ class Legs:
         except OSError as error:
             raise LegFailure(decode_rank, "busy", f"cannot open the callback port: {error}") from None
         with self._callbacks.expect() as (self._request_id, callback):
-            decode = self._start(self._call(decode_rank, handoff.layerwise_decode_edits(url), self._request.streamed))
+            same_id = self._request.api.shared_id_edits(self._request.body.fields, self._request_id)
+            edits = handoff.layerwise_decode_edits(url) | same_id
+            decode = self._start(self._call(decode_rank, edits, self._request.streamed))
             either: list[asyncio.Future[Any]] = [decode, callback]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if decode.done():
                 return decode.result()
             self.handed_over = True
-            prefill = self._start(self._prefill(rank, self._prefill_edits(rank, callback.result())))
+            prefill = self._start(self._prefill(rank, self._prefill_edits(rank, callback.result()) | same_id))
             return await _both(prefill, decode)
 
     async def _together(self, rank: RankId, decode_rank: RankId) -> EngineResponse:
         instance = self.instance(rank)
         edits = handoff.bootstrap_edits(
+            instance.profile,
             instance.bootstrap_host or self._engines.pool(rank).host,
             instance.bootstrap_port,
             self._catalog.pins[rank],

@@ -10,6 +10,7 @@ from coordinator.proxy.continuation.resume import SPARE_CONTEXT_TOKENS, StreamCo
 from coordinator.proxy.continuation.stream_writer import NotContinuable, Original
 from coordinator.proxy.http import sse
 from engine_adapters.apis import APIS
+from engine_adapters.engines import profile_of
 
 INSTANCE = Instance(id="a", url="http://a", model="m", ranks=(Rank(0, 0),), block_size=16)
 PLACE = {"item_id": "msg_1", "output_index": 0, "content_index": 0}
@@ -168,3 +169,17 @@ def test_generate_goes_on_cumulatively_or_not_as_it_began(begun, rest_texts):
         "completion_tokens": 4,
         "finish_reason": {"type": "length", "length": 4},
     }
+
+
+@pytest.mark.parametrize(
+    ("engine", "version", "last"),
+    [("sglang", "0.5.23", "incomplete"), ("vllm", "0.32.0", "completed"), ("vllm", "0.33.0", "incomplete")],
+)
+def test_a_response_at_its_limit_ends_as_its_engine_would_have_ended_it(engine, version, last):
+    begun = stream(
+        {"type": "response.created", "response": {}}, {"type": "response.output_text.delta", "delta": "a", **PLACE}
+    )
+    rest = StreamContinuation(original("responses", {}, [1], profile_of(engine, version)), begun)
+    rest.translate(stream(completion("b", "length")))
+    event = parsed(rest.last_events())[-1]
+    assert (event["type"], event["response"]["status"]) == (f"response.{last}", "incomplete")
