@@ -204,8 +204,9 @@ def _translate(wire: list[Any]) -> list[Event]:
     removing: list[Any] | None = None
     medium = group = None
     for item in wire:
-        if isinstance(item, _Removed):
-            if item.ownership is not None or (item.locality is not None and _tier(item) is None):  # type: ignore[attr-defined]
+        kind = type(item)  # isinstance is slow for a Struct's subclasses.
+        if kind is _RemovedMap or kind is _RemovedArray:
+            if item.ownership is not None or (item.locality is not None and _tier(item) is None):
                 continue
             if removing is not None and item.medium == medium and item.group_idx == group:
                 removing += item.block_hashes
@@ -214,12 +215,12 @@ def _translate(wire: list[Any]) -> list[Event]:
                 events.append(Removed(removing, tier, group))
             continue
         removing = None
-        if not isinstance(item, _Stored):
+        if kind is _ClearedMap or kind is _ClearedArray:
             events.append(Cleared())
         elif (tier := _tier(item)) is not None:
             events.append(_stored(item, tier))
     for event in events:
-        if not isinstance(event, Cleared):
+        if type(event) is Stored or type(event) is Removed:
             try:
                 array("Q", event.hashes)  # The quickest check that they are all unsigned integers.
             except (TypeError, OverflowError):

@@ -7,6 +7,7 @@ import uvloop
 from bench.scale.core import report_core
 from bench.scale.engines import run_engines
 from bench.scale.process import report_process
+from bench.scale.short_requests import report_short_requests
 
 
 def main() -> None:
@@ -30,6 +31,7 @@ def main() -> None:
         engines.start()
         theirs.close()
     if arguments.only != "process":
+        report_short_requests()
         report_core(*size)
     if arguments.only != "core":
         gc.collect()

@@ -4,6 +4,7 @@ import struct
 from array import array
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from xxhash import xxh3_64_intdigest
@@ -17,11 +18,18 @@ SEED = 1337
 ID_BYTES = 4
 HASH_BYTES = 8
 _PACKED_AT_ONCE = 1 << 16
+_FEW_BLOCKS = 64
 
 
 @lru_cache(256)
 def _layout(ids: int) -> struct.Struct:
     return struct.Struct(f"<{ids}I")
+
+
+@lru_cache(256)
+def _block_layouts(blocks: int, block_bytes: int) -> tuple[struct.Struct, struct.Struct]:
+    """To cut packed ids into that many blocks, and to pack their hashes."""
+    return struct.Struct(f"{block_bytes}s" * blocks), struct.Struct(f"<{blocks}Q")
 
 
 def pack_ids(token_ids: TokenIds) -> bytes:
@@ -52,6 +60,9 @@ def packed_block_hashes(packed_ids: bytes | memoryview, block_size: int) -> byte
     step = block_size * ID_BYTES
     if len(packed_ids) == step:
         return xxh3_64_intdigest(packed_ids, SEED).to_bytes(HASH_BYTES, "little")
+    if (count := len(packed_ids) // step) <= _FEW_BLOCKS:
+        blocks, digests = _block_layouts(count, step)
+        return digests.pack(*map(xxh3_64_intdigest, blocks.unpack_from(packed_ids), repeat(SEED)))
     hashes = [xxh3_64_intdigest(packed_ids[at : at + step], SEED) for at in range(0, len(packed_ids) - step + 1, step)]
     return struct.pack(f"<{len(hashes)}Q", *hashes)
 

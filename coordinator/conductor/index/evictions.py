@@ -6,7 +6,7 @@ from coordinator.conductor.index.tree import Root, Run
 from coordinator.core.blocks import HASH_BYTES
 
 _SLOTS = 1 << 20
-_FLUSH_BYTES = 1 << 13
+_FLUSH_BYTES = 1 << 12
 _UNSIGNED = (1 << 64) - 1
 
 

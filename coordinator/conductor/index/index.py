@@ -23,6 +23,7 @@ from engine_adapters.events import DEVICE, DISK, HOST, Event, EventTraits, event
 SILENT_PROMPTS = 3
 SILENT_SECONDS = 1.0
 NEVER_HEARD_SECONDS = 3.0
+_NO_MATCH = Match()
 
 
 @dataclass(slots=True)
@@ -174,7 +175,8 @@ class Index:
         root = _root(request, keys)
         trusted = self._fleet_slots & ~self.untrusted_slots if self.untrusted_slots else self._fleet_slots
         if root.adapter is None and root.salt is None:
-            match = match_tiers(self.tree, self.tree.walk(root, keys.hashes), trusted)
+            path = self.tree.walk(root, keys.hashes)
+            match = match_tiers(self.tree, path, trusted) if path else _NO_MATCH
         else:
             parts = [
                 match_tiers(self.tree, self.tree.walk(seen, keys.hashes), trusted & slots)
@@ -201,8 +203,12 @@ class Index:
 
     def was_evicted(self, request: PlacementRequest, keys: PromptKeys, block: int) -> bool:
         block_hash = keys.hashes[HASH_BYTES * block : HASH_BYTES * (block + 1)]
-        roots = self._as_announced(_root(request, keys))
-        return bool(block_hash) and any(self._evicted.has(root, block, block_hash) for root in roots)
+        if not block_hash:
+            return False
+        root = _root(request, keys)
+        if root.adapter is None and root.salt is None:
+            return self._evicted.has(root, block, block_hash)
+        return any(self._evicted.has(seen, block, block_hash) for seen in self._as_announced(root))
 
     def routed(self, rank: RankId, request: PlacementRequest, keys: PromptKeys, now: float) -> None:
         entry = self._entry_for(rank, keys)
@@ -211,7 +217,8 @@ class Index:
             root = cache.root(request.adapter, request.salt or None)
             if root.adapter != request.adapter or root.salt != (request.salt or None):
                 entry.ambiguous = True
-            cache.prompts.add(root, keys.hashes, cache.device.touch(self.tree.walk(root, keys.hashes), now), now)
+            path = self.tree.walk(root, keys.hashes)
+            cache.prompts.add(root, keys.hashes, cache.device.touch(path, now) if path else 0, now)
 
     def served(
         self,
@@ -256,7 +263,7 @@ class Index:
         """The roots under which the ranks' releases announce this root's blocks, each with its ranks."""
         roots: dict[Root, int] = {}
         for traits, slots in self._slots_by_traits.items():
-            seen = Root(*root[:3], *traits.visible(root.adapter, root.salt))
+            seen = Root(root.model, root.namespace, root.block_size, *traits.visible(root.adapter, root.salt))
             roots[seen] = roots.get(seen, 0) | slots
         return roots
 

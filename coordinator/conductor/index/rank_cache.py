@@ -69,9 +69,9 @@ class RankCache:
         self.changes += 1
         for event in events:
             self.last_event_at = now
-            if isinstance(event, Stored):
+            if type(event) is Stored:
                 stored |= self._store(event, now)
-            elif isinstance(event, Removed):
+            elif type(event) is Removed:
                 if event.group is None or self.main_group in (None, event.group):
                     self._remove(event)
             else:
@@ -113,7 +113,9 @@ class RankCache:
 
     def root(self, adapter: str | None, salt: str | None) -> Root:
         layout = self.layout
-        return Root(layout.model, layout.namespace, layout.block_size, *layout.traits.visible(adapter, salt))
+        if adapter is not None or salt is not None:
+            adapter, salt = layout.traits.visible(adapter, salt)
+        return Root(layout.model, layout.namespace, layout.block_size, adapter, salt)
 
     def _remove(self, event: Removed) -> None:
         self.counts["removed"] += len(event.hashes)

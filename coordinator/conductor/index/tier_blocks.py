@@ -5,6 +5,7 @@ A usual store or removal takes a few dictionary operations in C for all its bloc
 
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from itertools import groupby, repeat
 
 from msgspec import Struct
@@ -19,8 +20,13 @@ _pack_one = struct.Struct("<Q").pack
 _HOLE = _pack_one(HOLE)
 
 
+@lru_cache(256)
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"<{count}Q").pack
+
+
 def pack_ids(ids: Sequence[int]) -> bytes:
-    return struct.pack(f"<{len(ids)}Q", *ids)
+    return _packer(len(ids))(*ids)
 
 
 def unpack_ids(packed: bytes) -> tuple[int, ...]:
@@ -223,7 +229,8 @@ class TierBlocks:
         # Engines evict from the end of a chain: vLLM lists the last block first, and SGLang last.
         tail_first = _pack_one(ids[0]) if len(ids) == 1 else pack_ids(ids[::-1])
         if held.endswith(tail_first) or held.endswith(pack_ids(ids)):  # noqa: PIE810 (the second is rarely needed)
-            self._vacate(part, len(held) // HASH_BYTES - len(ids), len(held) // HASH_BYTES, on_gone)
+            end = len(held) // HASH_BYTES
+            self._vacate(part, end - len(ids), end, on_gone)
         else:
             for block_id in ids:
                 offset = part.offset_of(block_id)

@@ -6,7 +6,6 @@ ranks hold the trunk.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -20,7 +19,7 @@ TIER_COUNT = 4
 """Device, host, disk, and the blocks that are offered to a pool."""
 
 
-class Root(NamedTuple):
+class Root(Struct, frozen=True, cache_hash=True, gc=False):
     """What two prompts must have in common before they can share blocks."""
 
     model: str
@@ -93,10 +92,10 @@ class Tree:
         position = 0
         while run is not None:
             shared = shared_bytes(run.hashes, hashes, position)
-            if shared:
-                path.append((run, shared // HASH_BYTES))
+            if blocks := shared // HASH_BYTES:
+                path.append((run, blocks))
                 position += shared
-            forks = run.forks.get(shared // HASH_BYTES) if run.forks else None
+            forks = run.forks.get(blocks) if run.forks else None
             run = forks.get(hashes[position : position + HASH_BYTES]) if forks else None
         return path
 

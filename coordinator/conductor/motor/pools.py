@@ -36,7 +36,8 @@ class PooledBlocks:
             places = {}
             for source in (*self._offered_by.get(block_id, ()), *targets):
                 if (place := source.locate(block_id)) is not None:
-                    places[place[0].root[:3]] = place
+                    root = place[0].root
+                    places[root.model, root.namespace, root.block_size] = place
             waiting = []
             for cache in targets:
                 if cache.retired or block_id in cache.tiers[tier].by_id:

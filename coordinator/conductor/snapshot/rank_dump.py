@@ -91,7 +91,9 @@ def dump_rank(cache: RankCache, result: list[bytes]) -> Iterator[None]:
         for (run, offset), twins in blocks.twins.items():
             dump.holdings += [RunBlocksDump(number(run), blocks.tier, offset, pack_ids([twin])) for twin in twins]
     for parent, anchor in cache.anchors.by_parent.items():
-        dump.anchors.append(AnchorDump(parent, list(anchor.children), anchor.prefix, *anchor.root[3:]))
+        dump.anchors.append(
+            AnchorDump(parent, list(anchor.children), anchor.prefix, anchor.root.adapter, anchor.root.salt)
+        )
     result.append(msgspec.msgpack.encode(dump))
 
 
