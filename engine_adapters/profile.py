@@ -38,6 +38,10 @@ class EventTraits(Struct, frozen=True):
     shows_salt: bool = True
     names_adapter: bool = True
     marks_adapter: bool = True
+    offload_shows_scope: bool = True
+    """Whether a store in a slower tier repeats the block's salt, adapter and images."""
+    clear_keeps_offloaded: bool = False
+    """Whether AllBlocksCleared may leave the slower tiers as they were."""
 
     def visible(self, adapter: str | None, salt: str | None) -> tuple[str | None, str | None]:
         """The adapter and salt under which a request's blocks will be announced."""
