@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from engine_adapters.engines import Engine, engine_named_in, profile_of
+from engine_adapters.engines import Engine, profile_of
 from engine_adapters.profile import UNNAMED_ADAPTER as UNNAMED_ADAPTER
 from engine_adapters.profile import EventTraits as EventTraits
 
@@ -74,11 +74,6 @@ class Batch(Struct, gc=False):
 
 def event_traits(engine: Engine, version: str | None) -> EventTraits:
     return profile_of(engine, version).events
-
-
-def counts_duplicates(engine_name: str) -> bool:
-    """For an engine that is known only by a name that someone else spelt."""
-    return profile_of(engine_named_in(engine_name), None).counts_duplicates
 
 
 def split_message(frames: Sequence[bytes]) -> tuple[int, bytes] | None:
@@ -162,7 +157,7 @@ _Map = _StoredMap | _RemovedMap | _ClearedMap
 _Array = _StoredArray | _RemovedArray | _ClearedArray
 _batch_decoders = (msgspec.msgpack.Decoder(_Batch[_Map]).decode, msgspec.msgpack.Decoder(_Batch[_Array]).decode)
 _KNOWN_TYPES = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
-_UNREADABLE = (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError)
+UNREADABLE = (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError)
 _tier_of_medium: dict[str | None, int] = {None: DEVICE, "": DEVICE}
 _tier_of_medium.update((spelling, tier) for name, tier in TIERS.items() for spelling in (name, name.upper()))
 
@@ -172,11 +167,11 @@ def decode_batch(payload: bytes) -> Batch:
     for decode in _batch_decoders:
         try:
             return Batch(_translate(decode(payload).events))
-        except _UNREADABLE:
+        except UNREADABLE:
             continue
     try:
         return _decode_one_by_one(payload)
-    except _UNREADABLE:
+    except UNREADABLE:
         return Batch([], garbled=1)
 
 
@@ -193,7 +188,7 @@ def _decode_one_by_one(payload: bytes) -> Batch:
             kind = item["type"] if is_map else item[0] if isinstance(item, list) else None
             if kind in _KNOWN_TYPES or not isinstance(kind, str):
                 batch.events += _translate([msgspec.convert(item, _Map if is_map else _Array)])
-        except (*_UNREADABLE, LookupError):
+        except (*UNREADABLE, LookupError):
             batch.garbled += 1
     return batch
 

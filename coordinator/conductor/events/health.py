@@ -20,7 +20,7 @@ def stream_status(entry: RankEntry, rank_ingest: RankIngest | None, now: float) 
         block_size=cache.block_size,
         blocks={name: len(blocks) for name, blocks in zip(TIER_NAMES, cache.tiers, strict=False)},
         events=dict(cache.counts),
-        drift_blocks=entry.drift.blocks,
+        drift_blocks=entry.drift.blocks + cache.surplus_blocks,
         last_event_age_seconds=None if cache.last_event_at == -math.inf else now - cache.last_event_at,
         approximate=entry.approximate,
     )

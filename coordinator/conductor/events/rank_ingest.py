@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
@@ -13,7 +14,8 @@ from coordinator.conductor.index.index import Index
 from coordinator.conductor.snapshot.file import SavedRank
 from coordinator.conductor.snapshot.rank_dump import RankDump, dump_rank, restore_rank
 from coordinator.core.fleet import EventSource, RankId
-from engine_adapters.events import Event, decode_batch
+from engine_adapters.event_parts import PART_BYTES, PART_EVENTS, decode_in_parts
+from engine_adapters.events import Batch, Event, decode_batch
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,8 @@ class RankIngest:
         self._apply_events = apply_events
         self._totals = shared.totals
         self._failed = False
+        self._unfinished: deque[Iterator[Batch]] = deque()
+        """The remaining parts of large batches, and of any batches that came behind them."""
         self.saved: SavedRank | None = None
         """The rank's record from a snapshot, kept until a replay shows whether it is still true."""
         self._dumped: asyncio.Future[SavedRank | None] | None = None
@@ -54,10 +58,12 @@ class RankIngest:
 
     def position(self) -> Position | None:
         """The last batch whose blocks are in the index, if any."""
-        return self.subscription.sequencer.last if self.saved is None else None
+        return self.subscription.sequencer.last if self.saved is None and not self._unfinished else None
 
     def close(self) -> None:
         self.subscription.close()
+        if self._unfinished:
+            self.entry.cache.clear()
         self._totals.update(
             past_gaps=self.subscription.sequencer.gaps, past_restarts=self.subscription.sequencer.restarts
         )
@@ -75,7 +81,23 @@ class RankIngest:
         return await dumped
 
     def apply(self, payload: bytes) -> None:
-        batch = decode_batch(payload)
+        if len(payload) <= PART_BYTES and not self._unfinished:
+            batch = decode_batch(payload)
+            if len(batch.events) <= PART_EVENTS:
+                self._apply_part(batch)
+                return
+        self._unfinished.append(decode_in_parts(payload))
+        self.subscription.run_exclusive(self._apply_unfinished())
+
+    def _apply_unfinished(self) -> Iterator[None]:
+        while self._unfinished:
+            if (part := next(self._unfinished[0], None)) is None:
+                self._unfinished.popleft()
+            else:
+                self._apply_part(part)
+                yield
+
+    def _apply_part(self, batch: Batch) -> None:
         self._totals["zmq_applied"] += len(batch.events)
         if batch.garbled:
             self.garbled(batch.garbled)
@@ -99,6 +121,7 @@ class RankIngest:
         elif blocks := len(self.entry.cache.device):
             log.info("%s: dropping %d blocks: it restarted, or events were lost", rank_name(self.rank), blocks)
         self.saved = None
+        self._unfinished.clear()
         self._index.drop(self.rank)
 
     def confirm(self) -> None:
@@ -126,11 +149,11 @@ class RankIngest:
         self._apply_events(self.rank, ())
 
     def _dump(self) -> Iterator[None]:
-        saved, position, cache = self.saved, self.subscription.sequencer.last, self.entry.cache
+        saved, position, cache = self.saved, self.position(), self.entry.cache
         try:
             # A drift correction between two slices spoils the dump, so the last try is made in one piece.
             for sliced in (True, True, False):
-                if saved is not None or position is None or position != self.subscription.sequencer.last:
+                if saved is not None or position is None or position != self.position():
                     break
                 result: list[bytes] = []
                 for _ in dump_rank(cache, result):

@@ -14,7 +14,8 @@ FILES_PER_RANK = 4
 """The connection, and a signal each for the socket and the two ends of its monitor."""
 SPARE_FILES = 256
 CONNECT_SECONDS = 3.0
-MAX_MESSAGE_BYTES = 256 << 20
+MAX_MESSAGE_BYTES = 32 << 20
+"""ZMQ drops a connection that brings more. A batch that stores a million tokens has about 6 MB."""
 
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 

@@ -208,7 +208,7 @@ class Subscription:
             except Exception as error:
                 del self._exclusive_work[0]
                 if not isinstance(error, StopIteration):
-                    log.exception("%s: work on its snapshot failed", self._name)
+                    log.exception("%s: work on a snapshot or a large batch failed", self._name)
             return True
         reader = self._live if self._replaying is None else self._answer
         if reader is None or not self.connected or (frames := reader.receive()) is None:

@@ -13,11 +13,14 @@ from coordinator.conductor.index.tier_blocks import HOLE, TierBlocks, unpack_ids
 from coordinator.conductor.index.tree import Root, Run
 from coordinator.core.blocks import HASH_BYTES
 
+MAX_ANCHORS = 4096
 MAX_PROMPTS = 256
 MAX_PROMPT_BYTES = 4 << 20
 OPEN_SECONDS = 900.0
 SERVED_SECONDS = 10.0
 """A prompt's events can arrive a little after its reply."""
+_MAX_TRIES = 4 * MAX_PROMPTS
+"""Bounds the search in prompts that repeat one block over and over."""
 
 _INFERRED = 0xA11C_E5
 _COUNTER_BITS = 40
@@ -35,6 +38,8 @@ class SentPrompt(Struct, gc=False):
     held_blocks: int
     """How many of its blocks the tree showed on the rank at that time."""
     expires_at: float
+    offloaded_blocks: int = 0
+    """How far the slower tiers continued its match. Worked out only while they are in doubt."""
 
 
 class SentPrompts:
@@ -44,13 +49,14 @@ class SentPrompts:
         self._prompts: dict[tuple[Root, bytes], SentPrompt] = {}
         self._bytes = 0
 
-    def add(self, root: Root, hashes: bytes, held_blocks: int, now: float) -> None:
+    def add(self, root: Root, hashes: bytes, held_blocks: int, now: float) -> SentPrompt:
         prompts = self._prompts
         if prompts.pop((root, hashes), None) is None:
             self._bytes += len(hashes)
-        prompts[root, hashes] = SentPrompt(now, held_blocks, now + OPEN_SECONDS)
+        sent = prompts[root, hashes] = SentPrompt(now, held_blocks, now + OPEN_SECONDS)
         while len(prompts) > MAX_PROMPTS or (self._bytes > MAX_PROMPT_BYTES and len(prompts) > 1):
             self._forget(next(iter(prompts)))
+        return sent
 
     def served(self, root: Root, hashes: bytes, now: float) -> SentPrompt | None:
         sent = self._prompts.get((root, hashes))
@@ -68,13 +74,17 @@ class SentPrompts:
 
         The blocks may go on past the end of the prompt, into its output.
         """
-        found = None
+        found, tries = None, 0
         for root, prompt in self._prompts:
             if root.block_size == block_size:
-                for position in _positions(prompt, hashes):
-                    if found not in (None, (root, prompt[:position])):
+                for position in _positions(prompt, hashes[:HASH_BYTES]):
+                    if (tries := tries + 1) > _MAX_TRIES:
                         return None
-                    found = root, prompt[:position]
+                    overlap = memoryview(prompt)[position : position + len(hashes)]
+                    if position % HASH_BYTES == 0 and hashes.startswith(overlap):
+                        if found not in (None, (root, prompt[:position])):
+                            return None
+                        found = root, prompt[:position]
         return found
 
     def _forget(self, key: tuple[Root, bytes]) -> None:
@@ -82,12 +92,11 @@ class SentPrompts:
         self._bytes -= len(key[1])
 
 
-def _positions(prompt: bytes, hashes: bytes) -> Iterator[int]:
-    position = prompt.find(hashes[:HASH_BYTES], HASH_BYTES)
+def _positions(prompt: bytes, block_hash: bytes) -> Iterator[int]:
+    position = prompt.find(block_hash, HASH_BYTES)
     while position > 0:
-        if position % HASH_BYTES == 0 and hashes.startswith(memoryview(prompt)[position : position + len(hashes)]):
-            yield position
-        position = prompt.find(hashes[:HASH_BYTES], position + 1)
+        yield position
+        position = prompt.find(block_hash, position + 1)
 
 
 class Anchor(Struct):
@@ -112,6 +121,8 @@ class Anchors:
 
     def attach(self, parent: int, children: Iterable[int], root: Root, prefix: bytes, now: float) -> tuple[Run, int]:
         """Returns the run and offset at which the children go."""
+        if len(self.by_parent) >= MAX_ANCHORS and parent not in self.by_parent:
+            self._release(next(iter(self.by_parent)))
         tree = self._device.tree
         spans = tree.grow(tree.plant(root), 0, prefix)
         anchor = self.by_parent.get(parent)

@@ -116,6 +116,7 @@ class Index:
 
     def layout_changed(self, layout: BlockLayout) -> None:
         for entry in self._members.get(layout.instance, {}).values():
+            entry.cache.max_blocks[DEVICE] = layout.max_device_blocks()
             if entry.cache.block_size != layout.block_size:
                 entry.cache.block_size = layout.block_size
                 entry.cache.clear()
@@ -215,10 +216,14 @@ class Index:
         if entry is not None:
             cache = entry.cache
             root = cache.root(request.adapter, request.salt or None)
-            if root.adapter != request.adapter or root.salt != (request.salt or None):
-                entry.ambiguous = True
+            if request.adapter is not None or request.salt:
+                cache.has_scopes = True
+                entry.ambiguous |= root.adapter != request.adapter or root.salt != (request.salt or None)
             path = self.tree.walk(root, keys.hashes)
-            cache.prompts.add(root, keys.hashes, cache.device.touch(path, now) if path else 0, now)
+            sent = cache.prompts.add(root, keys.hashes, cache.device.touch(path, now) if path else 0, now)
+            if cache.offload_in_doubt:
+                _, host, disk = match_tiers(self.tree, path, cache.bit)
+                sent.offloaded_blocks = max((blocks for blocks, _ in [*host, *disk]), default=0)
 
     def served(
         self,
@@ -246,6 +251,11 @@ class Index:
         if entry.approximate or entry.unanswered:
             capacity_tokens = self._instances[rank[0]].capacity_tokens
             entry.approximation.add(_root(request, keys), keys.hashes, capacity_tokens, now)
+        if cache.offload_in_doubt and sent and hit is not None and min(sent.offloaded_blocks, ceiling) > held + 1:
+            # The first prompt that needs the slower tiers shows whether the clear emptied them too.
+            cache.offload_in_doubt = False
+            if hit <= held:
+                cache.clear([HOST, DISK])
         if hit is None or not held or entry.ambiguous or not entry.trusted:
             return
         if cache.layout.hybrid:
@@ -294,10 +304,12 @@ class Index:
         ):
             layout.traits = event_traits(instance.engine, instance.version)
         layout.hybrid |= instance.hybrid
+        layout.capacity_tokens = instance.capacity_tokens
         layout.configure(instance.block_size)
         self.layouts[instance.id] = layout
         for rank in instance.ranks:
             entry = self.ranks.get((instance.id, rank.dp_rank)) or self.add_rank(layout, rank.dp_rank)
+            entry.cache.max_blocks[DEVICE] = layout.max_device_blocks()
             entry.cache.count_copies(instance.profile.counts_duplicates)
             if old is not None and instance.started not in (None, old.started):
                 entry.approximation.blocks.clear()

@@ -10,6 +10,14 @@ from engine_adapters.events import UNNAMED_ADAPTER, EventTraits, Stored
 log = logging.getLogger(__name__)
 
 DEFAULT_NAMESPACE = "default"
+EVENTS_TO_SETTLE = 3
+"""A block size is settled by this many stores, and it then takes as many in a row to change it."""
+MAX_TIER_BLOCKS = 1 << 22
+_CAPACITY_MARGIN = 1.5
+_HYBRID_CAPACITY_MARGIN = 16
+"""A hybrid model's capacity is shared between its groups, and the indexed one can take the others' part."""
+_MIN_LIMIT_BLOCKS = 64
+_MAX_WARNINGS = 8
 
 
 @dataclass(slots=True)
@@ -23,12 +31,33 @@ class BlockLayout:
     traits: EventTraits = EventTraits()  # noqa: RUF009 (it is frozen)
     hybrid: bool = False
     block_size: int = 0
-    confirmed: bool = False
-    """Whether events of this block size have come since the engine last started."""
+    confirmations: int = 0
+    """How many stores of this block size have come since the engine last started, up to EVENTS_TO_SETTLE."""
+    capacity_tokens: int | None = None
     _overruled: tuple[int, int] = (0, 0)
+    _warnings: int = 0
 
     def __post_init__(self) -> None:
         self.block_size = self.configured_block_size
+
+    @property
+    def confirmed(self) -> bool:
+        return self.confirmations > 0
+
+    def max_device_blocks(self) -> int:
+        """More than a rank can really hold. An index that passes it has missed removals."""
+        if not self.capacity_tokens:
+            return MAX_TIER_BLOCKS
+        # With context parallelism the capacity is counted in the configured blocks, and the events' are larger.
+        blocks = self.capacity_tokens // max(1, min(self.block_size, self.configured_block_size))
+        margin = _HYBRID_CAPACITY_MARGIN if self.hybrid else _CAPACITY_MARGIN
+        return min(max(int(min(blocks, MAX_TIER_BLOCKS) * margin), _MIN_LIMIT_BLOCKS), MAX_TIER_BLOCKS)
+
+    def stores_to_adopt(self, block_size: int) -> int:
+        """How many stores in a row it takes to change to that size. Going back to the configured one is easier."""
+        if block_size == self.configured_block_size or not self.confirmed:
+            return max(1, self.confirmations)
+        return EVENTS_TO_SETTLE
 
     def configure(self, block_size: int) -> None:
         self.configured_block_size = block_size
@@ -36,17 +65,19 @@ class BlockLayout:
             self.block_size = block_size
 
     def unconfirm(self) -> None:
-        self.confirmed = False
+        self.confirmations = 0
         self.configure(self.configured_block_size)
 
     def adopt(self, block_size: int) -> None:
-        self.block_size, self.confirmed = block_size, True
+        self.block_size, self.confirmations = block_size, 1
         sizes = (self.configured_block_size, block_size)
         if sizes[0] != sizes[1] and sizes != self._overruled:
             self._overruled = sizes
-            log.warning(
-                "%s: the block size is set to %d but its events say %d; going by the events", self.instance, *sizes
-            )
+            self._warnings += 1
+            if self._warnings <= _MAX_WARNINGS:
+                log.warning(
+                    "%s: the block size is set to %d but its events say %d; going by the events", self.instance, *sizes
+                )
 
     def learn_traits(self, event: Stored) -> bool:
         """Notes that events show salts or adapters, whatever the version implied. Returns whether that is news."""

@@ -1,25 +1,32 @@
 """One rank's cache as its events describe it."""
 
+import logging
 import math
 import struct
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 
+from msgspec.structs import replace
 from xxhash import xxh3_64_digest
 
 from coordinator.conductor.index.anchors import Anchors, SentPrompts
 from coordinator.conductor.index.evictions import EvictedBlocks
-from coordinator.conductor.index.layout import BlockLayout
+from coordinator.conductor.index.layout import EVENTS_TO_SETTLE, MAX_TIER_BLOCKS, BlockLayout
 from coordinator.conductor.index.tier_blocks import RunBlocks, TierBlocks
 from coordinator.conductor.index.tree import Root, Run, Tree
 from coordinator.core.blocks import HASH_BYTES, block_hashes
 from coordinator.core.fleet import RankId
-from engine_adapters.events import DEVICE, Event, Removed, Stored
+from engine_adapters.events import DEVICE, HOST, Event, Removed, Stored
+
+log = logging.getLogger(__name__)
 
 OFFERED = 3
 """A tier that never matches: blocks that an engine has sent to a pool, which has yet to confirm them."""
 TIER_NAMES = ("npu", "cpu", "disk")
 EVENT_KINDS = ("stored", "removed", "cleared", "garbled", "unplaced", "anchored")
 _MAX_GROUPS = 256
+_MAX_TOKEN_ID = (1 << 32) - 1
+_SURPLUS_STEP_BLOCKS = 1024
 
 
 class RankCache:
@@ -55,9 +62,17 @@ class RankCache:
         self.evicted_last_use = math.nan
         self.changes = self.clears = 0
         """Counters by which a snapshot that is written or read in slices notices changes between two slices."""
+        self.max_blocks = [MAX_TIER_BLOCKS] * len(self.tiers)
+        self.surplus_blocks = 0
+        """How many were forgotten because a tier had more than `max_blocks`."""
+        self.has_scopes = False
+        """Whether it has been sent, or has stored, a prompt with a salt or an adapter."""
+        self.offload_in_doubt = False
+        """A clear has come that may or may not have emptied the slower tiers."""
         self._evicted = evicted
         self._on_layout_change = on_layout_change
-        self._short: Stored | None = None
+        self._misfits: list[Stored] = []
+        """The latest stores, while they all have one block size that is not the layout's."""
 
     def count_copies(self, counts_copies: bool) -> None:
         for blocks in self.tiers[:OFFERED]:
@@ -76,7 +91,11 @@ class RankCache:
                     self._remove(event)
             else:
                 self.counts["cleared"] += 1
-                self.clear()
+                if self.layout.traits.clear_keeps_offloaded:
+                    self.clear([DEVICE])
+                    self.offload_in_doubt = any(self.tiers[HOST:OFFERED])
+                else:
+                    self.clear()
         return stored
 
     def clear(self, tiers: Iterable[int] = range(OFFERED + 1)) -> None:
@@ -87,11 +106,13 @@ class RankCache:
             if tier == DEVICE:
                 self.anchors = Anchors(self.device)
                 self.evicted_last_use = math.nan
+        if not any(self.tiers[HOST:OFFERED]):
+            self.offload_in_doubt = False
 
     def forget(self) -> None:
         """Drops the blocks and what was learnt of the groups, since the engine may restart with other settings."""
         self.clear()
-        self.main_group, self.partial_groups, self._short = None, set(), None
+        self.main_group, self.partial_groups, self._misfits = None, set(), []
 
     def locate(self, block_id: int) -> tuple[Run, int] | None:
         for blocks in self.tiers:
@@ -109,7 +130,25 @@ class RankCache:
             else:
                 self.tiers[tier].put([(*place, 1)], [block_id], now)
         self.counts["stored"] += len(ids) - len(unknown)
+        self.keep_within_limit(tier)
         return unknown
+
+    def keep_within_limit(self, tier: int) -> None:
+        limit = self.max_blocks[tier]
+        if len(self.tiers[tier]) <= limit:
+            return
+        if not self.surplus_blocks:
+            log.warning(
+                "%s rank %d: its events have stored over %d blocks in one tier, so removals must be missing; "
+                "the oldest blocks will be forgotten",
+                *self.rank,
+                limit,
+            )
+        # Going some way below the limit saves doing this again for each store.
+        removed = self.tiers[tier].shrink_to(limit - min(limit // 4, _SURPLUS_STEP_BLOCKS))
+        self.surplus_blocks += len(removed)
+        if tier == DEVICE:
+            self.anchors.removed(removed)
 
     def root(self, adapter: str | None, salt: str | None) -> Root:
         layout = self.layout
@@ -142,15 +181,37 @@ class RankCache:
             return True
         if hashes is None and (hashes := self._hash(event)) is None:
             return False
-        if (event.block_size != layout.block_size or not layout.confirmed) and not self._fits(event, now):
+        usual_size = event.block_size == layout.block_size and layout.confirmations == EVENTS_TO_SETTLE
+        if (self._misfits or not usual_size) and not self._fits(event, now):
             return False
-        blocks = self.tiers[event.tier]
+        if event.tier != DEVICE and not layout.traits.offload_shows_scope:
+            return self._store_without_scope(event, hashes, now)
+        return self._put(event, hashes, now)
+
+    def _store_without_scope(self, event: Stored, hashes: bytes, now: float) -> bool:
+        """An offloaded block's tokens do not say whose it is, so it goes where its hash or its parent is known."""
+        ids = event.hashes
+        known = next((count for count, block_id in enumerate(ids) if self.locate(block_id) is None), len(ids))
+        if known:
+            self.copy_to(event.tier, ids[:known], now)
+            if known < len(ids):
+                self._put(replace(event, hashes=ids[known:], parent=ids[known - 1]), hashes[HASH_BYTES * known :], now)
+            return True
+        if event.parent is None and event.salt is None and self.has_scopes:
+            self.counts["unplaced"] += len(ids)
+            return False
+        return self._put(event, hashes, now)
+
+    def _put(self, event: Stored, hashes: bytes, now: float) -> bool:
+        ids, blocks = event.hashes, self.tiers[event.tier]
         if event.parent is None or not blocks.append(event.parent, ids, hashes, now):
             if (place := self._place_after_parent(event, hashes, now)) is None:
                 self.counts["unplaced"] += len(ids)
                 return False
             blocks.put(self.tree.grow(*place, hashes), ids, now)
         self.counts["stored"] += len(ids)
+        if len(blocks.by_id) > self.max_blocks[event.tier]:
+            self.keep_within_limit(event.tier)
         return True
 
     def _hash(self, event: Stored) -> bytes | None:
@@ -164,7 +225,7 @@ class RankCache:
                 self.counts["garbled"] += 1
             return None
         try:
-            hashes = block_hashes(event.tokens, event.block_size)
+            hashes = _token_hashes(event.tokens, event.block_size)
         except (OverflowError, TypeError, ValueError, struct.error):
             self.counts["garbled"] += 1
             return None
@@ -193,29 +254,41 @@ class RankCache:
         return False
 
     def _fits(self, event: Stored, now: float) -> bool:
-        """Tells a wrong setting from a short last page, which stands alone and has no children."""
+        """Whether the store's block size is the instance's, which enough stores of another size will change."""
         layout, size = self.layout, event.block_size
         if size == layout.block_size:
-            layout.confirmed = True
+            if event.tier == DEVICE:
+                layout.confirmations = min(layout.confirmations + 1, EVENTS_TO_SETTLE)
+                self._misfits = []
             return True
-        if event.tier != DEVICE or (size < layout.block_size and layout.confirmed):
+        configured = layout.configured_block_size
+        if event.tier != DEVICE or (size < layout.block_size == configured and layout.confirmed):
             return False
-        short, self._short = self._short, None
-        follows_short = short is not None and short.block_size == size and short.hashes == [event.parent]
-        if size < layout.block_size and len(event.hashes) == 1 and not follows_short:
-            self._short = event
+        earlier = self._misfits if self._misfits and self._misfits[-1].block_size == size else []
+        # A short last page is smaller than the others, comes alone, and has no children.
+        may_be_short_page = (
+            size < layout.block_size
+            and len(event.hashes) == 1
+            and not (earlier and earlier[-1].hashes[-1] == event.parent)
+            and not (size == configured and layout.confirmations < EVENTS_TO_SETTLE)
+        )
+        self._misfits = [event] if may_be_short_page else [*earlier, event]
+        if may_be_short_page or len(self._misfits) < layout.stores_to_adopt(size):
             return False
+        self._misfits = []
         layout.adopt(size)
         self._on_layout_change(layout)
-        if short is not None and short.block_size == size:
-            self._store(short, now)
+        for each in earlier:
+            self._store(each, now)
         return True
 
     def _place_after_parent(self, event: Stored, hashes: bytes, now: float) -> tuple[Run, int] | None:
         parent = event.parent
         if parent is None:
-            if (event.salt or event.adapter) and self.layout.learn_traits(event):
-                self._on_layout_change(self.layout)
+            if event.salt or event.adapter:
+                self.has_scopes = True
+                if self.layout.learn_traits(event):
+                    self._on_layout_change(self.layout)
             layout = self.layout
             return self.tree.plant(
                 Root(layout.model, layout.namespace, layout.block_size, event.adapter, event.salt)
@@ -230,3 +303,15 @@ class RankCache:
             return None
         self.counts["anchored"] += len(event.hashes)
         return self.anchors.attach(parent, event.hashes[:1], *found, now)
+
+
+def _token_hashes(tokens: Sequence[int], block_size: int) -> bytes:
+    """SGLang stands for an image by ids of up to 63 bits. A block that has any gets a hash that no text has."""
+    try:
+        return block_hashes(tokens, block_size)
+    except ValueError:
+        wide = array("Q", tokens)
+    blocks = (wide[start : start + block_size] for start in range(0, len(wide), block_size))
+    return b"".join(
+        xxh3_64_digest(block) if max(block) > _MAX_TOKEN_ID else block_hashes(block, block_size) for block in blocks
+    )

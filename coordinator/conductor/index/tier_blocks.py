@@ -6,7 +6,7 @@ A usual store or removal takes a few dictionary operations in C for all its bloc
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from itertools import groupby, repeat
+from itertools import groupby, islice, repeat
 
 from msgspec import Struct
 
@@ -16,6 +16,7 @@ from coordinator.core.blocks import HASH_BYTES
 HOLE = 0x9D5C_71E3_0B46_A8F2
 """The id of a block that is not held. It is arbitrary because zero is a legal hash."""
 _MAX_USES = 8
+_RUNS_AT_ONCE = 256
 _pack_one = struct.Struct("<Q").pack
 _HOLE = _pack_one(HOLE)
 
@@ -74,7 +75,7 @@ class TierBlocks:
         self.by_id: dict[int, RunBlocks] = {}
         self.copies: dict[int, int] = {}
         """By id: how many extra copies the engine has stored. Each needs a removal of its own."""
-        self.twins: dict[tuple[Run, int], list[int]] = {}
+        self.twins: dict[tuple[Run, int], dict[int, None]] = {}
         """By run and offset: more ids for the same tokens, which differ in something hidden, such as a salt."""
         self.twin_offsets: dict[int, int] = {}
 
@@ -153,6 +154,22 @@ class TierBlocks:
             self.copies.pop(block_id, None)
         self.take(ids)
 
+    def shrink_to(self, blocks: int) -> list[int]:
+        """Removes the oldest runs' blocks, but passes over once those that a prompt has hit. Returns their ids."""
+        removed: list[int] = []
+        while len(self) > blocks:
+            for run, part in list(islice(self.by_run.items(), _RUNS_AT_ONCE)):
+                if (excess := len(self) - blocks) <= 0:
+                    break
+                if part.uses:
+                    part.stored_at, part.uses = part.last_use(0), ()
+                    self.by_run[run] = self.by_run.pop(run)
+                else:
+                    ids = self.ids_at(run, 0, len(part.ids) // HASH_BYTES)[-excess:]
+                    self.take_all_copies(ids)
+                    removed += ids
+        return removed
+
     def clear(self) -> None:
         for run, part in self.by_run.items():
             for start, end in held_ranges(part.ids):
@@ -216,7 +233,7 @@ class TierBlocks:
                     held[HASH_BYTES * offset : HASH_BYTES * (offset + 1)] = _pack_one(block_id)
                     run.flip(self.tier, self.bit, offset, offset + 1)
                 else:
-                    self.twins.setdefault((run, offset), []).append(block_id)
+                    self.twins.setdefault((run, offset), {})[block_id] = None
                     self.twin_offsets[block_id] = offset
         part.ids = bytes(held)
         if not held:
@@ -250,9 +267,9 @@ class TierBlocks:
         if twins is None:
             return False
         if is_twin:
-            twins.remove(block_id)
+            del twins[block_id]
         else:
-            successor = twins.pop()
+            successor, _ = twins.popitem()
             del self.twin_offsets[successor]
             part.ids = part.ids[: HASH_BYTES * offset] + _pack_one(successor) + part.ids[HASH_BYTES * (offset + 1) :]
         if not twins:

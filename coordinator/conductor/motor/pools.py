@@ -53,6 +53,8 @@ class PooledBlocks:
                 self._pending[block_id] = [*earlier, (now + self._options.pending_ttl_seconds, tier, waiting)]
                 if len(self._pending) > MAX_PENDING_BLOCKS:
                     self._pending.popitem(last=False)
+        for cache in targets:
+            cache.keep_within_limit(tier)
 
     def removed(self, targets: Sequence[RankCache], tier: int, ids: Sequence[int], now: float) -> None:
         for block_id in self._pending.keys() & ids:

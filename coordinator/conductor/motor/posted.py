@@ -81,7 +81,8 @@ def _stored(registry: Registry, cache: RankCache, event: Event, ids: list[int], 
     if size > layout.block_size > 0 and layout.confirmed and tier != DEVICE:
         # Adopting the size would cost every block of the instance, and only the device's events are worth that.
         raise ValueError(f"blocks of {size} tokens in a slower tier do not fit the instance's of {layout.block_size}")
-    if size != layout.block_size and parent is None and (size > layout.block_size or not layout.confirmed):
+    may_be_short_block = size < layout.block_size and layout.confirmed and size != layout.configured_block_size
+    if size != layout.block_size and parent is None and not may_be_short_block:
         layout.configured_block_size = layout.configured_block_size or size
         layout.adopt(size)
         registry.index.layout_changed(layout)

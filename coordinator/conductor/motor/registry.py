@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterable, Sequence
 from urllib.parse import urlsplit
 
+from msgspec.structs import replace
+
 from coordinator.conductor.events.ingest import Ingest
 from coordinator.conductor.events.sockets import check_endpoint
 from coordinator.conductor.index.index import Index
@@ -17,7 +19,8 @@ from coordinator.conductor.motor.pool_ingest import PoolIngest
 from coordinator.conductor.motor.pools import PooledBlocks
 from coordinator.conductor.motor.wire import MotorError, MotorOptions, Registration
 from coordinator.core.fleet import EventSource, RankId
-from engine_adapters.events import DEVICE, HOST, TIERS, Cleared, Event, Stored, counts_duplicates
+from engine_adapters.engines import engine_named_in, profile_of
+from engine_adapters.events import DEVICE, HOST, TIERS, Cleared, Event, Stored
 
 log = logging.getLogger(__name__)
 
@@ -88,8 +91,11 @@ class Registry:
             new.instance_id, new.modelname, new.block_size, new.namespace
         )
         entry = index.ranks.get(rank) or index.add_rank(layout, new.dp_rank)
+        profile = profile_of(engine_named_in(new.type), None)
         # A client that posts events may post them again, so only an engine's own stream is counted.
-        entry.cache.count_copies(source is not None and counts_duplicates(new.type))
+        entry.cache.count_copies(source is not None and profile.counts_duplicates)
+        if source is not None and self.options.identity_mode == "v1":
+            layout.traits = replace(layout.traits, offload_shows_scope=profile.events.offload_shows_scope)
         layout.configure(new.block_size)
         if layout.block_size != entry.cache.block_size:
             index.layout_changed(layout)

@@ -239,7 +239,7 @@ def test_events_without_parents_are_not_used():
     assert (matched(index, ONE), index.approximate_slots()) == (0, 1)
 
 
-@pytest.mark.parametrize("tokens", [[1, 2, 3], [1, 2, 3, -4], [1, 2, 3, 1 << 32], [1, 2, 3, (4, 5)]])
+@pytest.mark.parametrize("tokens", [[1, 2, 3], [1, 2, 3, -4], [1, 2, 3, 1 << 64], [1, 2, 3, (4, 5)]])
 def test_a_store_with_impossible_tokens_is_counted_and_skipped(tokens):
     index = index_of(Stored([1], None, tokens, 4), stored(ONE))
     assert (index.ranks[RANK].cache.counts["garbled"], matched(index, ONE)) == (1, 6)

@@ -1,0 +1,175 @@
+"""However large or odd a batch is, it is applied in small parts. Cost is counted in calls and memory, not in time."""
+
+import asyncio
+import random
+import sys
+import tracemalloc
+
+import msgspec
+import pytest
+
+from coordinator.conductor.index.index import Index
+from coordinator.ipc import conductor as m
+from engine_adapters import event_parts
+from engine_adapters.event_parts import decode_in_parts
+from engine_adapters.events import decode_batch
+from tests.conductor.rig import demand, engine_ids, instance, matched, prompt, until, wire_removed, wire_stored
+
+RANK = ("e", 0)
+LONG = list(range(4 * 20_000))
+
+
+def encode(*events):
+    return msgspec.msgpack.encode([0.0, events, 0])
+
+
+def new_index(**fields):
+    index = Index()
+    index.set_fleet([instance(**fields)])
+    return index
+
+
+def long_store(**fields):
+    head = {"type": "BlockStored", "block_hashes": list(range(len(LONG) // 4)), "parent_block_hash": None}
+    return head | {"token_ids": LONG, "block_size": 4} | fields
+
+
+def random_event(rng, prompts):
+    tokens = rng.choice(prompts)
+    ids, first = engine_ids(tokens), rng.choice([0, 0, rng.randrange(12)])
+    image = [[["image", 0]] if position == 9 else None for position in range(first, len(ids))]
+    return rng.choice(
+        [
+            wire_stored(tokens, first),
+            wire_stored(tokens, first, extra_keys=image if tokens is prompts[0] else None),
+            wire_stored(tokens, first, token_ids=tokens[:-1]),
+            wire_stored(tokens, first, token_ids=[], block_size=0, medium="CPU"),
+            wire_removed(ids[first:][::-1]),
+            ["BlockRemoved", ids[first:], "CPU"],
+            rng.choice([7, {"type": "Novelty"}, ["AllBlocksCleared"]]),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_parts_do_what_the_whole_does(seed, monkeypatch):
+    for name, value in {"PART_EVENTS": 3, "PART_BLOCKS": 5, "PART_BYTES": 400, "MAX_OTHER_BYTES": 200}.items():
+        monkeypatch.setattr(event_parts, name, value)
+    rng, prompts = random.Random(seed), [prompt(n, 12) for n in range(4)]
+    whole, parted, hits = new_index(), new_index(), 0
+    for _ in range(60):
+        payload = encode(*(random_event(rng, prompts) for _ in range(rng.randrange(10))))
+        batch, parts = decode_batch(payload), list(decode_in_parts(payload))
+        whole.apply(RANK, batch.events, 0.0)
+        for part in parts:
+            parted.apply(RANK, part.events, 0.0)
+        ours, expected = (
+            [matched(index, tokens, tier=tier) for tokens in prompts for tier in ("device", "host")]
+            for index in (parted, whole)
+        )
+        assert (ours, sum(part.garbled for part in parts)) == (expected, batch.garbled)
+        hits += any(expected)
+    assert hits > 30
+
+
+def many(make, count):
+    return [make(n) for n in range(1, count + 1)]
+
+
+def one_block(n, parent, tokens=(1, 1, 1, 1), size=4):
+    return ["BlockStored", [n], parent, tokens, size]
+
+
+COSTLY = {
+    "one long store": lambda: [long_store()],
+    "the same store again": lambda: [long_store(), long_store()],
+    "a shuffled removal": lambda: [long_store(), wire_removed(random.Random(0).sample(range(20_000), 20_000))],
+    "a copy by hash": lambda: [long_store(), long_store(token_ids=[], medium="CPU")],
+    "one place under many hashes": lambda: [*many(lambda n: one_block(n, None), 3000), wire_removed([*range(3001)])],
+    "orphans in a repeating prompt": lambda: many(lambda n: ["BlockStored", [n, -n], n << 20, [1] * 7 + [2], 4], 70),
+    "sizes that keep changing": lambda: many(lambda n: one_block(n, None, [1] * (4 + n // 3 % 9), 4 + n // 3 % 9), 900),
+    "clears": lambda: [["AllBlocksCleared"]] * 2000,
+    "junk": lambda: [[]] * 5000,
+}
+MAX_CALLS_A_PART = 300_000
+
+
+@pytest.mark.parametrize("name", COSTLY)
+def test_no_part_takes_many_calls(name):
+    index, calls, most = new_index(), 0, 0
+    asked = demand([1] * 4 * 20_000)
+    index.routed(RANK, asked, asked.keys[0], 0.0)
+    parts = decode_in_parts(encode(*COSTLY[name]()))
+
+    def count(frame, event, argument):
+        nonlocal calls
+        calls += event in ("call", "c_call")
+
+    sys.setprofile(count)
+    try:
+        for part in parts:
+            index.apply(RANK, part.events, 0.0)
+            calls, most = 0, max(most, calls)
+    finally:
+        sys.setprofile(None)
+    assert 0 < most < MAX_CALLS_A_PART
+
+
+MILLION_LISTS = msgspec.Raw(b"\xdd" + (1 << 20).to_bytes(4) + b"\x90" * (1 << 20))
+
+
+@pytest.mark.parametrize("field", ["block_hashes", "parent_block_hash", "token_ids", "extra_keys", "ownership", None])
+def test_bytes_that_would_each_become_an_object_are_refused_unread(field):
+    good = wire_stored(prompt(1, 1))
+    payload = encode(good | {field: MILLION_LISTS}, good) if field else msgspec.msgpack.encode([0, MILLION_LISTS])
+    tracemalloc.start()
+    try:
+        parts = list(decode_in_parts(payload))
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (sum(part.garbled for part in parts), sum(len(part.events) for part in parts)) == (1, bool(field))
+    assert peak_bytes < 10 * len(payload)
+
+
+def test_damaged_batches_never_raise():
+    rng, prompts, index = random.Random(0), [prompt(n, 12) for n in range(4)], new_index(capacity_tokens=64)
+    payloads = [encode(*(random_event(rng, prompts) for _ in range(4))) for _ in range(30)]
+    garbled = stored = 0
+    for _ in range(2000):
+        payload = bytearray(rng.choice(payloads))
+        position = rng.randrange(len(payload))
+        payload[position : position + rng.choice([1, 1, 1, 0, 9])] = rng.randbytes(1)
+        for part in decode_in_parts(bytes(payload)):
+            garbled += part.garbled
+            stored += index.apply(RANK, part.events, 0.0)
+    assert (garbled > 200, stored > 200, len(index.ranks[RANK].cache.device) <= 64) == (True, True, True)
+    index.set_fleet([])
+    assert not index.tree.roots
+
+
+async def test_the_loop_runs_while_a_large_batch_is_applied_and_later_batches_wait_for_it(conductors, engines):
+    engine, client = engines(), await conductors()
+    await client.set_fleet(instance(sources=[engine.source]))
+    await until(client.states, ["live"])
+    await engine.heard()
+    cache, seen = client.service.index.ranks[RANK].cache, set()
+    engine.publish(long_store())
+    engine.publish(wire_removed([15_000]))
+    async with asyncio.timeout(60):
+        while not cache.counts["removed"]:
+            seen.add(len(cache.device))
+            await asyncio.sleep(0)
+    assert any(0 < blocks < 20_000 for blocks in seen)
+    assert await client.cached(LONG) == {0: 15_000}
+
+
+async def test_a_stray_block_size_does_no_harm_live_or_when_it_is_replayed(conductors, engines):
+    engine, client = engines(), await conductors()
+    tokens = prompt(1, 5)
+    engine.publish(wire_stored(prompt(2, 1, 64), size=64))
+    engine.publish(wire_stored(tokens[:12]), wire_stored(prompt(3, 1, 64), size=64), wire_stored(tokens, 3))
+    await client.set_fleet(instance(sources=[engine.source]))
+    await until(lambda: client.cached(tokens), {0: 5})
+    await client.channel.call(m.Resync(0, RANK), m.Done, 30)
+    await until(lambda: client.cached(tokens), {0: 5})
