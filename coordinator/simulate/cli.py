@@ -9,6 +9,8 @@ from typing import Any, get_args
 from coordinator.config.schema import Policy
 from engine_adapters.discovery.addresses import MAX_RANKS
 
+MAX_AGENTS = 100_000
+MAX_MINUTES = 24 * 60
 _SUFFIXES = {"k": 1000, "m": 1_000_000}
 
 
@@ -21,18 +23,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--pd-ratio", **_several(_ratio), metavar="P:D", help="prefill to decode ranks, or 'mixed' (the default)")
     add("--cache-tokens", **_several(_tokens), metavar="N", help="a rank's KV cache, as in 500k (default: 1M)")
     add("--load", **_several(_positive), metavar="X", help="multiplies the arrival rate (default: 1)")
+    add("--agents", **_several(_agents), metavar="N", help="in place of the trace's times, N agents in a closed loop")
+
+    add = parser.add_argument_group("closed loop", "With --agents.").add_argument
+    add("--think-seconds", type=_positive, metavar="S", help="the mean pause between a reply and the next turn (5)")
+    add("--minutes", type=_minutes, metavar="M", help="how long turns are counted, after 10 minutes of warm-up (25)")
 
     add = parser.add_argument_group("engines").add_argument
     add("--speeds", type=Path, metavar="FILE", help="prefill speeds saved from the admin port's /speeds")
     add("--prefill-tokens-per-second", type=_positive, default=10_000.0, metavar="N", help="without --speeds (10000)")
     add("--decode-step-seconds", type=_positive, default=0.02, metavar="S", help="for a batch of one (0.02)")
     add("--batch-tokens", type=_tokens, default=8192, metavar="N", help="the most tokens in a step (8192)")
+    add("--max-sequences", type=_tokens, default=256, metavar="N", help="the most requests in a step (256)")
+    add("--long-prefill-token-threshold", type=_tokens, metavar="N", help="a prompt's most in a step, as in vLLM")
 
     add = parser.add_argument_group("traffic").add_argument
     add("--limit", type=_tokens, metavar="N", help="use only the first N requests")
     add("--max-output-tokens", type=_tokens, metavar="N", help="cut replies short; 1 models prefill alone, quickly")
     add("--jitter-seconds", type=_positive, metavar="S", help="delay arrivals at random, for a trace's coarse clock")
-    add("--seed", type=int, default=0, help="for the jitter")
+    add("--seed", type=int, default=0, help="for the jitter and the agents")
     add("--trace-block-tokens", type=_tokens, default=512, metavar="N", help="tokens for each id in the trace (512)")
 
     add = parser.add_argument_group("targets", "The smallest fleet that meets them is named.").add_argument
@@ -98,6 +107,18 @@ def _ranks(text: str) -> int:
     if not text.strip().isdecimal() or not 1 <= int(text) <= MAX_RANKS:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks from 1 to {MAX_RANKS}")
     return int(text)
+
+
+def _agents(text: str) -> int:
+    if not text.strip().isdecimal() or not 1 <= int(text) <= MAX_AGENTS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of agents from 1 to {MAX_AGENTS}")
+    return int(text)
+
+
+def _minutes(text: str) -> float:
+    if _positive(text) > MAX_MINUTES:
+        raise argparse.ArgumentTypeError(f"{text!r} is more than a day; give at most {MAX_MINUTES} minutes")
+    return float(text)
 
 
 def _ratio(text: str) -> tuple[int, int] | None:

@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import sys
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -13,6 +14,8 @@ from rich.progress import Progress
 
 from coordinator.config.schema import Policy
 from coordinator.simulate import report
+from coordinator.simulate.agents import ClosedLoop
+from coordinator.simulate.engine import RankSpec
 from coordinator.simulate.speeds import Speed, SpeedsError, read_speeds
 from coordinator.simulate.sweep import Result, Setup, Sweep, Targets, decode_ranks
 from coordinator.simulate.trace import TraceError, read_trace
@@ -28,7 +31,7 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 class UsageError(ValueError):
-    pass
+    """The flags cannot be carried out together, or on this trace."""
 
 
 def simulate(args: argparse.Namespace) -> int:
@@ -66,8 +69,9 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 
 def _sweep(args: argparse.Namespace) -> Sweep:
+    loop = _loop(args)
     requests = read_trace(args.trace, args.trace_block_tokens)[: args.limit]
-    if args.max_output_tokens:
+    if args.max_output_tokens and not args.agents:
         requests = [each._replace(output_tokens=min(each.output_tokens, args.max_output_tokens)) for each in requests]
     usual = CostModel()
     token_seconds = 1 / args.prefill_tokens_per_second
@@ -78,20 +82,41 @@ def _sweep(args: argparse.Namespace) -> Sweep:
         CostModel(speed.a, speed.b, speed.c, step_seconds, step_seconds * STEP_SHARE_A_SEQUENCE)
         for speed in (read_speeds(args.speeds) if args.speeds else speeds)
     ]
-    return Sweep(requests, args.trace_block_tokens, costs, args.batch_tokens, args.jitter_seconds or 0.0, args.seed)
+    batching = {
+        "max_batch_tokens": args.batch_tokens,
+        "max_sequences": args.max_sequences,
+        "long_prefill_tokens": args.long_prefill_token_threshold or 0,
+    }
+    engines = [RankSpec(cost, 0, **batching) for cost in costs]
+    return Sweep(requests, args.trace_block_tokens, engines, loop, args.jitter_seconds or 0.0, args.seed)
+
+
+def _loop(args: argparse.Namespace) -> ClosedLoop:
+    if args.agents and (args.load or args.jitter_seconds):
+        raise UsageError("--agents does not use the trace's times, so leave out --load and --jitter-seconds")
+    if not args.agents and (args.think_seconds or args.minutes):
+        raise UsageError("--think-seconds and --minutes need --agents")
+    usual = ClosedLoop(0, max_output_tokens=args.max_output_tokens, output_token_seconds=args.decode_step_seconds)
+    end_seconds = usual.count_from_seconds + 60 * args.minutes if args.minutes else usual.end_seconds
+    return replace(usual, think_seconds=args.think_seconds or usual.think_seconds, end_seconds=end_seconds)
 
 
 def _setups(args: argparse.Namespace, sweep: Sweep) -> list[Setup]:
     caches = args.cache_tokens or [DEFAULT_CACHE_TOKENS]
     if min(request.prompt_tokens for request in sweep.requests) >= min(caches) - min(caches) % sweep.block_tokens:
         raise UsageError(f"no prompt of the trace fits in a cache of {min(caches):,} tokens; raise --cache-tokens")
-    sizes = args.ranks or [len(sweep.costs) if args.speeds else DEFAULT_RANKS]
+    sizes = args.ranks or [len(sweep.engines) if args.speeds else DEFAULT_RANKS]
     if max(sizes) * (max(caches) // sweep.block_tokens) > MAX_FLEET_BLOCKS:
         raise UsageError(f"a fleet can have {MAX_FLEET_BLOCKS:,} blocks at most; lower --ranks or --cache-tokens")
     setups = [
-        Setup(policy, ranks, decode_ranks(ranks, ratio), cache, load, "{}:{}".format(*ratio) if ratio else None)
-        for load, cache, ranks, ratio, policy in product(
-            args.load or [1.0], caches, sizes, args.pd_ratio or [None], args.policy or get_args(Policy)
+        Setup(policy, ranks, decode_ranks(ranks, ratio), cache, load, "{}:{}".format(*ratio) if ratio else None, agents)
+        for agents, load, cache, ranks, ratio, policy in product(
+            args.agents or [None],
+            args.load or [1.0],
+            caches,
+            sizes,
+            args.pd_ratio or [None],
+            args.policy or get_args(Policy),
         )
         if ranks > 1 or ratio is None
     ]
@@ -108,7 +133,7 @@ def _run(sweep: Sweep, setups: list[Setup]) -> list[Result]:
         for setup in setups:
             description = f"{len(results) + 1}/{len(setups)} {setup.policy}, {setup.fleet} ranks"
             progress.update(task, description=description, completed=len(results) * len(sweep.requests))
-            results.append(sweep.run(setup, partial(progress.advance, task)))
+            results.append(sweep.run(setup, None if setup.agents else partial(progress.advance, task)))
     return results
 
 

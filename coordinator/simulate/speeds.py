@@ -13,10 +13,12 @@ Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 
 
 class SpeedsError(ValueError):
-    pass
+    """A file of speeds cannot be read."""
 
 
 class Speed(Struct, frozen=True):
+    """A rank whose prefill takes `a + b * new + c * new * (total + cached)` seconds."""
+
     a: Seconds
     b: Seconds
     c: Seconds

@@ -11,6 +11,8 @@ from coordinator.simulate.trace import TraceRequest
 
 
 class Answer(NamedTuple):
+    """How one request was served."""
+
     prompt_tokens: int
     cached_tokens: int
     first_token_seconds: float
@@ -19,6 +21,8 @@ class Answer(NamedTuple):
 
 
 class Summary(Struct, frozen=True):
+    """The cached share and the times to first token of a run."""
+
     requests: int
     unserved: int
     """Refused by the queue, or larger than a rank's cache. Their times are in none of the figures."""

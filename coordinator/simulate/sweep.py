@@ -1,20 +1,24 @@
-"""Runs a trace for a policy, fleet, cache size and load, and finds the smallest fleet that will do."""
+"""Runs a trace for each combination of settings, and finds the smallest fleet that will do."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from coordinator.config.schema import Policy, Scheduling
+from coordinator.simulate.agents import ClosedLoop, LoopSummary
 from coordinator.simulate.engine import RankSpec
 from coordinator.simulate.simulation import Scenario, Simulation
 from coordinator.simulate.summary import Summary, pooled_share, summarise
 from coordinator.simulate.trace import TraceRequest, paced
-from engine_adapters.npu_worker.core.cost import CostModel
 from engine_adapters.profile import Role
+
+PolicyAndTraffic = tuple[Policy, float, int | None]
 
 
 class Setup(Struct, frozen=True):
+    """One combination of the swept settings."""
+
     policy: Policy
     ranks: int
     decode_ranks: int
@@ -23,6 +27,7 @@ class Setup(Struct, frozen=True):
     load: float
     split: str | None = None
     """The prefill-to-decode ratio that was asked for."""
+    agents: int | None = None
 
     @property
     def fleet(self) -> str:
@@ -30,13 +35,17 @@ class Setup(Struct, frozen=True):
 
 
 class Result(Struct, frozen=True):
+    """A setup and its figures."""
+
     setup: Setup
     summary: Summary
-    pooled_share: float
-    """The cached share of one LRU cache as large as those of all ranks that prefill."""
+    pooled_share: float | None
+    """The cached share of one LRU cache as large as those of all ranks that prefill. None in a closed loop."""
 
 
 class Targets(Struct, frozen=True, omit_defaults=True):
+    """The latencies that a fleet must stay within."""
+
     mean_seconds: float | None = None
     p99_seconds: float | None = None
     output_token_seconds: float | None = None
@@ -47,16 +56,19 @@ class Targets(Struct, frozen=True, omit_defaults=True):
             (summary.p99_seconds, self.p99_seconds),
             (summary.output_token_seconds or 0.0, self.output_token_seconds),
         )
-        return not summary.unserved and all(limit is None or value <= limit for value, limit in pairs)
+        refused = summary.unserved or (isinstance(summary, LoopSummary) and summary.refusals)
+        return not refused and all(limit is None or value <= limit for value, limit in pairs)
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """What all runs of a sweep share."""
+
     requests: Sequence[TraceRequest]
     block_tokens: int
-    costs: Sequence[CostModel]
-    """Ranks take these in turn."""
-    batch_tokens: int
+    engines: Sequence[RankSpec]
+    """Ranks take these in turn, with the cache and role that the setup gives them."""
+    loop: ClosedLoop
     jitter_seconds: float
     seed: int
 
@@ -66,11 +78,15 @@ class Sweep:
         roles += ["decode"] * setup.decode_ranks
         blocks = setup.cache_tokens // self.block_tokens
         ranks = [
-            RankSpec(self.costs[number % len(self.costs)], blocks, role, self.batch_tokens)
+            replace(self.engines[number % len(self.engines)], cache_blocks=blocks, role=role)
             for number, role in enumerate(roles)
         ]
-        requests = paced(self.requests, setup.load, self.jitter_seconds, self.seed)
         simulation = Simulation(Scenario(ranks, self.block_tokens, Scheduling(policy=setup.policy)), progress)
+        if setup.agents:
+            played = simulation.run_agents(self.requests, replace(self.loop, agents=setup.agents, seed=self.seed))
+            too_large = sum(request.prompt_tokens >= blocks * self.block_tokens for request in self.requests)
+            return Result(setup, structs.replace(played, unserved=too_large), None)
+        requests = paced(self.requests, setup.load, self.jitter_seconds, self.seed)
         summary = summarise(simulation.run(requests), len(requests))
         return Result(setup, summary, pooled_share(requests, prefilling * blocks, self.block_tokens))
 
@@ -80,11 +96,11 @@ def decode_ranks(ranks: int, ratio: tuple[int, int] | None) -> int:
     return 0 if ratio is None else min(max(round(ranks * ratio[1] / sum(ratio)), 1), ranks - 1)
 
 
-def smallest_fleets(results: Iterable[Result], targets: Targets) -> dict[tuple[Policy, float], Setup | None]:
-    """For each policy and load: the fewest ranks, and then the least cache, that meet the targets."""
-    smallest: dict[tuple[Policy, float], Setup | None] = {}
+def smallest_fleets(results: Iterable[Result], targets: Targets) -> dict[PolicyAndTraffic, Setup | None]:
+    """For each policy, load and number of agents: the fewest ranks, then the least cache, that meet the targets."""
+    smallest: dict[PolicyAndTraffic, Setup | None] = {}
     by_mean = sorted(results, key=lambda each: each.summary.mean_seconds)
     for result in sorted(by_mean, key=lambda each: (each.setup.ranks, each.setup.cache_tokens)):
-        key = result.setup.policy, result.setup.load
+        key = result.setup.policy, result.setup.load, result.setup.agents
         smallest[key] = smallest.get(key) or (result.setup if targets.met_by(result.summary) else None)
     return smallest

@@ -16,10 +16,12 @@ from coordinator.telemetry.trace_recorder import TRACE_BLOCK_TOKENS, TRACE_VERSI
 
 
 class TraceError(ValueError):
-    pass
+    """A trace cannot be read."""
 
 
 class TraceRequest(NamedTuple):
+    """One request of a trace."""
+
     arrival_seconds: float
     prompt_tokens: int
     output_tokens: int

@@ -52,6 +52,48 @@ def test_a_sweep_names_the_smallest_fleet_and_writes_json_and_a_plot(trace, tmp_
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_agents_give_a_curve_that_levels_off_when_the_fleet_is_full(trace, tmp_path, capsys):
+    """A turn takes one rank about 0.35 s, so it cannot do 200 a minute."""
+    sweep = ["--policy", "predicted_latency", "--ranks", 1, "--agents", "1,2", 12, "--think-seconds", 1, "--minutes", 3]
+    outputs = ["--json", tmp_path / "out.json", "--plot", tmp_path / "out.svg", "--max-output-tokens", 1]
+    assert simulate(trace, *sweep, *outputs, "--target-mean-seconds", 1) == 0
+    text, results = capsys.readouterr().out, json.loads((tmp_path / "out.json").read_text())["results"]
+    turns = {each["setup"]["agents"]: each["summary"]["turns_per_minute"] for each in results}
+    assert 35 < turns[1] < 50 and 1.5 * turns[1] < turns[2] < turns[12] < 200
+    assert "turns/min" in text and "Turns a minute" in (tmp_path / "out.svg").read_text()
+    assert "with 2 agents: the smallest fleet" in text and "with 12 agents: none of these fleets" in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--agents", 0], "number of agents"),
+        (["--agents", 4, "--load", 2], "leave out --load"),
+        (["--agents", 4, "--minutes", 1e6], "more than a day"),
+        (["--think-seconds", 3], "need --agents"),
+    ],
+)
+def test_closed_loop_flags_that_make_no_sense_are_refused(trace, capsys, flags, cause):
+    assert simulate(trace, *flags) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_the_engines_batching_flags_change_who_waits(tmp_path, capsys):
+    """A prompt of 40 blocks, and just behind it two of one block with long replies."""
+    blocks = [list(range(40)), [50], [60]]
+    rows = [
+        {"timestamp": number, "input_length": 512 * len(ids), "output_length": 200, "hash_ids": ids}
+        for number, ids in enumerate(blocks)
+    ]
+    (tmp_path / "trace.jsonl").write_text(json.dumps(rows))
+
+    def median(*flags):
+        assert simulate(tmp_path / "trace.jsonl", "--policy", "round_robin", "--ranks", 1, "--json", *flags) == 0
+        return json.loads(capsys.readouterr().out)["results"][0]["summary"]["median_seconds"]
+
+    assert 2 * median("--long-prefill-token-threshold", 512) < median() < median("--max-sequences", 1) / 2
+
+
 def test_targets_that_no_fleet_meets_give_exit_code_1(trace):
     assert simulate(trace, "--policy", "round_robin", "--target-mean-seconds", 0.001) == 1
 
