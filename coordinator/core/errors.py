@@ -5,6 +5,8 @@ from typing import Literal
 ErrorCode = Literal[
     "invalid_json",
     "json_too_deep",
+    "json_too_large",
+    "batch_too_large",
     "invalid_request",
     "model_required",
     "unsupported_request",

@@ -59,7 +59,8 @@ class App:
             await self._serve(exchange, context)
             record.status = record.status or exchange.status
         except ApiError as error:
-            failure = error
+            # Its traceback leads back to this frame, and that cycle would keep the body until a collection.
+            failure = error.with_traceback(None)
         except RoutingError as error:
             failure = ApiError.of(error)
         except asyncio.CancelledError:
@@ -99,11 +100,11 @@ class App:
             context.record.key_name = key.name
             self._core.admit(key)
         try:
-            upstream = read_exchange(exchange, self._core)
+            upstream = await read_exchange(exchange, self._core)
         except RoutingError as error:
             if not await self.model_search.may_have_found(error, self._core):
                 raise
-            upstream = read_exchange(exchange, self._core)
+            upstream = await read_exchange(exchange, self._core)
         request = upstream.request
         context.record.model = request.model
         await self._forwarder.forward(exchange, context, upstream)

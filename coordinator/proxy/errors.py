@@ -17,6 +17,8 @@ _TYPES = {
 _STATUSES: dict[ErrorCode, int] = {
     "invalid_json": 400,
     "json_too_deep": 400,
+    "json_too_large": 413,
+    "batch_too_large": 413,
     "invalid_request": 400,
     "model_required": 400,
     "unsupported_request": 400,

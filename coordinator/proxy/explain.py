@@ -25,7 +25,7 @@ async def explain(core: RoutingCore, call: ExplainRequest) -> ExplainReply:
 
 
 async def _explanation(core: RoutingCore, call: ExplainRequest) -> dict[str, Any]:
-    body = core.parse(call.body)
+    body = await core.parse_in_turns(call.body)
     request = core.read(evident_route(body.fields), body)
     problem = await core.tokenize(request, remember=False)
     wanted = request.for_scheduler()

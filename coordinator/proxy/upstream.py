@@ -8,11 +8,14 @@ from coordinator.proxy.http.client import HOP_HEADERS
 from coordinator.proxy.http.exchange import Exchange
 from coordinator.routing import paths
 from coordinator.routing.body import JsonBody
-from coordinator.routing.request import BYTES_PER_TOKEN, RouteRequest
+from coordinator.routing.prompt_size import BYTES_PER_TOKEN
+from coordinator.routing.request import RouteRequest
 from coordinator.routing.router import RoutingCore
 from engine_adapters.apis.engine_edits import ROUTER_ONLY_HEADERS
 
 MAX_MEDIA_TOKENS = 4096
+FORM_END_BYTES = 128 << 10
+"""A form's fields are looked for within this much of either end. Between them is its file."""
 
 _NOT_FORWARDED = HOP_HEADERS | {b"host", b"accept-encoding", b"expect", b"http2-settings"}
 _CREDENTIALS = (b"authorization", b"x-api-key")
@@ -30,9 +33,9 @@ class UpstreamRequest:
     headers: bytes
 
 
-def read_exchange(exchange: Exchange, core: RoutingCore) -> UpstreamRequest:
+async def read_exchange(exchange: Exchange, core: RoutingCore) -> UpstreamRequest:
     """Raises ApiError or RoutingError."""
-    request = _route_request(exchange, core)
+    request = await _route_request(exchange, core)
     lines = []
     for pair in exchange.headers:
         if pair[0] in _CREDENTIALS:
@@ -42,14 +45,14 @@ def read_exchange(exchange: Exchange, core: RoutingCore) -> UpstreamRequest:
     return UpstreamRequest(request, exchange.method, exchange.target, b"".join(lines))
 
 
-def _route_request(exchange: Exchange, core: RoutingCore) -> RouteRequest:
+async def _route_request(exchange: Exchange, core: RoutingCore) -> RouteRequest:
     path = exchange.path
     if path in paths.POSTED:
         if exchange.method != b"POST":
             raise ApiError(405, "method_not_allowed", f"{path} takes only POST")
         if path in paths.FORMS and exchange.header(b"content-type", b"").lower().startswith(b"multipart/"):
             return _form_request(exchange, core)
-        request = core.read(paths.GENERATION.get(path, "other"), core.parse(exchange.body), exchange.key)
+        request = core.read(paths.GENERATION.get(path, "other"), await core.parse_in_turns(exchange.body), exchange.key)
         if path in paths.TOKENIZING:
             # Nothing is computed or cached.
             request.prompt_tokens, request.salt = 0, None
@@ -75,5 +78,7 @@ def _form_request(exchange: Exchange, core: RoutingCore) -> RouteRequest:
 
 
 def _form_field(form: bytes, name: bytes) -> str | None:
+    if len(form) > 2 * FORM_END_BYTES:
+        form = form[:FORM_END_BYTES] + form[-FORM_END_BYTES:]
     found = re.search(rb'; ?name="?%b"?\r\n(?:[^\r\n]+\r\n){0,4}\r\n([^\r\n]{1,256})\r\n' % name, form)
     return found[1].decode(errors="replace") if found else None

@@ -99,21 +99,27 @@ def not_an_object() -> RoutingError:
 
 
 def too_large(what: str) -> RoutingError:
-    return RoutingError("invalid_request", f"the body has {what}")
+    return RoutingError("json_too_large", f"the body has {what}")
 
 
 def _unescaped_quotes(window: Bytes) -> Offsets:
-    """Those that follow an even number of backslashes."""
-    quotes = (window == _QUOTE).nonzero()[0]
-    unescaped = np.ones(len(quotes), bool)
-    undecided = np.arange(len(quotes))
-    for distance in range(1, _USUAL_BACKSLASHES):
-        undecided = undecided[window.take(quotes[undecided] - distance, mode="clip") == _BACKSLASH]
-        if not len(undecided):
-            return quotes.compress(unescaped)
-        unescaped[undecided] = distance % 2 == 0
-    without_pairs = np.frombuffer(window.tobytes().replace(b"\\\\", b"__"), np.uint8)
-    return quotes.compress(without_pairs.take(quotes - 1, mode="clip") != _BACKSLASH)
+    """Those that follow an even number of backslashes. Most quotes in a prompt follow one, and are never listed."""
+    is_quote, is_backslash = window == _QUOTE, window == _BACKSLASH
+    follows_two = is_backslash[:-2] & is_backslash[1:-1]
+    follows_two &= is_quote[2:]
+    np.greater(is_quote[1:], is_backslash[:-1], out=is_quote[1:])
+    if follows_two.any():
+        undecided = follows_two.nonzero()[0] + 2
+        is_quote[undecided] = True
+        for distance in range(3, _USUAL_BACKSLASHES):
+            undecided = undecided[is_backslash.take(undecided - distance, mode="clip")]
+            if not len(undecided):
+                break
+            is_quote[undecided] = distance % 2 == 0
+        else:
+            return _unescaped_quotes(np.frombuffer(window.tobytes().replace(b"\\\\", b"__"), np.uint8))
+    quotes: Offsets = is_quote.nonzero()[0]
+    return quotes
 
 
 def _ends_in_an_escape(window: Bytes) -> bool:

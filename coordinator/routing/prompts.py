@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Iterable
 from concurrent.futures import Future
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -20,6 +21,8 @@ from coordinator.ipc.front_end import Tokenize, Tokenized
 from coordinator.routing.body import JsonBody
 from coordinator.routing.catalog import Catalog
 from coordinator.routing.engine_calls import EngineCalls
+from coordinator.routing.json_outline import LONG_STRING_BYTES
+from coordinator.routing.prompt_size import estimate_tokens
 from coordinator.routing.request import EngineBody, RouteRequest
 from coordinator.tokenizer.model import ModelTokenizer
 from coordinator.tokenizer.prompt import Prompt, TokenizeError, given_ids
@@ -29,6 +32,15 @@ log = logging.getLogger(__name__)
 
 RELOAD_SECONDS = 30.0
 ENGINE_TOKENIZE_SECONDS = 3.0
+MAX_TOKENIZED_BYTES = LONG_STRING_BYTES
+"""Rendering copies a prompt several times, each in one step that holds the GIL."""
+MAX_ENGINE_TOKENIZED_BYTES = 4 << 20
+"""The call is written, and its answer read, in one step."""
+MAX_TOKENIZED_PROMPTS = 256
+"""Of a larger batch only the longest prompt, which decides the placement, is tokenized."""
+_RENDERED_VALUE_BYTES = 32
+"""A chat template spends as long on one value of the body as the tokenizer does on this much text."""
+_INLINE_IDS_BYTES = 512 << 10
 
 
 class Untokenized(Exception):
@@ -136,34 +148,43 @@ class Prompts:
             block_sizes.setdefault(dialect, []).append(block_size)
         prompts: dict[str, Prompt] = {}
         request.prompts, problem = prompts, None
+        fields, others_tokens = _tokenized_part(request)
         for dialect, sizes in block_sizes.items():
             if (instance := self._catalog.serving_by_dialect.get((request.model, dialect))) is None:
                 continue
             try:
-                batch = await self._encode(request, instance, sizes, remember)
+                batch = await self._encode(request, fields, instance, sizes, remember)
             except Untokenized as error:
                 problem = error
                 continue
             prompts[dialect] = prompt = max(batch, key=lambda each: each.tokens)
-            request.prompt_tokens = sum(each.tokens for each in batch)
+            request.prompt_tokens = sum(each.tokens for each in batch) + others_tokens
             limit = request.api.cache_limit(request.body.fields)
             request.keys += tuple(_keys(dialect, size, prompt, limit) for size in sizes)
+        if not prompts:
+            request.prompt_tokens = estimate_tokens(request.api, request.body.fields)
         return problem
 
     async def _encode(
-        self, request: RouteRequest, instance: Instance, sizes: list[int], remember: bool
+        self, request: RouteRequest, fields: dict[str, Any], instance: Instance, sizes: list[int], remember: bool
     ) -> list[Prompt]:
-        fields = request.body.fields
+        size_bytes = len(request.body.raw)
+        if size_bytes > MAX_TOKENIZED_BYTES:
+            raise Untokenized("tokenize_failed", f"a body over {MAX_TOKENIZED_BYTES} bytes is not tokenized")
+        if request.api.is_chat:
+            size_bytes = max(size_bytes, request.body.values * _RENDERED_VALUE_BYTES)
         loaded = self._loaded.get(request.model)
         try:
             if instance.token_source == "local" and loaded is not None and loaded.tokenizer is not None:
                 batch = await loaded.tokenizer.encode_async(
-                    request.route, fields, instance.dialect, len(request.body.raw), sizes, remember=remember
+                    request.route, fields, instance.dialect, size_bytes, sizes, remember=remember
                 )
-            elif (given := given_ids(request.route, fields)) is not None:
+            elif (given := await _given_prompts(request, fields, sizes)) is not None:
                 batch = given
             elif instance.token_source == "none":
                 raise Untokenized("no_tokenizer", f"neither our tokenizer nor that of {instance.id} can be used")
+            elif size_bytes > MAX_ENGINE_TOKENIZED_BYTES:
+                raise Untokenized("engine_tokenize_failed", "the body is too large to send to the engine's /tokenize")
             else:
                 batch = [await self._ask_engine(request, instance)]
         except TokenizeError as error:
@@ -205,3 +226,28 @@ def _keys(dialect: str, block_size: int, prompt: Prompt, cache_limit: int | None
     if cache_limit is not None:
         hashes = hashes[: cache_limit // block_size * HASH_BYTES]
     return PromptKeys(dialect, block_size, prompt.tokens, hashes)
+
+
+def _tokenized_part(request: RouteRequest) -> tuple[dict[str, Any], int]:
+    """The fields to tokenize, and an estimate of the tokens that they leave out."""
+    api, fields = request.api, request.body.fields
+    if (size := api.batch_size(fields) or 0) > MAX_TOKENIZED_PROMPTS:
+        for key in filter(None, (api.text_key, api.ids_key)):
+            batch = fields.get(key)
+            if isinstance(batch, list) and len(batch) == size:
+                longest = fields | {key: [max(batch, key=lambda each: len(each) if type(each) in (str, list) else 0)]}
+                return longest, max(estimate_tokens(api, fields) - estimate_tokens(api, longest), size - 1)
+    return fields, 0
+
+
+async def _given_prompts(request: RouteRequest, fields: dict[str, Any], sizes: list[int]) -> list[Prompt] | None:
+    """Those of a body that carries ids, with their hashes ready."""
+
+    def read() -> list[Prompt] | None:
+        batch = given_ids(request.route, fields)
+        if batch:
+            for size in sizes:
+                max(batch, key=lambda each: each.tokens).hashes(size)
+        return batch
+
+    return read() if len(request.body.raw) <= _INLINE_IDS_BYTES else await asyncio.to_thread(read)

@@ -4,19 +4,19 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from coordinator.config.schema import ClientKey
+from coordinator.core.errors import RoutingError
 from coordinator.core.fleet import Instance
 from coordinator.core.placement import PlacementRequest, PromptKeys
 from coordinator.routing.body import JsonBody
 from coordinator.routing.catalog import Catalog
+from coordinator.routing.prompt_size import estimate_tokens
+from coordinator.routing.response_owners import bound_id
 from coordinator.routing.tenants import effective_salt
 from coordinator.tokenizer.prompt import Prompt
 from engine_adapters.apis import APIS, Api
 from engine_adapters.apis.engine_edits import adapter_edits, salt_edits, without_router_fields
 from engine_adapters.apis.fields import REMOVE, Edits, cache_namespace, int_field, named_adapter, text_field
 from engine_adapters.profile import Route
-
-BYTES_PER_TOKEN = 4
-"""For requests that are not tokenized."""
 
 
 class EngineBody(NamedTuple):
@@ -47,8 +47,10 @@ class RouteRequest:
     """The client's own key as header lines, for engines that have none configured while we check none either."""
     response_id: str | None = None
     """A stored response that the request refers to."""
+    owner: str | None = None
+    """The tenant that its response's id is to be bound to, if any; empty for that of the keys with no salt."""
     prompt_tokens: int = 0
-    """An estimate until the request is tokenized."""
+    """Set when it is tokenized; an estimate if it cannot be."""
     prompts: dict[str, Prompt] | None = None
     """By dialect, the prompt (of a batch, the longest); None until tokenizing has been tried."""
     keys: tuple[PromptKeys, ...] = ()
@@ -103,7 +105,23 @@ class RouteRequest:
         return EngineBody(self.body.edited(edits), header_pin)
 
     def make_ids_unique(self) -> None:
-        self.edits = self.edits | self.api.unique_ids(self.body.fields)
+        api, fields = self.api, self.body.fields
+        if self.owner is None:
+            self.edits = self.edits | api.unique_ids(fields)
+        else:
+            self.edits = self.edits | {api.id_key: bound_id(fields.get(api.id_key), self.owner)}
+
+
+def check_batch(route: Route, body: JsonBody, max_prompts: int) -> None:
+    """Raises RoutingError if the prompts, or a list with an entry for each of them, are too many."""
+    api, fields = APIS[route], body.fields
+    size = api.batch_size(fields) or 0
+    for name in (api.id_key, "sampling_params", "lora_path", "extra_key", "cache_salt"):
+        if name in fields and isinstance(fields[name], list):
+            size = max(size, len(fields[name]))
+    if size > max_prompts:
+        message = f"a batch of {size} is over the limit of {max_prompts} prompts (listen.max_batch_prompts)"
+        raise RoutingError("batch_too_large", message)
 
 
 def read_request(
@@ -113,7 +131,6 @@ def read_request(
     fields = body.fields
     model, adapter = catalog.resolve(text_field(fields, "model"))
     request = RouteRequest(route, body, model, adapter or named_adapter(fields))
-    request.prompt_tokens = len(body.raw) // BYTES_PER_TOKEN
     request.streamed = bool(fields.get("stream"))
     request.handoff = catalog.can_split(model, request.api, fields)
     request.edits = without_router_fields(fields)
@@ -129,4 +146,6 @@ def read_request(
     if client_priority:
         request.priority += int_field(fields, "priority") or 0
     request.response_id = request.api.stored_response_id(fields)
+    if not request.api.generates or request.response_id is not None:
+        request.prompt_tokens = estimate_tokens(request.api, fields)
     return request

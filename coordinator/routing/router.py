@@ -10,12 +10,13 @@ from coordinator.core.errors import RoutingError
 from coordinator.core.fleet import Instance, RankId
 from coordinator.ipc.conductor import KeyUsed, ResponseHeld
 from coordinator.ipc.dial import Dial, dial
-from coordinator.routing.body import JsonBody
+from coordinator.routing.body import SMALL_BYTES, JsonBody
 from coordinator.routing.catalog import Catalog
 from coordinator.routing.conductor_client import ConductorClient, Lease
 from coordinator.routing.engine_calls import EngineCalls
+from coordinator.routing.pacing import Pacer
 from coordinator.routing.prompts import Prompts, Untokenized
-from coordinator.routing.request import RouteRequest, read_request
+from coordinator.routing.request import RouteRequest, check_batch, read_request
 from coordinator.routing.response_owners import ResponseOwners
 from coordinator.routing.slices import SliceSender, can_slice
 from coordinator.routing.tenants import ApiKeys, tenant_of
@@ -42,11 +43,13 @@ class RoutingCore:
         self.conductor = ConductorClient(self._hear, dial)
         self._engines = engines
         self._owners = ResponseOwners()
+        self._pacer = Pacer()
 
     def configure(self, config: Config, models: Sequence[ModelConfig], instances: Sequence[Instance]) -> None:
         self.config = config
         self.catalog = catalog = Catalog(models, instances)
         self.keys.configure(config.api_keys)
+        self._owners.ids_are_bound = any(key.cache_salt is not None for key in config.api_keys)
         self.prompts.configure(models, catalog)
         self.conductor.set_catalog(catalog)
         self.conductor.links.configure(config.conductor)
@@ -63,11 +66,23 @@ class RoutingCore:
 
     def parse(self, raw: bytes) -> JsonBody:
         """Raises RoutingError."""
-        return JsonBody.parse(raw, self.config.listen.max_json_depth)
+        limits = self.config.listen
+        return JsonBody.parse(raw, limits.max_json_depth, limits.max_json_values)
+
+    async def parse_in_turns(self, raw: bytes) -> JsonBody:
+        """As `parse`, without holding up the event loop."""
+        if len(raw) <= SMALL_BYTES:
+            return self.parse(raw)
+        limits = self.config.listen
+        return await self._pacer.run(JsonBody.parse_in_steps(raw, limits.max_json_depth, limits.max_json_values))
 
     def read(self, route: Route, body: JsonBody, key: ClientKey | None = None) -> RouteRequest:
         """Raises RoutingError."""
+        check_batch(route, body, self.config.listen.max_batch_prompts)
         request = read_request(route, body, self.catalog, key, self.config.scheduler.client_priority)
+        if route == "responses" and self._owners.ids_are_bound:
+            request.owner = tenant_of(key) or ""
+            request.make_ids_unique()
         if request.response_id is not None:
             self._check_owner(request.response_id, key)
         return request

@@ -1,5 +1,6 @@
 """POST /v1/responses."""
 
+import json
 import re
 from typing import Any
 
@@ -11,7 +12,7 @@ from engine_adapters.chat.tools import Json
 from engine_adapters.chat.traits import TemplateTraits
 from engine_adapters.engines.dialect import Dialect
 
-_response_id = re.compile(rb'"id"\s*:\s*"([\w.:-]{1,200})"').search
+_response_id = re.compile(rb'"id"\s*:\s*("(?:[^"\\]|\\.){1,1024}+")?').search
 _last_event = re.compile(rb'"type"\s*:\s*"response\.(?:completed|incomplete|failed)"').search
 
 
@@ -44,7 +45,10 @@ class Responses(Api):
 
     def response_id(self, reply_start: bytes) -> str | None:
         found = _response_id(reply_start)
-        return found[1].decode() if found else None
+        try:
+            return text_field({"id": json.loads(found[1])}, "id") if found and found[1] else None
+        except ValueError:
+            return None
 
     def ends_stream(self, events: bytes) -> bool:
         return _last_event(events) is not None or super().ends_stream(events)

@@ -131,6 +131,8 @@ class Forwarder:
             delivery.pass_on(reply)
         elif all(each.cause in ("refused", "down") for each in failures):
             raise no_instance(model)
+        elif last.cause == "no_socket":
+            raise ApiError(503, "overloaded", last.detail, retry_after_seconds=1)
         elif last.cause == "timeout":
             raise ApiError(504, "engine_timeout", last.detail)
         else:

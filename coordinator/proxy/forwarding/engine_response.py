@@ -80,8 +80,10 @@ class EngineResponse:
         return None
 
     def was_cut_short(self) -> bool:
-        """For generated text that HTTP calls complete: a stream with no output, or part of a JSON document."""
+        """For generated text that HTTP calls complete: nothing, a stream with no output, or part of a JSON document."""
         if not self.is_event_stream:
+            if not self._held_bytes or (self._streamed and self.held().isspace()):
+                return True
             return self.ended_by_close and not self._streamed and not _is_json(self.held())
         held = self.held()
         return self.api.token_marker not in held and not self.api.has_finished(held)

@@ -1,6 +1,8 @@
 """Keep-alive connections to one instance."""
 
 import asyncio
+import errno
+import socket
 import time
 from collections.abc import Callable
 from typing import cast
@@ -18,6 +20,7 @@ IDLE_SECONDS = 4.0
 MAX_HEAD_BYTES = 256 << 10
 COPIED_BODY_BYTES = 16 << 10
 """Up to this size, joining a body to its head is cheaper than writing the two."""
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 Request = tuple[bytes, ...]
 
@@ -65,6 +68,8 @@ class ConnectionPool:
                     lambda: EngineConnection(self), self.host, self._port, ssl=tls
                 )
         except OSError as error:
+            if shortage := _own_shortage(error):
+                raise LegFailure(rank, "no_socket", f"the coordinator cannot open a socket: {shortage}") from None
             raise LegFailure(rank, "refused", f"cannot connect: {str(error) or 'timed out'}") from None
         return connection
 
@@ -184,3 +189,13 @@ class EngineConnection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         self._headers.clear()
         self._complete = self._reply is not None and self._reply.status != 0
+
+
+def _own_shortage(error: OSError) -> str | None:
+    """Why a failure to connect is this machine's fault. The error of a name's look-up does not say, so we try."""
+    if error.errno not in _SHORTAGES:
+        try:
+            socket.socket().close()
+        except OSError as own:
+            error = own
+    return error.strerror if error.errno in _SHORTAGES else None

@@ -1,0 +1,77 @@
+"""Requests that could cost other clients more than their sender."""
+
+import asyncio
+import errno
+import json
+
+import pytest
+
+from coordinator.routing import prompts
+from coordinator.tokenizer.backend import TokenizerBackend
+from tests.proxy.wire import STREAMED, completion, stream, text_of, whole
+
+ANSWER = whole(completion("a", "stop"))
+
+
+@pytest.mark.parametrize(
+    ("fields", "code", "setting"),
+    [
+        ({"x": [1] * 300_000}, "json_too_large", "max_json_values"),
+        ({"rid": ["a"] * 20_000}, "batch_too_large", "max_batch_prompts"),
+        ({"prompt": ["a"] * 20_000}, "batch_too_large", "max_batch_prompts"),
+    ],
+    ids=["values", "rid", "prompts"],
+)
+async def test_a_refusal_names_the_limit(rig, fields, code, setting):
+    await rig.start(listen={"max_json_values": 200_000})
+    reply = await rig.client.post("/v1/completions", json={"prompt": "hi"} | fields)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (413, code)
+    assert setting in reply.text
+    assert not rig.requests
+
+
+async def test_of_many_tiny_prompts_only_the_longest_is_tokenized(rig, monkeypatch):
+    await rig.start()
+    encoded, encode = [], TokenizerBackend.encode
+    monkeypatch.setattr(TokenizerBackend, "encode", lambda self, texts: encoded.extend(texts) or encode(self, texts))
+    rig.scripts, batch = [ANSWER], ["a"] * 5000 + ["the longest"] + ["b"] * 5000
+    assert (await rig.client.post("/v1/completions", json={"prompt": batch})).status_code == 200
+    assert encoded == ["the longest"]
+    assert rig.requests == [{"prompt": batch}]
+    assert rig.last_record().prompt_tokens == 10_002
+
+
+@pytest.mark.parametrize(("path", "key"), [("/v1/completions", "prompt"), ("/v1/embeddings", "input")])
+async def test_padding_is_not_booked_as_prefill(rig, path, key):
+    await rig.start({"token_source": "none"})
+    rig.scripts = [ANSWER]
+    await rig.client.post(path, content=json.dumps({key: "hi there", "pad": "x" * 280_000}) + " " * 100_000)
+    assert rig.last_record().prompt_tokens == 2
+
+
+async def test_a_body_too_large_to_tokenize_is_served_by_load(rig, monkeypatch):
+    monkeypatch.setattr(prompts, "MAX_TOKENIZED_BYTES", 1000)
+    await rig.start()
+    rig.scripts = [ANSWER]
+    reply = await rig.client.post("/v1/completions", json={"prompt": "word " * 400})
+    assert (reply.status_code, reply.headers["x-kv-reason"], rig.last_record().prompt_tokens) == (200, "no_tokens", 500)
+
+
+async def test_our_own_shortage_of_files_is_not_held_against_an_engine(rig, monkeypatch):
+    async def no_files(*_, **__):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    await rig.start()
+    await rig.client.get("/health")
+    monkeypatch.setattr(asyncio.get_running_loop(), "create_connection", no_files)
+    reply = await rig.client.post("/v1/completions", json=STREAMED)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (503, "overloaded")
+    assert "Too many open files" in reply.text
+    assert not any(rank.failed for rank in rig.proxy.engines.take_activity([]))
+
+
+@pytest.mark.parametrize("kind", [b"application/json", b"text/event-stream"])
+async def test_an_empty_200_is_tried_again(rig, kind):
+    await rig.start()
+    rig.scripts = [[b"HTTP/1.1 200 OK\r\ncontent-type: %b\r\ncontent-length: 0\r\n\r\n" % kind], stream("b")]
+    assert text_of(await rig.client.post("/v1/completions", json=STREAMED)) == "b"
