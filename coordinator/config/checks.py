@@ -77,6 +77,11 @@ def _listeners(config: Config) -> Iterator[Problem]:
     yield from _key(conductor.api_key, ("conductor", "api_key"))
     yield from _certificate(listen.tls, ("listen", "tls"))
     yield from _certificate(admin.tls, ("admin", "tls"))
+    for index, origin in enumerate(listen.cors_origins):
+        if not re.fullmatch(r"\*|[A-Za-z][\w+.-]*://[\w.:\[\]-]+/?", origin, re.ASCII):
+            yield Problem(
+                ("listen", "cors_origins", index), 'must be "*" or like https://chat.example.com, with no path'
+            )
     if listen.callback_port + listen.processes > 65536:
         yield Problem(("listen", "callback_port"), "one port for each process would pass 65535")
     taken: list[tuple[str, str, range]] = []

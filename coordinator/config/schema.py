@@ -55,6 +55,10 @@ class Listen(Section, frozen=True, kw_only=True):
     """Front end i takes layerwise callbacks on this port + i; 0 picks free ports."""
     allow_unauthenticated: bool = False
     """Lets a reload remove the last of `api_keys`."""
+    keep_alive_seconds: Annotated[float, Meta(ge=0)] = 15.0
+    """A stream that has been silent this long gets an SSE comment; 0 sends none."""
+    cors_origins: tuple[Text, ...] = ()
+    """The web pages that may call this port, as https://chat.example.com or "*". For others the engine decides."""
 
 
 class Admin(Section, frozen=True, kw_only=True):
