@@ -22,6 +22,7 @@ from engine_adapters.discovery.facts import EngineFacts
 CONFIG_SOURCE = "config"
 ADMIN_SOURCE = "admin"
 MAX_MEMBERS = 10_000
+MAX_LOST = 100
 _LARGEST_FACTS = {"block_size": MAX_BLOCK_TOKENS, "capacity_tokens": 1 << 40, "max_model_len": 1 << 40}
 
 
@@ -34,6 +35,8 @@ class Membership:
 
     def __init__(self, config: Config, on_change: Callable[[], None] = lambda: None) -> None:
         self.members: dict[str, Member] = {}
+        self.lost: dict[str, str | None] = {}
+        """The model of each instance that was removed without draining, as when a worker's link breaks."""
         self._by_url: dict[str, Member] = {}
         self._on_change = on_change
         self._view: FleetView | None = None
@@ -82,6 +85,8 @@ class Membership:
         self.changed()
 
     def remove(self, member: Member) -> None:
+        if not member.draining and len(self.lost) < MAX_LOST:
+            self.lost[member.id] = member.model
         self._remove(member)
         self.changed()
 
@@ -132,6 +137,7 @@ class Membership:
         if member is None:
             member = self.members[name] = Member(name, source, wanted)
         self._by_url[url] = member
+        self.lost.pop(name, None)
         if member.wanted.model != wanted.model:
             member.accepted_names = ()
         member.source, member.wanted, member.draining = source, wanted, False

@@ -13,6 +13,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from coordinator.config.schema import Listen
+from coordinator.core.fleet import RankId
 from coordinator.core.records import MetricFamily, RankActivity
 from coordinator.ipc.channel import Call, Channel, Message, Reply
 from coordinator.ipc.front_end import Configure, GetMetrics, Heartbeat, Listening, Metrics, SearchModels, from_front_end
@@ -105,6 +106,9 @@ class FrontEndProcess(Child):
             if message.ranks:
                 self._front_ends.was_busy = True
                 self._front_ends.on_activity(message.ranks)
+                for each in message.ranks:
+                    self._front_ends.finished[each.rank] += each.succeeded + each.failed
+                    self._front_ends.seen_open[each.rank] += each.open
         elif isinstance(message, SearchModels):
             self._front_ends.on_unknown_model()
         elif message.error is None:
@@ -129,6 +133,10 @@ class FrontEnds:
         self.retired: list[MetricFamily] = []
         self.has_listened = False
         self.was_busy = False
+        self.finished: Counter[RankId] = Counter()
+        """Calls to each rank since the status page's history last emptied this."""
+        self.seen_open: Counter[RankId] = Counter()
+        """Likewise, the rank's open requests summed over heartbeats, which measures the time that they were open."""
         self.all = [FrontEndProcess(index, self) for index in range(count)]
 
     @property

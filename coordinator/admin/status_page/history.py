@@ -2,14 +2,18 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
+from coordinator.core.fleet import RankId
 from coordinator.core.records import MetricFamily
 
 STEP_SECONDS = 5.0
 POINTS = 360
+RECENT_STEPS = 60
+"""The page's headline figures cover this many steps."""
 
 _PREFIX = "kv_coordinator_"
 _BUCKET = "time_to_first_token_seconds_bucket"
@@ -26,6 +30,22 @@ class Point(Struct):
     p90_first_token_seconds: float | None
 
 
+class RankShare(Struct):
+    """One rank's part of its peers' recent requests, and of the time for which those were open."""
+
+    instance: str
+    dp_rank: int
+    requests: float | None
+    open_time: float | None
+
+
+class _Step(NamedTuple):
+    seconds: float
+    increases: dict[tuple[str, float], float]
+    finished: Counter[RankId]
+    seen_open: Counter[RankId]
+
+
 class History:
     """Turns the front ends' running totals into one point for each few seconds."""
 
@@ -36,8 +56,44 @@ class History:
         self.fallbacks: Counter[str] = Counter()
         self._totals: dict[tuple[str, float], float] = {}
         self._time: float | None = None
+        self._recent: deque[_Step] = deque(maxlen=RECENT_STEPS)
 
-    def add(self, families: Iterable[MetricFamily], now: float) -> None:
+    @property
+    def recent_seconds(self) -> float:
+        return sum(step.seconds for step in self._recent)
+
+    def recent(self) -> Point | None:
+        """The last few minutes as one point, so that each rate is weighted by its tokens or its requests."""
+        if not self._recent:
+            return None
+        increases: dict[tuple[str, float], float] = {}
+        for step in self._recent:
+            for key, increase in step.increases.items():
+                increases[key] = increases.get(key, 0) + increase
+        return _point(increases, self.points[-1].time, self.recent_seconds)
+
+    def rank_shares(self, groups: Iterable[Sequence[RankId]]) -> list[RankShare]:
+        """Each group is of ranks that share the same work."""
+        finished: Counter[RankId] = Counter()
+        seen_open: Counter[RankId] = Counter()
+        for step in self._recent:
+            finished.update(step.finished)
+            seen_open.update(step.seen_open)
+
+        def shares(counts: Counter[RankId], ranks: Sequence[RankId]) -> list[float | None]:
+            total = sum(counts[rank] for rank in ranks)
+            return [counts[rank] / total if total else None for rank in ranks]
+
+        return [
+            RankShare(*rank, requests, open_time)
+            for ranks in groups
+            for rank, requests, open_time in zip(ranks, shares(finished, ranks), shares(seen_open, ranks), strict=True)
+        ]
+
+    def add(
+        self, families: Iterable[MetricFamily], now: float, finished: Counter[RankId], seen_open: Counter[RankId]
+    ) -> None:
+        """`families` are running totals. The two counters are of this step alone."""
         totals: dict[tuple[str, float], float] = {}
         self.misses, self.fallbacks = Counter(), Counter()
         for family in families:
@@ -52,6 +108,7 @@ class History:
         step = {key: max(total - self._totals.get(key, 0), 0) for key, total in totals.items()}
         if self._time is not None and now > self._time:
             self.points.append(_point(step, now, now - self._time))
+            self._recent.append(_Step(now - self._time, step, finished, seen_open))
         self._totals, self._time = totals, now
 
 

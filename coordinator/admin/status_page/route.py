@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
 from importlib.resources import files
 
 from fastapi import APIRouter, Response
@@ -12,7 +13,9 @@ from msgspec import Struct
 from coordinator.admin.documents import described, json_reply
 from coordinator.admin.reports import InstanceReport, report_instances
 from coordinator.admin.routes.requests import newest_first
-from coordinator.admin.status_page.history import STEP_SECONDS, History, Point
+from coordinator.admin.status_page.advice import Trouble, fleet_troubles
+from coordinator.admin.status_page.history import POINTS, STEP_SECONDS, History, Point, RankShare
+from coordinator.core.fleet import RankId
 from coordinator.core.records import RequestRecord
 from coordinator.ipc.front_end import GetRequests, Requests
 from coordinator.supervisor.runtime import Runtime
@@ -42,14 +45,25 @@ class StatusDocument(Struct):
     misses: dict[str, int]
     fallbacks: dict[str, int]
     requests: list[RequestRecord]
+    troubles: list[Trouble]
+    recent: Point | None
+    recent_seconds: float
+    rank_shares: list[RankShare]
 
 
 def router(runtime: Runtime) -> APIRouter:
     history = History()
 
     async def keep_history() -> None:
+        front_ends, lost = runtime.front_ends, runtime.membership.lost
+        steps_lost: dict[str, int] = {}
         while True:
-            history.add(await runtime.front_ends.metrics(), time.time())
+            history.add(await front_ends.metrics(), time.time(), front_ends.finished, front_ends.seen_open)
+            front_ends.finished, front_ends.seen_open = Counter(), Counter()
+            # A lost worker is shown for as long as the charts reach back.
+            steps_lost = {name: steps_lost.get(name, 0) + 1 for name in lost}
+            for name in [name for name, steps in steps_lost.items() if steps > POINTS]:
+                del lost[name]
             await asyncio.sleep(STEP_SECONDS)
 
     @contextlib.asynccontextmanager
@@ -78,10 +92,36 @@ def router(runtime: Runtime) -> APIRouter:
             dict(history.misses),
             dict(history.fallbacks),
             newest_first(recent)[:RECENT_REQUESTS],
+            [
+                *fleet_troubles(runtime.membership.view().models, instances, runtime.membership.lost),
+                *_process_troubles(runtime),
+            ],
+            history.recent(),
+            history.recent_seconds,
+            history.rank_shares(_peers(instances)),
         )
         return json_reply(document)
 
     return routes
+
+
+def _peers(instances: list[InstanceReport]) -> list[list[RankId]]:
+    groups: dict[object, list[RankId]] = {}
+    for each in instances:
+        groups.setdefault((each.model, each.role), []).extend((each.id, rank.dp_rank) for rank in each.ranks)
+    return list(groups.values())
+
+
+def _process_troubles(runtime: Runtime) -> Iterator[Trouble]:
+    for link in runtime.conductors.links:
+        if not link.is_up:
+            detail = f"The conductor at {link.url} does not answer. With none, requests go by load; see the log."
+            yield Trouble("a conductor does not answer", detail)
+    if runtime.started and (missing := len(runtime.front_ends.all) - runtime.front_ends.listening):
+        summary = f"{missing} of {len(runtime.front_ends.all)} front ends not answering"
+        yield Trouble(summary, f"{summary}. They are restarted by themselves; the log has the cause.")
+    if runtime.reload_failed:
+        yield Trouble("the last reload was refused", "The old settings still apply. The log names the line to fix.")
 
 
 def _add_file(routes: APIRouter, path: str, content: bytes, media_type: str) -> None:
