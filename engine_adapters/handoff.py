@@ -8,9 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from engine_adapters.apis import Api
-from engine_adapters.apis.fields import REMOVE as REMOVE
-from engine_adapters.apis.fields import Body
-from engine_adapters.apis.fields import Edits as Edits
+from engine_adapters.apis.fields import Body, Edits
 from engine_adapters.profile import EngineProfile, HandoffKind
 
 Order = Literal["prefill_first", "decode_first", "together"]

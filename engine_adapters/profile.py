@@ -7,7 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-Route = Literal["completions", "chat", "responses", "messages", "generate", "other"]
+Route = str
+"""The `route` of a client API in `engine_adapters.apis`; "other" for those that generate no text."""
 Role = Literal["mixed", "prefill", "decode"]
 HandoffKind = Literal["nixl", "ascend_pull", "ascend_layerwise", "bootstrap"]
 Version = tuple[int, int, int]

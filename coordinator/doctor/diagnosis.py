@@ -6,6 +6,7 @@ from coordinator.doctor.evidence import Evidence, Trial
 from coordinator.doctor.findings import Finding, Status, rank_names
 from coordinator.doctor.slice_diagnosis import check_slices
 from coordinator.doctor.stream_diagnosis import check_block_size, check_events, check_replay, ranks_of
+from engine_adapters.apis import API_BY_PATH
 from engine_adapters.remedies import REMEDIES
 
 TRIPPED_FIX = "see the engine's log; it returns to service by itself once it is well"
@@ -28,6 +29,7 @@ def diagnose(evidence: Evidence) -> list[Finding]:
     pinning = _check_pinning(evidence, answered)
     findings += [pinning] if pinning else []
     if pinning is None or pinning.status == "ok":
+        findings += _check_unpinned_routes(evidence)
         findings += _check_hits(evidence, answered)
         hits_work = findings[-1].check == "hits" and findings[-1].status == "ok"
         if hits_work and evidence.slicing_is_on and (slices := check_slices(evidence)):
@@ -117,6 +119,16 @@ def _check_pinning(evidence: Evidence, trials: list[Trial]) -> Finding | None:
     if seen := [trial for trial in trials if trial.holders]:
         return Finding("pinning", "ok", f"each prompt reached its rank, on {rank_names(ranks_of(seen))}")
     return None
+
+
+def _check_unpinned_routes(evidence: Evidence) -> Iterator[Finding]:
+    """The probes are completions, so the other routes are judged by the release."""
+    instance = evidence.instance
+    served = instance.profile.routes
+    if paths := [path for path, api in API_BY_PATH.items() if api.route in served and not instance.can_pin(api.route)]:
+        message = f"on {', '.join(paths)} this release picks the rank itself, so a hit there is left to chance"
+        fix = "upgrade the engine, or give each rank a port of its own"
+        yield Finding("pinning", "warning", message, "route_unpinned", fix)
 
 
 def _check_hits(evidence: Evidence, trials: list[Trial]) -> Iterator[Finding]:

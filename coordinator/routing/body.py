@@ -12,7 +12,7 @@ import msgspec
 from coordinator.config.schema import Listen
 from coordinator.routing.json_decoding import LENIENT_BYTES, StepDecoder, decode
 from coordinator.routing.json_outline import VALUES_PER_ITEM, find_outline, invalid_json, not_an_object
-from engine_adapters.handoff import REMOVE, Edits
+from engine_adapters.apis.fields import REMOVE, Edits
 
 Result = TypeVar("Result")
 Members = dict[str | int, bytes | memoryview]

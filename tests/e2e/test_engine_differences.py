@@ -85,6 +85,9 @@ def test_a_route_that_cannot_be_pinned_says_so(serve, sglang, model):
     for path, reason in [(RESPONSES, "unpinned"), (COMPLETIONS, "cold")]:
         body = request_body(path, model, prose(50))
         assert coordinator.explain(body)["reason"] == coordinator.post(path, body).headers["x-kv-reason"] == reason
+    (report,) = coordinator.admin.post("/doctor").json()["instances"]
+    (finding,) = (each for each in report["findings"] if each.get("cause") == "route_unpinned")
+    assert (finding["status"], RESPONSES in finding["message"], CHAT in finding["message"]) == ("warning", True, False)
 
 
 @pytest.mark.parametrize("handoff", ["nixl", "ascend_layerwise"])

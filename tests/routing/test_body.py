@@ -5,7 +5,7 @@ import pytest
 
 from coordinator.core.errors import RoutingError
 from coordinator.routing.body import JsonBody
-from engine_adapters.handoff import REMOVE
+from engine_adapters.apis.fields import REMOVE
 
 TEXTS = ["a", "", "}", '",', "\\", "潮", "\ud83d", ":{", "pin"]
 
