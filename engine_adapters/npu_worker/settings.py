@@ -15,6 +15,8 @@ _Count = Annotated[int, Meta(ge=1)]
 
 
 class Settings(Struct, frozen=True, kw_only=True):
+    """The model, back end, cache and limits of an engine."""
+
     model: str
     """A folder or a hub name."""
     tokenizer: str | None = None

@@ -20,6 +20,8 @@ class Chunk(NamedTuple):
 
 @dataclass(slots=True)
 class Batch:
+    """The work of one step: the sequences to compute and the blocks to copy."""
+
     decodes: list[Sequence] = field(default_factory=list)
     """Each computes its last token."""
     prefills: list[Chunk] = field(default_factory=list)

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class Sampled(NamedTuple):
+    """The tokens that one step has produced."""
+
     tokens: list[int]
     """One for each of `Batch.sampled()`."""
     logprobs: dict[int, Logprob]
@@ -27,6 +29,8 @@ class Sampled(NamedTuple):
 
 
 class Runner(Protocol):
+    """Computes the batches that a paged rank schedules."""
+
     default_batch_tokens: int
 
     async def load(self) -> RankInfo: ...
@@ -51,6 +55,8 @@ class Runner(Protocol):
 
 
 class PagedRank:
+    """A rank that schedules batches over paged KV and has a runner compute them."""
+
     scheduler: BatchScheduler
 
     def __init__(self, settings: Settings, rank: int, runner: Runner) -> None:
