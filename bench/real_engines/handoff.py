@@ -28,9 +28,13 @@ def check_handoff(setup: Setup) -> str:
 
 
 def check_choices(setup: Setup) -> str:
-    """A request for two choices is answered or refused at once, and the pair still works afterwards."""
+    """A request for two choices is answered or refused without a hand-off, and the pair still works afterwards."""
     body = request_body(CHAT, new_text(PROMPT_TOKENS), max_tokens=4)
+    prefill = setup.engines[0]
+    before = prefill.computed_tokens()
     reply = send(setup.serving.url, CHAT, body | {"n": 2, "temperature": 1})
+    # vLLM would answer after a hand-off too, but keep the prefill instance's blocks until their lease ends.
+    require(prefill.computed_tokens() - before < BLOCK_SIZE, f"it was handed off: {reply}")
     answered = reply.succeeded and len(reply.documents[0]["choices"]) == 2
     require(answered or reply.status == 400, f"neither two choices nor a refusal: {reply}")
     setup.serving.ask(CHAT, body)

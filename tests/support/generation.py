@@ -89,7 +89,8 @@ class Generation:
         if cached_tokens == 0 and engine.omits_zero_cached(self.route):
             cached_tokens = None
         reply_id = self.request_id if engine.half else uuid.uuid4().hex
-        reply = REPLIES[self.route](reply_id, self.body, len(received.prompt_ids), cached_tokens)
+        reply_class = REPLIES[engine.kind][self.route]
+        reply = reply_class(reply_id, self.body, len(received.prompt_ids), cached_tokens, engine.block_size)
         ids = list(received.prompt_ids)
         events = reply.opening()
         for count, (token, text) in enumerate(engine.language_model.tokens(received.prompt_ids)):
