@@ -41,8 +41,8 @@ async def many_streams(router: rig.Router) -> None:
     print(f"streams: {most_open} open at once, all {OPEN_STREAMS} complete, {each:.0f} KiB each in the front end")
 
 
-async def witness(client: aiohttp.ClientSession, arrivals: list[float]) -> None:
-    body = {"model": "witness", "prompt": "Count", "max_tokens": 20_000, "stream": True}
+async def witness(client: aiohttp.ClientSession, arrivals: list[float], model: str = "witness") -> None:
+    body = {"model": model, "prompt": "Count", "max_tokens": 20_000, "stream": True}
     async with client.post("/v1/completions", json=body) as reply:
         async for _ in reply.content.iter_any():
             arrivals.append(time.monotonic())
