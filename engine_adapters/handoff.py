@@ -28,7 +28,7 @@ _ASK_FOR_BLOCKS = {
     "remote_host": None,
     "remote_port": None,
 }
-_our_id = re.compile(r"([0-9a-f]{32})(?:[-_]\d+)?$").search
+_our_id = re.compile(r"([0-9a-f]{32})(?:-[0-9a-f]{16})?(?:[-_]\d+)?$").search
 
 
 class _PrefillReply(msgspec.Struct):
@@ -57,7 +57,7 @@ def layerwise_decode_edits(callback_url: str) -> Edits:
 
 
 def callback_request_id(callback: Mapping[str, Any]) -> str | None:
-    """Our 32 hex digits inside the engine's "chatcmpl-ID", "cmpl-ID-0" or "resp_ID_0"."""
+    """Our 32 hex digits inside the engine's "chatcmpl-ID", "cmpl-ID-0" or "resp_ID_0", where ID may have an ending."""
     found = _our_id(str(callback.get("request_id")))
     return found[1] if found else None
 

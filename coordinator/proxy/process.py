@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import signal
 import socket
@@ -20,6 +19,7 @@ from coordinator.process.logs import configure_logging
 from coordinator.proxy.assembly import Proxy
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.explain import explain
+from coordinator.proxy.garbage import FullCollections, take_over_full_collections
 from coordinator.proxy.http.tls_handshake import TlsHandshake
 from coordinator.proxy.probe import probe
 from coordinator.proxy.siblings import SiblingSockets
@@ -43,6 +43,7 @@ class FrontEnd:
         self._own_sockets = own
         self._siblings = SiblingSockets(siblings)
         self._proxy = Proxy()
+        self._collections = FullCollections()
         self._stop = asyncio.Event()
         self._supervisor = Channel(front_end.to_front_end, self._obey, self._stop.set)
         self._listeners: list[asyncio.Server] = []
@@ -57,9 +58,7 @@ class FrontEnd:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._stop.set)
         await loop.create_connection(lambda: self._supervisor, sock=control_socket)
-        # Each full collection would walk everything that was imported, while every stream waits.
-        gc.freeze()
-        gc.set_threshold(20_000)
+        take_over_full_collections()
         sys.setswitchinterval(SWITCH_SECONDS)
         self._tick()
         await self._stop.wait()
@@ -147,6 +146,7 @@ class FrontEnd:
     def _tick(self) -> None:
         asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
         self._proxy.sweep(time.monotonic())
+        self._collections.tick(time.monotonic(), self._proxy.http.held_bytes)
         self._heartbeat()
         for connection in self._siblings.take_waiting() if self._listeners else ():
             self._spawn(self._adopt(connection))

@@ -19,8 +19,9 @@ MAX_MEMBERS = 4096
 VALUES_PER_ITEM = 8
 """An item (a string, key, list or object) takes several times the time and memory of a number."""
 FREE_ITEMS = 1 << 16
+FREE_CONTAINERS = 1 << 12
 BYTES_PER_ITEM = 12
-"""Past FREE_ITEMS, a body needs this many bytes for each item, which keeps its memory in proportion to its size."""
+"""Past those counts, a body needs this many bytes for each, which keeps its memory in proportion to its size."""
 
 _QUOTE, _BACKSLASH = b'"\\'
 _COMMA, _OPENING, _CLOSING = 1, 2, 3
@@ -48,6 +49,7 @@ class Outline(NamedTuple):
 def find_outline(text: bytes, max_depth: int, max_values: int) -> Generator[None, None, Outline]:
     """Yields between windows. Raises RoutingError. A text that passes may still be invalid JSON."""
     max_items = min(max_values // VALUES_PER_ITEM, FREE_ITEMS + len(text) // BYTES_PER_ITEM)
+    max_containers = FREE_CONTAINERS + len(text) // BYTES_PER_ITEM
     offset_type = np.min_scalar_type(len(text))
     offsets, comma_depths, member_commas, long_strings = [], [], [], []
     start = depth = values = containers = quote_count = last_quote = 0
@@ -79,6 +81,8 @@ def find_outline(text: bytes, max_depth: int, max_values: int) -> Generator[None
             raise too_large(f"more than {max_values} values (listen.max_json_values)")
         if containers + quote_count // 2 > max_items:
             raise too_large(f"more than {max_items} strings, lists and objects, the limit for {len(text)} bytes")
+        if containers > max_containers:
+            raise too_large(f"more than {max_containers} lists and objects, the limit for {len(text)} bytes")
         if len(member_commas) >= MAX_MEMBERS:
             raise too_large(f"more than {MAX_MEMBERS} top-level members")
         start += len(window) + _ends_in_an_escape(window)

@@ -10,7 +10,7 @@ from coordinator.core.placement import PlacementRequest, PromptKeys
 from coordinator.routing.body import JsonBody
 from coordinator.routing.catalog import Catalog
 from coordinator.routing.prompt_size import estimate_tokens
-from coordinator.routing.response_owners import bound_id
+from coordinator.routing.response_owners import ENDING_CHARS, bound_id
 from coordinator.routing.tenants import effective_salt
 from coordinator.tokenizer.prompt import Prompt
 from engine_adapters.apis import APIS, Api
@@ -96,6 +96,9 @@ class RouteRequest:
 
     def body_for(self, instance: Instance, pin: int, more_edits: Edits | None = None) -> EngineBody:
         edits, header_pin = self.edits_for(instance) | (more_edits or {}), None
+        if self.owner is not None and more_edits and (key := self.api.id_key) in more_edits:
+            # A hand-off that names the request itself must not cost it the ending that shows its tenant.
+            edits[key] += self.edits[key][-ENDING_CHARS:]
         if len(instance.ranks) > 1:
             profile = instance.profile
             if self.route in profile.header_pinned:

@@ -10,7 +10,7 @@ from coordinator.ipc.conductor import ResponseHeld
 
 MAX_RESPONSES = 200_000
 
-_ENDING_CHARS = 17
+ENDING_CHARS = 17
 _ending = re.compile(r"-([0-9a-f]{8})([0-9a-f]{8})").fullmatch
 
 
@@ -28,7 +28,7 @@ class ResponseOwners:
     def is_another_tenants(self, response_id: str, tenant: str | None) -> bool:
         if (held := self._held.get(response_id)) is not None:
             return held.tenant != tenant
-        found = _ending(response_id[-_ENDING_CHARS:]) if self.ids_are_bound else None
+        found = _ending(response_id[-ENDING_CHARS:]) if self.ids_are_bound else None
         return found is not None and found[2] != _tag(found[1], tenant)
 
     def add(self, held: ResponseHeld) -> None:

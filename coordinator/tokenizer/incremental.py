@@ -16,7 +16,7 @@ PIECE_CHARS = 1024
 CHAT_PIECES = 8
 """A piece of a chat may be this many times as long, unless a turn ends sooner."""
 _CLOSING_CHARS = 128
-LONGEST_PIECE_CHARS = 1 << 22
+LONGEST_PIECE_CHARS = 1 << 20
 """The tokenizers library needs over 100 bytes a character, so the length of a longer piece is only estimated."""
 _ENCODED_AT_ONCE_CHARS = 1 << 15
 

@@ -1,10 +1,12 @@
 """A stored response stays its tenant's, whatever its id and however long ago it was made."""
 
+import json
 import re
 
 import pytest
 
 from coordinator.routing.response_owners import ResponseOwners
+from engine_adapters.handoff import callback_request_id
 from tests.proxy.wire import whole
 
 KEYS = [{"name": name, "key": name, "cache_salt": f"{name}-salt"} for name in ("red", "blue")]
@@ -53,3 +55,13 @@ def test_an_id_from_an_earlier_run_keeps_its_meaning():
         True,
     ]
     assert not owners.is_another_tenants("resp_" + "0" * 32, "t")
+
+
+async def test_the_id_that_a_layerwise_hand_off_chooses_is_bound_too(rig):
+    await rig.start(api_keys=KEYS)
+    core, secret = rig.proxy.core, "f" * 32
+    request = core.read("responses", core.parse(b'{"input": "Hi"}'), rig.config.api_keys[0])
+    edits = request.api.shared_id_edits(request.body.fields, secret)
+    (sent,) = {json.loads(request.body_for(each, 0, edits).content)["request_id"] for each in rig.instances}
+    assert callback_request_id({"request_id": f"{sent}_0"}) == secret
+    assert await who_may_continue(rig, sent) == ["red"]

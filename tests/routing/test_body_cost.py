@@ -11,7 +11,7 @@ from coordinator.core.errors import RoutingError
 from coordinator.routing import body as body_module
 from coordinator.routing import json_decoding, json_outline
 from coordinator.routing.body import JsonBody
-from engine_adapters.handoff import REMOVE
+from engine_adapters.apis.fields import REMOVE
 
 TEXTS = ["a", "", "]}", '",', "\\", "\\" * 9, '\\"' * 5, "潮", "\ud83d", ":{[", "pin"]
 
@@ -97,7 +97,8 @@ def listing(entry, count):
     ("make", "limit"),
     [
         (lambda: listing(b"[" * 100 + b"]" * 100, 20_000), "strings, lists and objects"),
-        (lambda: listing(b"{}", 100_000), "strings, lists and objects"),
+        (lambda: listing(b"[" * 100 + b"]" * 100, 500), r"\d lists and objects"),
+        (lambda: listing(b"{}", 100_000), "lists and objects"),
         (lambda: listing(b'"ab"', 200_000), "strings, lists and objects"),
         (lambda: b'{"x":[%b1]}' % (b"1," * (1 << 22)), "4194304 values"),
         (lambda: b'{%b"a":1}' % (b'"a":1,' * 5000), "4096 top-level members"),
@@ -105,7 +106,7 @@ def listing(entry, count):
         (lambda: b'{"b":{"a":%b,"a":1}}' % (b"[" * 200 + b"]" * 200), "128 levels"),
         (lambda: json.dumps({"a": "x" * 200_000}).encode("utf-16"), "UTF-8"),
     ],
-    ids=["nested", "objects", "strings", "numbers", "members", "repeated key", "repeated inner key", "utf-16"],
+    ids=["nested", "small", "objects", "texts", "numbers", "members", "repeated key", "repeated inner key", "utf-16"],
 )
 def test_past_a_limit_nothing_is_built_and_the_limit_is_named(decoded, make, limit):
     with pytest.raises(RoutingError, match=limit):
