@@ -19,6 +19,7 @@ ENGINES = 4
 BLOCK_SIZE = 16
 OURS = "kv-coordinator"
 BASELINE = "baseline"
+PEER_FLAGS = {"dynamo:kv": ("--tokenizer", "fastokens")}
 
 
 @dataclass
@@ -82,7 +83,7 @@ def router(name: str, fleet: list[peers.Engine], *our_flags: object, checkout: P
         server = Server.module("coordinator", "serve", "--port", port, "--admin-port", port + 1, *flags, env=imports)
         server.wait_ready(f"{local_url(port + 1)}/readyz")
     else:
-        server = peers.launch(name, port, fleet, MODEL, BLOCK_SIZE)
+        server = peers.launch(name, port, fleet, MODEL, BLOCK_SIZE, PEER_FLAGS.get(name, ()))
     with server:
         peers.wait_until_serving(port, MODEL)
         yield Router(server, local_url(port), local_url(port + 1) if name in (OURS, BASELINE) else None)

@@ -13,10 +13,10 @@ from bench.overhead.rig import Router
 from bench.overhead.traffic import post, random_prompt, session, source_code
 
 STREAMS, STREAM_TOKENS, TOKENS_PER_SECOND = 200, 400, 40
-CLIENTS, REQUESTS_EACH, PROMPT_TOKENS = 16, 200, 256
+CLIENTS, REQUESTS_EACH, PROMPT_TOKENS = 16, 100, 256
 SMALL_CACHE_BLOCKS = 2000
-FILLING_REQUESTS_EACH = 50
-"""Their prompts are 1.6 times what four small caches hold, so that every rank is evicting afterwards."""
+FILLING_REQUESTS_EACH = 40
+"""Their prompts are 1.3 times what four small caches hold, so that every rank is evicting afterwards."""
 CHATS, HISTORY_BYTES, TURN_BYTES, TURNS = 8, 100_000, 2_000, 25
 
 

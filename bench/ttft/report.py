@@ -50,7 +50,6 @@ def tables(runs: Sequence[Run]) -> str:
         _table("Workload | Best peer", compared, "", ratios(opened)),
         _table("Workload | Router", figures, "Notes", _rows(opened)),
         _table("Workload | Router", f"Turns a minute | {figures}", "Notes", _rows(closed)),
-        _table("Router | Flags", "", "", sorted({(label(run), f"`{run.flags}`") for run in runs if run.flags})),
         f"The machine was at most {max(run.machine_cpu_share for run in runs):.0%} busy, and at p99 requests left at "
         f"most {1000 * max(run.send_lag_p99_seconds for run in runs):.0f} ms late.",
     ]

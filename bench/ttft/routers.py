@@ -1,22 +1,20 @@
 """The routers that are compared, and the settings of each."""
 
+import contextlib
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bench import peers
 from bench.ttft import scaled
-from bench.ttft.workloads import Workload
+from bench.ttft.results import Plan
 from coordinator.config.schema import Scheduling
-from coordinator.demo.launch import Server, free_ports, start_coordinator
+from coordinator.demo.launch import Server, free_ports, local_url, start_coordinator
 
 OURS = "kv-coordinator"
-OUR_SETTINGS: dict[str, dict[str, object]] = {
-    OURS: {},
-    f"{OURS}:no-slices": {"slice_prefill": False},
-    f"{OURS}:no-queue": {"slice_prefill": False, "hold_requests": False},
-}
+NO_SLICES = f"{OURS}:no-slices"
+NO_QUEUE = f"{OURS}:no-queue"
 PEERS = {
     "dynamo:tuned": "dynamo:kv",
     "dynamo:default": "dynamo:kv",
@@ -24,7 +22,15 @@ PEERS = {
     "vllm-router:kv_aware": "vllm-router:kv_aware",
     "smg:cache_aware": "smg:cache_aware",
 }
-NAMES = (*OUR_SETTINGS, *PEERS)
+NAMES = (OURS, NO_SLICES, NO_QUEUE, *PEERS)
+
+# Where a peer does best with another value than the one in `peer_flags`.
+DYNAMO_CREDITS = {
+    **dict.fromkeys(("light", "other-speeds", "agent-real-outputs"), 4),
+    **dict.fromkeys(("agents-128", "agents-256", "agents-512", "agents-256-real-outputs"), 4),
+    **dict.fromkeys(("real-outputs", "shared-steps"), 8),
+}
+CACHE_THRESHOLDS = {"conversation": 0.5, "synthetic": 0.5, "light": 0.7}
 
 
 def split(router: str) -> tuple[str, list[str]]:
@@ -35,16 +41,18 @@ def split(router: str) -> tuple[str, list[str]]:
     return name, flags
 
 
-def peer_flags(name: str, workload: Workload, speed: float) -> list[str]:
-    """The best that we found. Times follow the clock, as far as the flag allows."""
-    if name == "dynamo:tuned":
-        return (
-            "--router-kv-overlap-score-credit 8 --no-router-track-active-blocks --router-queue-threshold 0 "
-            f"--router-queue-policy wspt --router-predicted-ttl-secs {30 / speed:g}"
-        ).split()
-    if name == "smg:cache_aware":
-        return ["--load-monitor-interval", "1"]
-    return []
+def peer_flags(name: str, workload: str, speed: float) -> list[str]:
+    """The best that we found for the workload. Times follow the clock, as far as the flag allows."""
+    flags = {
+        "dynamo:tuned": (
+            f"--router-kv-overlap-score-credit {DYNAMO_CREDITS.get(workload, 6)} --no-router-track-active-blocks "
+            "--router-decode-active-request-weight 1 --router-queue-threshold 0 --router-queue-policy wspt "
+            f"--router-predicted-ttl-secs {30 / speed:g}"
+        ),
+        "vllm-router:cache_aware": f"--cache-threshold {CACHE_THRESHOLDS.get(workload, 0.3)}",
+        "smg:cache_aware": "--load-monitor-interval 1",
+    }
+    return flags.get(name, "").split()
 
 
 def takes_ids(router: str) -> bool:
@@ -52,14 +60,27 @@ def takes_ids(router: str) -> bool:
     return peers.package_of(router) != "smg"
 
 
-def launch(
-    router: str, port: int, fleet: Sequence[peers.Engine], workload: Workload, speed: float, folder: Path
-) -> Server:
-    name, flags = split(router)
-    if name in PEERS:
-        flags = flags or peer_flags(name, workload, speed)
-        return peers.launch(PEERS[name], port, fleet, scaled.MODEL, scaled.BLOCK_WORDS, flags)
-    config = folder / "kv-coordinator.yaml"
-    scheduler = {"max_queue_seconds": Scheduling().max_queue_seconds / speed, **OUR_SETTINGS[name]}
-    config.write_text(json.dumps({"scheduler": scheduler}))
-    return start_coordinator(port, free_ports(), "--config", config, *flags, "--engine", *(each.url for each in fleet))
+@contextlib.contextmanager
+def launch(plan: Plan, port: int, fleet: Sequence[peers.Engine], folder: Path) -> Iterator[list[Server]]:
+    """Runs the router's programs. `folder` is for their files."""
+    name, flags = split(plan.router)
+    servers: list[Server] = []
+    try:
+        if name in PEERS:
+            flags = flags or peer_flags(name, plan.workload, plan.speed)
+            servers.append(peers.launch(PEERS[name], port, fleet, scaled.MODEL, scaled.BLOCK_WORDS, flags))
+        else:
+            scheduler = {"max_queue_seconds": Scheduling().max_queue_seconds / plan.speed}
+            settings = {"scheduler": scheduler if name == OURS else scheduler | {"slice_prefill": False}}
+            if name == NO_QUEUE:
+                url = local_url(conductor_port := free_ports())
+                conductor = Server.module("bench.ttft.conductor_without_queue", "--port", conductor_port)
+                servers.append(conductor.wait_ready(f"{url}/health"))
+                settings["conductor"] = {"urls": [url]}
+            (folder / "settings.yaml").write_text(json.dumps(settings))
+            flags += ["--config", str(folder / "settings.yaml"), "--engine", *(engine.url for engine in fleet)]
+            servers.append(start_coordinator(port, free_ports(), *flags))
+        yield servers
+    finally:
+        for server in reversed(servers):
+            server.stop(grace_seconds=1)

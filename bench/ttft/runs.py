@@ -44,7 +44,7 @@ def run(plan: Plan, traces: Path, folder: Path, http: httpx.Client) -> None:
     scaled.write_model(folder)
     with (
         peers.engines(scaled.engine_groups(workload.ranks(), folder, plan.speed), is_dynamo) as fleet,
-        routers.launch(plan.router, port, fleet, workload, plan.speed, folder) as router,
+        routers.launch(plan, port, fleet, folder) as router,
     ):
         peers.wait_until_serving(port, scaled.MODEL)
         time.sleep(SETTLE_SECONDS)
@@ -60,7 +60,7 @@ def run(plan: Plan, traces: Path, folder: Path, http: httpx.Client) -> None:
         result = Run(
             plan=plan,
             summary=summary,
-            flags=" ".join(flags or routers.peer_flags(name, workload, plan.speed)),
+            flags=" ".join(flags or routers.peer_flags(name, plan.workload, plan.speed)),
             turns_per_minute=summary.turns_per_minute if isinstance(summary, LoopSummary) else None,
             refusals=replay.refusals,
             overloaded=replay.overloaded,
@@ -72,7 +72,6 @@ def run(plan: Plan, traces: Path, folder: Path, http: httpx.Client) -> None:
             events_applied_share=_events_applied_share(http, port) if is_dynamo else None,
         )
         print(msgspec.json.encode(result).decode(), flush=True)
-        router.stop(grace_seconds=1)
 
 
 def _samples(http: httpx.Client, url: str) -> Iterator[Sample]:
@@ -95,9 +94,9 @@ def _events_applied_share(http: httpx.Client, port: int) -> float:
     return applied / max(sum(each.value for each in events), 1)
 
 
-def _cpu_seconds(router: Server) -> dict[str, float]:
-    client, parent = psutil.Process(), psutil.Process(router.process.pid)
-    routing = {parent, *parent.children(recursive=True)}
+def _cpu_seconds(router: Sequence[Server]) -> dict[str, float]:
+    client, parents = psutil.Process(), [psutil.Process(server.process.pid) for server in router]
+    routing = {each for parent in parents for each in (parent, *parent.children(recursive=True))}
     parts = {"client": {client}, "router": routing, "engines": set(client.children(recursive=True)) - routing}
     return {part: sum(sum(each.cpu_times()[:2]) for each in processes) for part, processes in parts.items()}
 
