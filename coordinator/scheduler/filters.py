@@ -35,6 +35,29 @@ def pairing(instance: Instance) -> Pairing:
     return instance.handoff, instance.group
 
 
+def _has_room(instance: Instance, prompt_tokens: int, output_tokens: int) -> bool:
+    """Engines refuse a request whose prompt and `max_tokens` together are longer than the context."""
+    if instance.role == "prefill" and instance.generates_alone:
+        # It is asked for one token.
+        output_tokens = 1
+    # SGLang starts even with a cache smaller than its context. A hybrid model needs less than its prompt's length.
+    capacity = None if instance.hybrid else instance.capacity_tokens
+    return prompt_tokens + output_tokens <= (instance.max_model_len or np.inf) and prompt_tokens < (capacity or np.inf)
+
+
+def _in_service(instances: Iterable[Instance], request: PlacementRequest) -> list[Instance]:
+    return [
+        instance
+        for instance in instances
+        if any(rank.available for rank in instance.ranks)
+        and (
+            instance.state in ("serving", "cordoned", "draining")
+            if instance.id == request.only_instance
+            else instance.state == "serving"
+        )
+    ]
+
+
 class RankFilter:
     """Finds the eligible ranks for a request, and remembers the answer until the fleet changes."""
 
@@ -42,11 +65,15 @@ class RankFilter:
         self._instances = instances
         self._slots = slots
         self._width = width
-        self._context_limits = sorted({each.max_model_len for each in instances if each.max_model_len})
+        self._limits = sorted(
+            {size for each in instances for size in (each.max_model_len, each.capacity_tokens) if size}
+        )
         self._known: dict[tuple[object, ...], EligibleRanks | None] = {}
 
     def for_request(self, request: PlacementRequest) -> EligibleRanks | None:
-        too_short = bisect_left(self._context_limits, request.prompt_tokens)
+        # Each prompt of a batch has the whole context to itself, and the keys are those of the longest.
+        prompt_tokens = request.keys[0].tokens if request.keys else request.prompt_tokens
+        output_tokens = request.max_output_tokens or 1
         key = (
             request.model,
             request.route,
@@ -55,35 +82,30 @@ class RankFilter:
             request.handoff,
             request.only_instance,
             request.avoid,
-            too_short,
+            bisect_left(self._limits, prompt_tokens + 1),
+            bisect_left(self._limits, prompt_tokens + output_tokens),
         )
         try:
             return self._known[key]
         except KeyError:
             if len(self._known) >= MAX_REMEMBERED_RESULTS:
                 self._known.clear()
-        able = self._able(request)
-        # If the prompt fits nowhere, an engine says so better than we could.
-        roomy = [instance for instance in able if request.prompt_tokens <= (instance.max_model_len or np.inf)]
-        eligible = self._known[key] = self._avoiding(roomy, request) or self._avoiding(able, request)
+        eligible = self._known[key] = self._find(request, prompt_tokens, output_tokens)
         return eligible
 
-    def _able(self, request: PlacementRequest) -> list[Instance]:
-        able = [
-            instance
-            for instance in self._instances
-            if instance.model == request.model
-            and not why_unfit(instance, request)
-            and any(rank.available for rank in instance.ranks)
-            and (
-                instance.state in ("serving", "cordoned", "draining")
-                if instance.id == request.only_instance
-                else instance.state == "serving"
-            )
-        ]
-        if request.adapter is not None and any(request.adapter in instance.adapters for instance in able):
-            return [instance for instance in able if request.adapter in instance.adapters]
-        return able
+    def _find(self, request: PlacementRequest, prompt_tokens: int, output_tokens: int) -> EligibleRanks | None:
+        """If the only instances that could serve it are out of service, it gets none, and can be sent again later."""
+        fit = [each for each in self._instances if each.model == request.model and not why_unfit(each, request)]
+        if request.adapter is not None:
+            fit = [each for each in fit if request.adapter in each.adapters] or fit
+        for wanted_output in (output_tokens, 1):
+            roomy = [each for each in fit if _has_room(each, prompt_tokens, wanted_output)]
+            if eligible := self._avoiding(_in_service(roomy, request), request):
+                return eligible
+            if request.only_instance is None and self._by_role(roomy, request, frozenset()):
+                return None
+        # If the prompt fits nowhere, an engine says so better than we could.
+        return self._avoiding(_in_service(fit, request), request)
 
     def _avoiding(self, able: Sequence[Instance], request: PlacementRequest) -> EligibleRanks | None:
         """Leaves out the instances that failed, or else just the ranks that failed, as far as others remain."""

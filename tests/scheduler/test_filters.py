@@ -46,6 +46,39 @@ def test_a_long_prompt_goes_where_it_fits_and_one_that_fits_nowhere_is_left_to_t
     assert len(rig.explain(demand(fresh(60))).candidates) == 2
 
 
+@pytest.mark.parametrize(
+    ("prompt", "output", "expected"),
+    [
+        (700, 324, "short long"),
+        (700, 325, "long"),
+        (1024, None, "long"),
+        (2000, 10**6, "long"),
+        (700, 10**6, "short long"),
+    ],
+)
+def test_the_reply_must_fit_the_context_too(prompt, output, expected):
+    rig = Rig(instance("short", max_model_len=1024), instance("long", max_model_len=131072))
+    placement = rig.explain(PlacementRequest("m", prompt, max_output_tokens=output))
+    assert {each.instance for each in placement.candidates} == set(expected.split())
+
+
+def test_a_prefill_instance_needs_room_only_for_the_prompt_and_a_decode_instance_for_all():
+    decoders = instance("short", role="decode", max_model_len=1024), instance("long", role="decode")
+    rig = Rig(instance("p", role="prefill", max_model_len=1024), *decoders)
+    assert {rig.place(PlacementRequest("m", 700, max_output_tokens=400)).decode_rank[0] for _ in range(4)} == {"long"}
+
+
+def test_a_prompt_goes_where_the_cache_can_hold_it():
+    rig = Rig(instance("small", capacity_tokens=500), instance("large", capacity_tokens=5000))
+    assert [each.instance for each in rig.explain(PlacementRequest("m", 700)).candidates] == ["large"]
+
+
+@pytest.mark.parametrize("needs", [{"adapter": "x"}, {"max_output_tokens": 400}])
+def test_a_request_is_not_sent_to_be_refused_while_the_instance_that_could_serve_it_is_down(needs):
+    rig = Rig(instance("a", max_model_len=1024), instance("b", adapters=("x",), state="down"))
+    assert rig.place(PlacementRequest("m", 700, **needs)) == Refusal("no_instance")
+
+
 def test_a_retry_prefers_other_instances_then_siblings_then_the_same_rank():
     rig = Rig(instance("a", 2), instance("b"))
     assert admitted(rig, avoid=(("a", 0),)) == {("b", 0)}
@@ -75,10 +108,10 @@ def test_mixed_instances_serve_when_a_role_is_missing(missing):
     assert (placement.rank, placement.decode_rank) == (("m", 0), None)
 
 
-def test_a_request_that_cannot_be_split_goes_to_a_mixed_instance_or_else_to_any():
+def test_a_request_that_cannot_be_split_goes_to_a_mixed_instance_or_else_to_decode():
     pair = instance("p", role="prefill"), instance("d", role="decode")
     assert admitted(Rig(*pair, instance("m")), handoff=False) == {("m", 0)}
-    assert admitted(Rig(*pair), handoff=False) == {("p", 0), ("d", 0)}
+    assert admitted(Rig(*pair), handoff=False) == {("d", 0)}
     assert Rig(*pair).place(demand(fresh(1), handoff=False)).decode_rank is None
 
 
