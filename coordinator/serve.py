@@ -29,6 +29,8 @@ FEW_OPEN_FILES = 8192
 
 
 class Supervisor:
+    """The main process of `serve`: it starts the children and the admin port, and handles signals."""
+
     def __init__(self, at_start: Config, claim: ClaimedPorts, read_config: Callable[[], Config]) -> None:
         self._at_start = at_start
         self._claim = claim

@@ -27,6 +27,8 @@ class EventSource(Struct, frozen=True):
 
 
 class Rank(Struct, frozen=True):
+    """One data-parallel rank of an instance, with its own cache and its own events."""
+
     dp_rank: int
     pin: int
     """What to send to reach this rank. It differs from `dp_rank` behind vLLM's per-node ports."""
@@ -35,6 +37,8 @@ class Rank(Struct, frozen=True):
 
 
 class Instance(Struct, frozen=True, kw_only=True):
+    """One engine's HTTP address, with its ranks and all that routing needs to know of it."""
+
     id: str
     url: str
     model: str

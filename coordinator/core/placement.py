@@ -35,6 +35,8 @@ class PromptKeys(Struct, frozen=True, array_like=True):
 
 
 class PlacementRequest(Struct, frozen=True, omit_defaults=True):
+    """What the scheduler is told of a request: its size and its block hashes, but no text."""
+
     model: str
     prompt_tokens: int
     """All prompts of a batch together; an estimate if the request was not tokenized."""
@@ -56,6 +58,8 @@ class PlacementRequest(Struct, frozen=True, omit_defaults=True):
 
 
 class Candidate(Struct, frozen=True):
+    """A rank that could take a request, with its match and its predicted cost."""
+
     instance: str
     dp_rank: int
     cached_tokens: int
@@ -67,6 +71,8 @@ class Candidate(Struct, frozen=True):
 
 
 class Placement(Struct, frozen=True, omit_defaults=True):
+    """The rank chosen for one attempt, and why."""
+
     rank: RankId
     """The rank that prefills. Where it cannot be pinned, this is its instance's best rank."""
     reason: Reason

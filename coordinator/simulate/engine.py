@@ -43,6 +43,8 @@ class TokenReport(NamedTuple):
 
 
 class SimulatedRank:
+    """One rank of a modelled engine, which batches and caches as the worker does but in virtual time."""
+
     def __init__(
         self, spec: RankSpec, block_tokens: int, clock: Clock, tell: Callable[[list[Event], list[TokenReport]], None]
     ) -> None:

@@ -24,6 +24,8 @@ GONE = 410
 
 
 class Follower:
+    """Keeps a current list of one model's pods, by listing and then watching them."""
+
     def __init__(self, model: str, settings: Kubernetes, on_change: Callable[[], None]) -> None:
         self.pods: dict[str, Pod] | None = None
         """None until the first list. While the API server is away, the last known pods stay."""
