@@ -6,10 +6,12 @@ import logging
 from urllib.parse import unquote
 
 from coordinator.core.errors import RoutingError, no_instance
+from coordinator.proxy.cors import Cors
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.forwarding.attempts import Forwarder
 from coordinator.proxy.http.exchange import Exchange
 from coordinator.proxy.upstream import read_exchange
+from coordinator.routing import paths
 from coordinator.routing.model_search import ModelSearch
 from coordinator.routing.router import RoutingCore
 from coordinator.telemetry.request_log import RequestContext, RequestLog
@@ -23,15 +25,21 @@ _JSON = b"content-type: application/json\r\n"
 class App:
     """Answers each request of the inference port, and sees that it is logged however it ends."""
 
-    def __init__(self, core: RoutingCore, forwarder: Forwarder, requests: RequestLog) -> None:
+    def __init__(self, core: RoutingCore, forwarder: Forwarder, requests: RequestLog, cors: Cors) -> None:
         self._core = core
         self._forwarder = forwarder
         self._requests = requests
+        self._cors = cors
         self.model_search = ModelSearch()
 
     def screen(self, exchange: Exchange) -> None:
         """A stranger is turned away before its body is read."""
-        if exchange.path != "/health" or exchange.announces_body():
+        if exchange.path not in paths.POSTED:
+            exchange.normalize_target()
+        if (origin := exchange.header(b"origin")) is not None:
+            self._cors.mark(exchange, origin)
+        # A browser sends no key with its preflight.
+        if (exchange.path != "/health" and exchange.method != b"OPTIONS") or exchange.announces_body():
             try:
                 exchange.key = self._core.keys.identify(
                     exchange.header(b"authorization"), exchange.header(b"x-api-key")
@@ -45,11 +53,7 @@ class App:
         self._requests.end(context)
 
     async def handle(self, exchange: Exchange) -> None:
-        if exchange.method in (b"GET", b"HEAD") and exchange.path.startswith(("/health", "/v1/models")):
-            try:
-                exchange.respond(200, _JSON, json.dumps(self._describe(exchange.path)).encode())
-            except RoutingError as error:
-                exchange.fail(ApiError.of(error))
+        if exchange.method != b"POST" and await self._answer_unlogged(exchange):
             return
         context = self._begin(exchange)
         record = context.record
@@ -76,6 +80,23 @@ class App:
                 exchange.fail(failure)
             self._requests.end(context)
 
+    async def _answer_unlogged(self, exchange: Exchange) -> bool:
+        """Returns False for a request that is neither a preflight nor a question about the fleet."""
+        try:
+            if exchange.method == b"OPTIONS":
+                await self._cors.answer_options(exchange)
+            elif exchange.method in (b"GET", b"HEAD") and exchange.path.startswith(("/health", "/v1/models")):
+                if (origin := exchange.header(b"origin")) is not None:
+                    await self._cors.learn(exchange, origin)
+                exchange.respond(200, _JSON, json.dumps(self._describe(exchange.path)).encode())
+            else:
+                return False
+        except RoutingError as error:
+            exchange.fail(ApiError.of(error))
+        except ApiError as error:
+            exchange.fail(error)
+        return True
+
     def _begin(self, exchange: Exchange) -> RequestContext:
         def cancel() -> None:
             exchange.interrupt(ApiError(CLIENT_LEFT, "cancelled", "an operator cancelled this request"))
@@ -96,6 +117,8 @@ class App:
         return card
 
     async def _serve(self, exchange: Exchange, context: RequestContext) -> None:
+        if (origin := exchange.header(b"origin")) is not None:
+            await self._cors.learn(exchange, origin)
         if (key := exchange.key) is not None:
             context.record.key_name = key.name
             self._core.admit(key)

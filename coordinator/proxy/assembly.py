@@ -3,6 +3,7 @@
 from coordinator.config.schema import Listen
 from coordinator.ipc.front_end import Configure
 from coordinator.proxy.app import App
+from coordinator.proxy.cors import Cors
 from coordinator.proxy.forwarding.attempts import Forwarder
 from coordinator.proxy.forwarding.callbacks import Callbacks
 from coordinator.proxy.forwarding.engines import Engines
@@ -22,7 +23,8 @@ class Proxy:
         self.metrics = FrontEndMetrics()
         self.requests = RequestLog(self.metrics)
         self._forwarder = Forwarder(self.core, self.engines, self.callbacks, self.metrics)
-        self.app = app = App(self.core, self._forwarder, self.requests)
+        self._cors = Cors(self.core, self.engines)
+        self.app = app = App(self.core, self._forwarder, self.requests, self._cors)
         self.http = HttpServer(Listen(), app.handle, app.screen, app.refused)
 
     def configure(self, message: Configure) -> None:
@@ -33,12 +35,14 @@ class Proxy:
         self.callbacks.configure(config.listen, message.index)
         self._forwarder.configure(config, message.instances)
         self.metrics.keep_only(self.core.catalog.by_model)
+        self._cors.configure(config.listen.cors_origins)
         self.http.limits = config.listen
 
     def sweep(self, now: float) -> None:
-        """Ends whatever has timed out."""
+        """Ends whatever has timed out, and keeps silent streams alive."""
         self.http.sweep(now)
         self.callbacks.server.sweep(now)
+        self._forwarder.sweep(now)
         self.engines.sweep(now)
 
     async def close(self) -> None:

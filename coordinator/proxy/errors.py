@@ -10,6 +10,7 @@ from engine_adapters.apis import api_under
 
 _TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -42,6 +43,13 @@ class ApiError(Exception):
         self.code = code
         self.message = message
         self.retry_after_seconds = retry_after_seconds
+        self._allowed = b""
+
+    @classmethod
+    def wrong_method(cls, path: str, allowed: str) -> Self:
+        error = cls(405, "method_not_allowed", f"{path} takes only {allowed}")
+        error._allowed = b"allow: %b\r\n" % allowed.encode()
+        return error
 
     @classmethod
     def of(cls, error: RoutingError) -> Self:
@@ -58,7 +66,7 @@ class ApiError(Exception):
         return json.dumps(self.document(path)).encode()
 
     def headers(self) -> bytes:
-        headers = b"content-type: application/json\r\n"
+        headers = b"content-type: application/json\r\n" + self._allowed
         if self.status == 401:
             headers += b"www-authenticate: Bearer\r\n"
         if self.retry_after_seconds is not None:

@@ -18,6 +18,7 @@ FORM_END_BYTES = 128 << 10
 """A form's fields are looked for within this much of either end. Between them is its file."""
 
 _NOT_FORWARDED = HOP_HEADERS | {b"host", b"accept-encoding", b"expect", b"http2-settings"}
+_DESCRIBING = ("/health", "/v1/models")
 _CREDENTIALS = (b"authorization", b"x-api-key")
 _FORM_TRUE = frozenset({"1", "on", "t", "true", "y", "yes"})
 """What the engines' form parser reads as true."""
@@ -49,7 +50,15 @@ async def _route_request(exchange: Exchange, core: RoutingCore) -> RouteRequest:
     path = exchange.path
     if path in paths.POSTED:
         if exchange.method != b"POST":
-            raise ApiError(405, "method_not_allowed", f"{path} takes only POST")
+            if exchange.header(b"sec-websocket-key") is not None:
+                # At this status, Codex falls back to HTTP at once.
+                raise ApiError(426, "websocket_not_supported", f"WebSockets are not supported; POST to {path}")
+            raise ApiError.wrong_method(path, "POST")
+        if (encoding := exchange.header(b"content-encoding")) and encoding.lower() != b"identity":
+            name = encoding[:40].decode("latin-1")
+            raise ApiError(
+                415, "unsupported_encoding", f"engines take no Content-Encoding {name!r}; send the body as it is"
+            )
         if path in paths.FORMS and exchange.header(b"content-type", b"").lower().startswith(b"multipart/"):
             return _form_request(exchange, core)
         request = core.read(paths.GENERATION.get(path, "other"), await core.parse_in_turns(exchange.body), exchange.key)
@@ -61,7 +70,17 @@ async def _route_request(exchange: Exchange, core: RoutingCore) -> RouteRequest:
         request = core.read_stored(found[1], exchange.body, exchange.key)
         request.streamed = b"stream=true" in exchange.target
         return request
-    raise ApiError(404, "not_found", f"there is no route {path[:200]!r}")
+    if path in _DESCRIBING:
+        raise ApiError.wrong_method(path, "GET, HEAD")
+    raise ApiError(404, "not_found", f"there is no route {path[:200]!r}{_base_url_hint(path)}")
+
+
+def _base_url_hint(path: str) -> str:
+    """OpenAI's clients want /v1 in their base URL, and Anthropic's do not."""
+    for meant, advice in ((f"/v1{path}", "add /v1 to"), (path.removeprefix("/v1"), "take /v1 off")):
+        if meant in paths.POSTED or meant in _DESCRIBING:
+            return f"; for {meant}, {advice} the client's base URL"
+    return ""
 
 
 def _form_request(exchange: Exchange, core: RoutingCore) -> RouteRequest:

@@ -25,6 +25,7 @@ class ModelMetrics:
         self.predicted_cached = metrics.predicted_cached.labels(model)
         self.reported_cached = metrics.reported_cached.labels(model)
         self.reported_prompt = metrics.reported_prompt.labels(model)
+        self.sliced = metrics.sliced.labels(model)
         self.misses = {cause: metrics.misses.labels(model, cause) for cause in get_args(MissCause)}
         self.placements = {reason: metrics.placements.labels(model, reason) for reason in get_args(Reason)}
 
@@ -45,6 +46,7 @@ class FrontEndMetrics:
         self.predicted_cached = counter("predicted_cached_tokens", "Prompt tokens expected to be cached.", model)
         self.reported_cached = counter("reported_cached_tokens", "Prompt tokens that engines found cached.", model)
         self.reported_prompt = counter("reported_prompt_tokens", "Prompt tokens where cached ones are reported.", model)
+        self.sliced = counter("sliced_tokens", "Prompt tokens that were prefilled ahead in slices.", model)
         self.placements = counter("placements", "Attempts placed, by the reason for the choice.", ["model", "reason"])
         self.misses = counter("cache_misses", "Requests that missed the cache, by cause.", ["model", "cause"])
         self.fallbacks = counter("fallbacks", "Requests routed without full knowledge of the caches.", ["reason"])

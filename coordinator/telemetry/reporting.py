@@ -90,6 +90,7 @@ def _log(finished: Finished) -> None:
         "prompt_tokens": record.prompt_tokens,
         "predicted_cached_tokens": record.predicted_cached_tokens,
         "reported_cached_tokens": record.reported_cached_tokens,
+        "sliced_tokens": record.sliced_tokens or None,
         "first_token_ms": finished.first_token_seconds and round(finished.first_token_seconds * 1000),
         "total_ms": round(finished.seconds * 1000),
         "attempts": len(record.attempts) if len(record.attempts) > 1 else None,

@@ -72,6 +72,7 @@ class Spans:
             "kv.miss_cause": record.miss_cause,
             "kv.predicted_cached_tokens": record.predicted_cached_tokens,
             "kv.reported_cached_tokens": record.reported_cached_tokens,
+            "kv.sliced_tokens": record.sliced_tokens or None,
             **{f"kv.{phase}_seconds": seconds for phase, seconds in record.seconds.items()},
         }
         span.set_attributes({key: value for key, value in attributes.items() if value is not None})

@@ -18,7 +18,7 @@ from engine_adapters.profile import Route
 
 _MAX_TOKENS_KEYS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
 
-_number = re.compile(rb"\s*:\s*(\d{1,12})").match
+_number = re.compile(rb"\s*:\s*\[?(\d{1,12})").match
 _done = re.compile(rb"^data: ?\[DONE\]", re.MULTILINE).search
 _finish_reason = re.compile(rb'"finish_reason"\s*:\s*["{]').search
 
@@ -43,6 +43,8 @@ class Api:
     token_marker: ClassVar[bytes] = b"data:"
     """What the first event with output contains. Some APIs send other events before prefill has ended."""
     cached_tokens_key: ClassVar[bytes] = b'"cached_tokens"'
+    computed_tokens_keys: ClassVar[tuple[bytes, ...]] = (b'"created_cache_tokens"',)
+    """Counts of prompt tokens that were not cached. The first that a reply has is the one that grows."""
     output_tokens_key: ClassVar[bytes] = b'"completion_tokens"'
     has_early_usage: ClassVar[bool] = False
     """Whether a stream may give its cached count at its start, and not at its end."""
@@ -130,6 +132,12 @@ class Api:
     def output_tokens(self, reply: bytes) -> int | None:
         return _last_number(reply, self.output_tokens_key)
 
+    def count_as_computed(self, reply: bytes, tokens: int) -> bytes:
+        """Moves that many tokens of a whole reply's or one event's usage from cached to computed."""
+        reply = add_to_last_number(reply, self.cached_tokens_key, -tokens)
+        key = next((key for key in self.computed_tokens_keys if _last_number(reply, key) is not None), None)
+        return reply if key is None else add_to_last_number(reply, key, tokens)
+
     def response_id(self, reply_start: bytes) -> str | None:
         """The id under which the engine stores the reply, if it does."""
         return None
@@ -187,7 +195,18 @@ def _unique(name: str) -> str:
     return f"{name}-{secrets.token_hex(8)}"
 
 
+def add_to_last_number(reply: bytes, key: bytes, amount: int) -> bytes:
+    """Of a list of numbers, the first is changed."""
+    if (found := _find_last_number(reply, key)) is None:
+        return reply
+    return b"%b%d%b" % (reply[: found.start(1)], max(int(found[1]) + amount, 0), reply[found.end(1) :])
+
+
 def _last_number(reply: bytes, key: bytes) -> int | None:
-    position = reply.rfind(key)
-    found = _number(reply, position + len(key)) if position >= 0 else None
+    found = _find_last_number(reply, key)
     return int(found[1]) if found else None
+
+
+def _find_last_number(reply: bytes, key: bytes) -> re.Match[bytes] | None:
+    position = reply.rfind(key)
+    return _number(reply, position + len(key)) if position >= 0 else None

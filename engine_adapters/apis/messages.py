@@ -21,6 +21,7 @@ class Messages(Api):
     is_chat = True
     token_marker = b'delta"'
     cached_tokens_key = b'"cache_read_input_tokens"'
+    computed_tokens_keys = (b'"cache_creation_input_tokens"', b'"input_tokens"')
     output_tokens_key = b'"output_tokens"'
     has_early_usage = True
     names_events = True

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from engine_adapters.apis import error_events
-from engine_adapters.apis.base import Api
+from engine_adapters.apis.base import Api, add_to_last_number
 from engine_adapters.apis.fields import REMOVE, Body, Edits, text_field
 from engine_adapters.chat.responses import responses_as_chat
 from engine_adapters.chat.tools import Json
@@ -24,6 +24,7 @@ class Responses(Api):
     is_chat = True
     id_key = "request_id"
     token_marker = b'delta"'
+    computed_tokens_keys = (b'"cache_write_tokens"',)
     output_tokens_key = b'"output_tokens"'
     names_events = True
 
@@ -42,6 +43,9 @@ class Responses(Api):
     def shared_id_edits(self, body: Body, request_id: str) -> Edits:
         """vLLM names the request after the body's id, plus "_0"."""
         return {self.id_key: f"{text_field(body, self.id_key) or 'resp'}_{request_id}"}
+
+    def count_as_computed(self, reply: bytes, tokens: int) -> bytes:
+        return add_to_last_number(super().count_as_computed(reply, tokens), b'"cached_tokens_per_turn"', -tokens)
 
     def response_id(self, reply_start: bytes) -> str | None:
         found = _response_id(reply_start)

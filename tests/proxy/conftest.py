@@ -39,6 +39,7 @@ class Rig:
         self.conductor = ConductorService()
         self.scripts = []
         self.requests = []
+        self.heads = []
         self.engine_connections = set()
         self.delayed = None
         """Set it to a list, and placements wait there."""
@@ -111,6 +112,7 @@ class Rig:
             while True:
                 head = await reader.readuntil(b" HTTP/1.1\r\n") + await reader.readuntil(b"\r\n\r\n")
                 body = await reader.readexactly(int(head.rpartition(b"content-length: ")[2]))
+                self.heads.append(head)
                 self.requests.append(json.loads(body) if body.startswith(b"{") else {})
                 for step in self.scripts.pop(0) if self.scripts else ():
                     if step is None:

@@ -25,14 +25,16 @@ def stream(text):
     return [STREAM_HEAD, token(text, "stop"), chunk(sse.DONE), END]
 
 
-def whole(document):
+def whole(document, status=200, headers=b""):
     body = json.dumps(document).encode()
-    return [b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)]
+    head = b"HTTP/1.1 %d X\r\ncontent-type: application/json\r\n%b" % (status, headers)
+    return [b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body)]
 
 
 def events_of(reply):
     """Raises if any event is not whole."""
-    return [json.loads(event[5:]) for event in sse.each_event(reply.content) if event.strip() != b"data: [DONE]"]
+    events = (event for event in sse.each_event(reply.content) if not sse.only_comments(event))
+    return [json.loads(event[5:]) for event in events if event.strip() != b"data: [DONE]"]
 
 
 def text_of(reply):

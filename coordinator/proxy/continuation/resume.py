@@ -3,10 +3,12 @@
 import json
 from typing import Any
 
+from coordinator.core.fleet import Instance
 from coordinator.proxy.continuation.stream_writer import NotContinuable, Original, Usage
 from coordinator.proxy.continuation.writers import writer_for
 from coordinator.proxy.http import sse
-from engine_adapters.apis.fields import int_field
+from engine_adapters.apis.fields import Body, int_field
+from engine_adapters.profile import Route
 
 Fields = dict[str, Any]
 
@@ -20,6 +22,16 @@ _CARRIED_OVER = (
     *("stop", "stop_token_ids", "stop_regex", "ignore_eos", "include_stop_str_in_output", "no_stop_trim"),
     *("skip_special_tokens", "spaces_between_special_tokens"),
 )
+_FROM_THE_MODEL = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def with_sampling_defaults(route: Route, body: Fields, instance: Instance, generation_config: Body) -> Fields:
+    """Writes out the settings that the engine chose for this route, where its completions would choose others."""
+    if (defaults := instance.profile.own_sampling_defaults.get(route)) is None:
+        return body
+    models = generation_config if instance.uses_model_sampling else {}
+    defaults = {**defaults, **{key: models[key] for key in _FROM_THE_MODEL if models.get(key) is not None}}
+    return body | {key: value for key, value in defaults.items() if body.get(key) is None}
 
 
 class Continuation:

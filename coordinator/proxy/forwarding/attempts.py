@@ -10,19 +10,23 @@ from coordinator.core.fleet import Instance
 from coordinator.core.placement import Outcome
 from coordinator.core.records import AttemptRecord, Fallback
 from coordinator.proxy.errors import ApiError
+from coordinator.proxy.forwarding.blame import Blame
 from coordinator.proxy.forwarding.callbacks import Callbacks
 from coordinator.proxy.forwarding.delivery import Delivery, ServedBy
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.forwarding.engines import Engines
+from coordinator.proxy.forwarding.keep_alive import KeepAlive
 from coordinator.proxy.forwarding.legs import Legs
 from coordinator.proxy.forwarding.retries import RetryPlan, new_budget
 from coordinator.proxy.forwarding.routing_headers import RoutingHeaders
+from coordinator.proxy.forwarding.sliced_usage import SlicedUsage
 from coordinator.proxy.http.exchange import Exchange
 from coordinator.proxy.upstream import UpstreamRequest
 from coordinator.routing.conductor_client import Lease
 from coordinator.routing.router import RoutingCore
 from coordinator.telemetry.metrics import FrontEndMetrics
 from coordinator.telemetry.request_log import RequestContext
+from engine_adapters.apis import APIS
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +40,20 @@ class Forwarder:
         self._callbacks = callbacks
         self._metrics = metrics
         self._budget = new_budget()
+        self._blame = Blame(engines)
+        self._streams: set[KeepAlive] = set()
         self.configure(Config(), ())
 
     def configure(self, config: Config, instances: Iterable[Instance]) -> None:
         self._retries = config.retries
+        self._keep_alive_seconds = config.listen.keep_alive_seconds
         self._headers = RoutingHeaders(config, instances)
+        self._blame.configure(self._core.catalog, config.health.breaker_failures)
+
+    def sweep(self, now: float) -> None:
+        if seconds := self._keep_alive_seconds:
+            for stream in self._streams:
+                stream.sweep(now, seconds)
 
     async def forward(self, exchange: Exchange, context: RequestContext, upstream: UpstreamRequest) -> None:
         """Answers the client, or raises ApiError or RoutingError."""
@@ -49,17 +62,32 @@ class Forwarder:
         delivery = Delivery(
             exchange, context, upstream, self._core.prompts, self._metrics, self._retries.continue_streams
         )
+        if (stream := delivery.keep_alive) is not None:
+            self._streams.add(stream)
+        try:
+            await self._make_attempts(upstream, plan, delivery)
+        finally:
+            if stream is not None:
+                self._streams.remove(stream)
+            if plan.suspects:
+                self._blame.not_retried(plan.suspects)
+
+    async def _make_attempts(self, upstream: UpstreamRequest, plan: RetryPlan, delivery: Delivery) -> None:
+        context = delivery.context
         while True:
             if upstream.request.prompts is None and (problem := await self._core.tokenize(upstream.request)):
                 self._fall_back(context, problem.reason)
-                log.debug("request %s is routed by load: %s", exchange.request_id, problem)
+                log.debug("request %s is routed by load: %s", delivery.exchange.request_id, problem)
             try:
                 if await self._attempt(upstream, plan, delivery):
                     return
+                # With no other rank to use, nothing would be gained by taking this one out.
+                plan.suspects.clear()
                 break
             except LegFailure as failure:
                 context.record.attempts[-1].error = f"{failure.rank[0]} rank {failure.rank[1]}: {failure.detail}"
-                self._engines.failed(failure)
+                if self._blame.note(failure):
+                    plan.suspects.append(failure.rank)
                 if (remaining := delivery.remaining_request()) is None:
                     return
                 if not plan.allows_retry(failure, time.monotonic()):
@@ -78,23 +106,30 @@ class Forwarder:
                 placement = lease.placement
                 if plan.is_futile(placement):
                     return False
-                number = self._note_placement(lease, delivery)
+                number = self._note_placement(lease, plan, delivery)
                 # An engine refuses an id that is still in flight, as that of the attempt before may be.
                 request_id = exchange.request_id + (f"-{number}" if number > 1 else "")
+                on_comment = None if delivery.keep_alive is None else delivery.keep_alive.write
                 with Legs(
-                    core.catalog, self._engines, self._callbacks, upstream, request_id, lease.prefill_done
+                    core.catalog, self._engines, self._callbacks, upstream, request_id, lease.prefill_done, on_comment
                 ) as legs:
                     reply = await legs.open(placement.rank, placement.decode_rank)
-                    await self._deliver(reply, legs, lease, upstream, delivery)
+                    await self._deliver(reply, legs, lease, upstream, plan, delivery)
         except RoutingError as error:
             # A busy fleet is news to the client. That no other rank is left says less than the failure before it.
-            if not plan.failures or (error.code != "no_instance" and exchange.status is None):
+            if not plan.failures or (error.code != "no_instance" and not delivery.has_begun):
                 raise
             return False
         return True
 
     async def _deliver(
-        self, reply: EngineResponse, legs: Legs, lease: Lease, upstream: UpstreamRequest, delivery: Delivery
+        self,
+        reply: EngineResponse,
+        legs: Legs,
+        lease: Lease,
+        upstream: UpstreamRequest,
+        plan: RetryPlan,
+        delivery: Delivery,
     ) -> None:
         request, context, is_continuation = upstream.request, delivery.context, delivery.continuation is not None
         if status := reply.error_status():
@@ -114,17 +149,19 @@ class Forwarder:
             context.first_token_seconds = elapsed
         served_by = ServedBy(legs.instance(lease.placement.rank), legs.instance(reply.rank))
         usage = await delivery.send(reply, served_by, self._engines.open_calls)
+        self._blame.served(reply.rank, plan.suspects)
         self._engines.succeeded(reply.rank)
         cached = await legs.cached_tokens(reply.rank, usage)
         # The conductor holds this count against the one prompt whose hashes it was given.
         comparable = cached if request.batch_size is None else None
         lease.outcome = Outcome(True, comparable, request.api.output_tokens(usage))
         if not is_continuation:
-            context.record.reported_cached_tokens, context.output_tokens = cached, lease.outcome.output_tokens
+            context.record.reported_cached_tokens = cached and max(cached - context.record.sliced_tokens, 0)
+            context.output_tokens = lease.outcome.output_tokens
 
     def _give_up(self, failures: list[LegFailure], delivery: Delivery, model: str) -> None:
         last = failures[-1]
-        if delivery.exchange.status is not None:
+        if delivery.has_begun:
             self._metrics.continued.labels("failed").inc()
             raise ApiError(502, "stream_broken", f"the reply broke off and no other rank could go on: {last.detail}")
         if reply := next((each.reply for each in reversed(failures) if each.reply and each.reply.complete), None):
@@ -138,7 +175,7 @@ class Forwarder:
         else:
             raise ApiError(502, "engine_failed", last.detail)
 
-    def _note_placement(self, lease: Lease, delivery: Delivery) -> int:
+    def _note_placement(self, lease: Lease, plan: RetryPlan, delivery: Delivery) -> int:
         """Puts the placement in the metrics, the request's record and the reply's headers. Returns its number."""
         placement, request, context = lease.placement, lease.request, delivery.context
         record = context.record
@@ -153,11 +190,26 @@ class Forwarder:
         series.queued.observe(placement.queued_seconds)
         if placement.reason == "no_conductor":
             self._fall_back(context, "no_conductor")
+        sliced = 0
+        if placement.sliced_tokens or plan.sliced_tokens:
+            sliced = self._note_slices(lease, plan, delivery)
         if delivery.continuation is None:
+            predicted, record.sliced_tokens = max(placement.cached_tokens - sliced, 0), sliced
             record.reason, record.miss_cause, record.candidates = reason, placement.miss_cause, placement.candidates
-            record.prompt_tokens, record.predicted_cached_tokens = request.prompt_tokens, placement.cached_tokens
-            delivery.exchange.added_headers = self._headers.lines(placement.rank, placement.cached_tokens, reason)
+            record.prompt_tokens, record.predicted_cached_tokens = request.prompt_tokens, predicted
+            delivery.exchange.added_headers = self._headers.lines(placement.rank, predicted, reason)
         return len(record.attempts)
+
+    def _note_slices(self, lease: Lease, plan: RetryPlan, delivery: Delivery) -> int:
+        """Returns how many of the tokens that the rank has cached were computed for this very request."""
+        placement, request = lease.placement, lease.request
+        self._metrics.of(request.model).sliced.inc(placement.sliced_tokens)
+        sliced = plan.sliced_tokens[placement.rank] = (
+            plan.sliced_tokens.get(placement.rank, 0) + placement.sliced_tokens
+        )
+        most = None if placement.decode_rank is None else placement.cached_tokens
+        delivery.sliced = SlicedUsage(APIS[request.route], sliced, most) if sliced else None
+        return sliced
 
     def _fall_back(self, context: RequestContext, reason: Fallback) -> None:
         if context.fallback != reason:

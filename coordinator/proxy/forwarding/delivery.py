@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from coordinator.core.fleet import Instance
 from coordinator.proxy.continuation.eligibility import obstacle
-from coordinator.proxy.continuation.resume import StreamContinuation, WholeContinuation
+from coordinator.proxy.continuation.resume import StreamContinuation, WholeContinuation, with_sampling_defaults
 from coordinator.proxy.continuation.stream_writer import NotContinuable, Original
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
+from coordinator.proxy.forwarding.keep_alive import KeepAlive
 from coordinator.proxy.forwarding.relay import Relay
+from coordinator.proxy.forwarding.sliced_usage import SlicedUsage
 from coordinator.proxy.http import sse
 from coordinator.proxy.http.exchange import Exchange
 from coordinator.proxy.upstream import UpstreamRequest
@@ -19,7 +21,7 @@ from coordinator.routing.body import JsonBody
 from coordinator.routing.prompts import Prompts, Untokenized
 from coordinator.telemetry.metrics import FrontEndMetrics
 from coordinator.telemetry.request_log import RequestContext
-from engine_adapters.apis import COMPLETIONS
+from engine_adapters.apis import COMPLETIONS, error_events
 
 
 class ServedBy(NamedTuple):
@@ -44,6 +46,11 @@ class Delivery:
         self.exchange = exchange
         self.context = context
         self.continuation: StreamContinuation | WholeContinuation | None = None
+        self.has_begun = False
+        """Whether the client has had any of an engine's reply, other than comments."""
+        self.keep_alive = KeepAlive(exchange) if upstream.request.streamed else None
+        self.sliced: SlicedUsage | None = None
+        """For the attempt in progress."""
         self._upstream = upstream
         self._request = upstream.request
         self._prompts = prompts
@@ -61,18 +68,22 @@ class Delivery:
         if continuation is None:
             if self._closes_as_aborted(reply, reply.held):
                 raise LegFailure(reply.rank, "aborted", "the engine aborted the request", reply)
+            if not reply.is_event_stream and self.exchange.status is not None:
+                await reply.wait_complete()
             if reply.is_event_stream or not reply.complete:
                 return await self._relay(reply, served_by, streams)
             return self._send_whole(reply, served_by)
         if reply.is_event_stream != isinstance(continuation, StreamContinuation):
             raise LegFailure(reply.rank, "busy", "the engine did not answer the continuation in the form asked for")
         if isinstance(continuation, StreamContinuation):
-            relay = Relay(self.exchange, reply, streams, keep=False, translate=continuation.translate)
+            relay = Relay(
+                self.exchange, reply, streams, keep=False, translate=continuation.translate, sliced=self.sliced
+            )
             await relay.run()
             tail = relay.tail()
         else:
             await reply.wait_complete()
-            if continuation.absorb(sse.json_object(tail := reply.held())) is None:
+            if continuation.absorb(sse.json_object(self._net_of_slices(tail := reply.held()))) is None:
                 raise LegFailure(reply.rank, "busy", "the engine's reply to the continuation has no text")
             if reply.api.is_recomputed(tail):
                 raise _given_back(reply)
@@ -81,8 +92,18 @@ class Delivery:
 
     def pass_on(self, reply: EngineResponse) -> None:
         # An error that came as the first event of a 200 reply is logged and counted as that error.
-        self.context.record.status = reply.error_status()
-        self.exchange.respond(reply.status, reply.headers, reply.held())
+        self.context.record.status = status = reply.error_status()
+        exchange, body = self.exchange, self._net_of_slices(reply.held())
+        if exchange.status is None:
+            exchange.respond(reply.status, reply.headers, body)
+        # A comment has already started the client's reply as a stream.
+        elif reply.is_event_stream and reply.status == 200:
+            exchange.end(body)
+        elif status is None:
+            exchange.end(sse.data_event(sse.json_object(body)) + sse.DONE)
+        else:
+            said = error_events.message(sse.json_object(body)) or f"the engine answered {status}"
+            exchange.fail(ApiError(status, "engine_refused" if status < 500 else "engine_failed", said))
 
     def remaining_request(self) -> UpstreamRequest | None:
         """What to send after a failure; None if the reply turned out to be complete, and has been ended.
@@ -102,7 +123,10 @@ class Delivery:
         return replace(self._upstream, request=rest, target=COMPLETIONS.path.encode())
 
     async def _relay(self, reply: EngineResponse, served_by: ServedBy, streams: int) -> bytes:
-        relay = Relay(self.exchange, reply, streams, keep=self._continues_streams)
+        relay = Relay(self.exchange, reply, streams, keep=self._continues_streams, sliced=self.sliced)
+        self.has_begun = True
+        if self.keep_alive is not None:
+            self.keep_alive.correct_headers()
         early_usage = reply.held() if reply.api.has_early_usage else b""
         try:
             await relay.run()
@@ -118,6 +142,9 @@ class Delivery:
         self.context.record.status = relay.refusal_status
         self.exchange.end()
         return early_usage + relay.tail()
+
+    def _net_of_slices(self, reply: bytes) -> bytes:
+        return reply if self.sliced is None else self.sliced.in_reply(reply)
 
     def _check_end(self, reply: EngineResponse, relay: Relay) -> None:
         """Raises LegFailure for a stream that only looks complete."""
@@ -165,7 +192,8 @@ class Delivery:
             # JSON can carry half of a surrogate pair, which no tokenizer takes.
             return tokenizer.encode_continuation(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
 
-        original = Original(request.api, request.body.fields, prompt.token_ids(), encode, served_by.decode.profile)
+        body = with_sampling_defaults(request.route, request.body.fields, served_by.decode, tokenizer.generation_config)
+        original = Original(request.api, body, prompt.token_ids(), encode, served_by.decode.profile)
         self.continuation = kind(original, output)
         self._max_model_len = served_by.decode.max_model_len
 

@@ -12,6 +12,11 @@ from engine_adapters.apis.error_events import ERROR_HINT
 
 MAX_HELD_BYTES = 64 << 20
 """A reply is held until it is whole, so that a break can still be retried. A larger one is passed on as it comes."""
+_BUSY_STATUSES = (429, 503, 529)
+"""Both engines answer 503 when their queue is full. One that is down fails its health probes as well."""
+
+CommentSink = Callable[[bytes, bytes], None]
+"""Takes a stream's header lines and some of its comments."""
 
 
 class LegFailure(Exception):
@@ -49,6 +54,8 @@ class EngineResponse:
         self.sink: Callable[[bytes], None] = self._hold
         self.shortcut: Callable[[bytes], bool] | None = None
         """Is offered the connection's bytes, framing included, and says whether it has taken them."""
+        self.on_comment: CommentSink | None = None
+        """Is given the comments that come before the first token, which are then not held."""
         self._streamed = streamed
         self._splitter = sse.EventSplitter()
         self._held: list[bytes] = []
@@ -79,6 +86,12 @@ class EngineResponse:
                 break
         return None
 
+    def as_failure(self) -> LegFailure | None:
+        """For an error that another rank might not give."""
+        status = self.error_status()
+        cause = None if status is None else cause_of_status(status)
+        return cause and LegFailure(self.rank, cause, f"the engine answered {status}", self)
+
     def was_cut_short(self) -> bool:
         """For generated text that HTTP calls complete: nothing, a stream with no output, or part of a JSON document."""
         if not self.is_event_stream:
@@ -97,9 +110,16 @@ class EngineResponse:
             await self._change()
 
     def feed(self, data: bytes) -> None:
-        self.moved = True
         if self.is_event_stream:
             data = self._splitter.feed(data)
+            # An engine's HTTP server goes on sending comments when its core has frozen, so they are no sign of life.
+            if sse.only_comments(data):
+                if self.ready or self.on_comment is None or self.status != 200:
+                    self.sink(data)
+                elif self.failure is None:
+                    self.on_comment(self.headers, data)
+                return
+        self.moved = True
         if data:
             self.sink(data)
 
@@ -162,6 +182,13 @@ class EngineResponse:
     def _wake(self) -> None:
         if self._changed is not None and not self._changed.done():
             self._changed.set_result(None)
+
+
+def cause_of_status(status: int) -> FailureCause | None:
+    """None for a refusal of the request itself."""
+    if status in _BUSY_STATUSES:
+        return "busy"
+    return "error_reply" if status >= 500 and status != 501 else None
 
 
 def _is_json(data: bytes) -> bool:

@@ -8,7 +8,7 @@ from coordinator.config.schema import Timeouts
 from coordinator.core.fleet import EngineAccess, Instance, RankId
 from coordinator.core.records import RankActivity
 from coordinator.proxy.forwarding.cached_counts import CachedCounts
-from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
+from coordinator.proxy.forwarding.engine_response import CommentSink, EngineResponse, LegFailure
 from coordinator.proxy.http.client import ConnectionPool, Request
 from coordinator.routing.request import EngineBody
 from engine_adapters.apis import PASS_THROUGH, Api
@@ -72,17 +72,28 @@ class Engines:
     async def post(self, rank: RankId, path: str, body: EngineBody, credentials: bytes) -> bytes:
         """For the routing core's own calls. They say nothing of an instance's health: the client's request will."""
         try:
-            request = self.request(rank, b"POST", path.encode(), _JSON, body, credentials)
-            reply = await self.call(rank, request, PASS_THROUGH, streamed=False, one_token=True)
+            reply = await self.call_for_one_token(rank, path, body, credentials)
         except LegFailure as failure:
             raise ConnectionError(failure.detail) from None
-        self.close(reply)
         if reply.status != 200:
             raise ConnectionError(f"the engine answered {reply.status}")
         return reply.held()
 
+    async def call_for_one_token(self, rank: RankId, path: str, body: EngineBody, credentials: bytes) -> EngineResponse:
+        """The whole reply, closed. Raises LegFailure."""
+        request = self.request(rank, b"POST", path.encode(), _JSON, body, credentials)
+        reply = await self.call(rank, request, PASS_THROUGH, streamed=False, one_token=True)
+        self.close(reply)
+        return reply
+
     async def call(
-        self, rank: RankId, request: Request, api: Api, streamed: bool, one_token: bool = False
+        self,
+        rank: RankId,
+        request: Request,
+        api: Api,
+        streamed: bool,
+        one_token: bool = False,
+        on_comment: CommentSink | None = None,
     ) -> EngineResponse:
         """Returns once the reply is ready; the caller must then `close` it. Raises LegFailure."""
         pool = self.pool(rank)
@@ -97,6 +108,7 @@ class Engines:
                 connection.transport.abort()
                 raise LegFailure(rank, "down", _DOWN)
             reply = EngineResponse(rank, api, streamed, time.monotonic() + seconds)
+            reply.on_comment = on_comment
             self._open.add(reply)
             try:
                 connection.send(request, reply)
@@ -127,13 +139,15 @@ class Engines:
         tally.succeeded += 1
         tally.failed_last = False
 
-    def failed(self, failure: LegFailure) -> None:
-        if failure.cause not in ("refused", "broken", "timeout", "error_reply"):
-            return
-        tally = self._tally(failure.rank)
-        tally.failed += 1
-        tally.unreachable += failure.cause in ("refused", "broken")
+    def failed(self, rank: RankId, count: int = 1) -> None:
+        tally = self._tally(rank)
+        tally.failed += count
         tally.failed_last = True
+        self.on_failure()
+
+    def unreachable(self, rank: RankId) -> None:
+        """Has the instance's health checked at once."""
+        self._tally(rank).unreachable += 1
         self.on_failure()
 
     def sweep(self, now: float) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from coordinator.core.fleet import Instance, RankId
 from coordinator.proxy.forwarding.callbacks import Callbacks
-from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
+from coordinator.proxy.forwarding.engine_response import CommentSink, EngineResponse, LegFailure
 from coordinator.proxy.forwarding.engines import Engines
 from coordinator.proxy.upstream import UpstreamRequest
 from coordinator.routing.catalog import Catalog
@@ -28,6 +28,7 @@ class Legs:
         upstream: UpstreamRequest,
         request_id: str,
         on_prefilled: Callable[[], None] = lambda: None,
+        on_comment: CommentSink | None = None,
     ) -> None:
         self.handed_over = False
         self._prefill_reply: EngineResponse | None = None
@@ -35,6 +36,7 @@ class Legs:
         self._upstream = upstream
         self._request = upstream.request
         self._on_prefilled = on_prefilled
+        self._on_comment = on_comment
         self._request_id = request_id
         self._catalog = catalog
         self._engines = engines
@@ -137,13 +139,13 @@ class Legs:
         headers = b"%bx-request-id: %b\r\n" % (upstream.headers, self._request_id.encode())
         body = request.body_for(self.instance(rank), self._catalog.pins[rank], edits)
         message = self._engines.request(rank, upstream.method, upstream.target, headers, body, request.credentials)
-        reply = await self._engines.call(rank, message, request.api, streamed, one_token=is_prefill)
+        reply = await self._engines.call(
+            rank, message, request.api, streamed, is_prefill, self._on_comment if streamed else None
+        )
         self._replies.append(reply)
-        if status := reply.error_status():
-            if status == 429:
-                raise LegFailure(rank, "busy", "the engine answered 429", reply)
-            if status >= 500 and status != 501:
-                raise LegFailure(rank, "error_reply", f"the engine answered {status}", reply)
+        if reply.error_status():
+            if failure := reply.as_failure():
+                raise failure
         elif request.api.generates:
             if reply.complete and reply.was_cut_short():
                 raise LegFailure(rank, "broken", "the engine's reply ended early")

@@ -4,11 +4,12 @@ import asyncio
 import zlib
 from collections.abc import Callable
 
-from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
+from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure, cause_of_status
+from coordinator.proxy.forwarding.sliced_usage import SlicedUsage
 from coordinator.proxy.http import sse
 from coordinator.proxy.http.exchange import Exchange
 from engine_adapters.apis import api_under, error_events
-from engine_adapters.apis.error_events import may_break
+from engine_adapters.apis.error_events import ABORTED_HINT, ERROR_HINT, RECOMPUTED_HINT, may_break
 
 UNPACKED_PIECES = 200_000
 """Shared out among a front end's streams, within the next two bounds. Packing saves memory and costs CPU."""
@@ -22,6 +23,8 @@ MAX_KEPT_BYTES = 128 << 20
 
 _SMALL_CHUNKS = {b"%x" % size: size + 2 for size in range(1, 2048)}
 """From a chunk's size line to the bytes that follow it. Larger chunks go through the parser, where they are counted."""
+_COLON = ord(":")
+"""Begins a comment."""
 
 
 class Relay:
@@ -34,6 +37,7 @@ class Relay:
         streams: int,
         keep: bool,
         translate: Callable[[bytes], bytes] | None = None,
+        sliced: SlicedUsage | None = None,
     ) -> None:
         """`streams` is how many are open. With `keep`, relayed events stay available; `translate` rewrites them."""
         self.error_message = ""
@@ -45,7 +49,8 @@ class Relay:
         # A stored response is streamed in the events of the API that made it.
         self._api = reply.api if reply.api.generates else api_under(exchange.path)
         self._translate = translate
-        self._write = exchange.write if translate is None else self._write_translated
+        self._sliced = sliced
+        self._write = exchange.write if translate is None and sliced is None else self._write_rewritten
         self._pieces: list[bytes] = []
         self._packs: list[bytes] | None = [] if keep else None
         self._kept_bytes = self._parsed_bytes = 0
@@ -101,16 +106,25 @@ class Relay:
             size, _, rest = data.partition(b"\r\n")
             if bytes_after(size) != len(rest) or not rest.endswith(b"\n\n\r\n"):
                 return False
-            if may_break(rest) or len(pieces) >= most_pieces or client.is_closing() or reply.transport is None:
+            find = rest.find  # `may_break`, without the cost of a call.
+            if rest[0] == _COLON or find(ERROR_HINT) >= 0 or find(RECOMPUTED_HINT) >= 0 or find(ABORTED_HINT) >= 0:
+                return False
+            if len(pieces) >= most_pieces or client.is_closing() or reply.transport is None:
                 return False
             client.write(data)
             pieces.append(rest[:-2])
             reply.moved = True
             return True
 
-        return pass_chunk
+        if self._sliced is None:
+            return pass_chunk
+        usage_key = self._sliced.api.cached_tokens_key
+        return lambda data: data.find(usage_key) < 0 and pass_chunk(data)
 
     def _take_events(self, events: bytes) -> None:
+        if sse.only_comments(events):
+            self._exchange.write(events)
+            return
         if may_break(events) and not (events := self._until_break(events)):
             return
         self._write(events)
@@ -120,10 +134,13 @@ class Relay:
         if len(pieces) >= self._pieces_per_pack or self._parsed_bytes > MOST_PARSED_BYTES_PER_PACK:
             self._pack()
 
-    def _write_translated(self, events: bytes) -> None:
-        assert self._translate is not None
-        if translated := self._translate(events):
-            self._exchange.write(translated)
+    def _write_rewritten(self, events: bytes) -> None:
+        if self._sliced is not None:
+            events = self._sliced.in_events(events)
+        if self._translate is not None:
+            events = self._translate(events)
+        if events:
+            self._exchange.write(events)
 
     def _until_break(self, events: bytes) -> bytes:
         """A dying engine sends an error event before it closes, and the client must not see that if we can go on."""
@@ -140,7 +157,7 @@ class Relay:
             status = api.error_status(fields)
             if status and (status >= 500 or self._translate is not None):
                 self.error_message = error_events.message(fields)
-                self._reply.fail("error_reply", f"the engine sent error {status} in its stream")
+                self._reply.fail(cause_of_status(status) or "busy", f"the engine sent error {status} in its stream")
                 break
             self.refusal_status = status or self.refusal_status
             kept.append(event)

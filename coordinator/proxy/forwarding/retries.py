@@ -16,10 +16,14 @@ def new_budget() -> TokenBucket:
 
 
 class RetryPlan:
-    """One request's failures so far, and what they allow next."""
+    """One request's attempts so far, and what they allow next."""
 
     def __init__(self, settings: Retries, budget: TokenBucket) -> None:
         self.failures: list[LegFailure] = []
+        self.suspects: list[RankId] = []
+        """The ranks whose failures may have been the request's own fault."""
+        self.sliced_tokens: dict[RankId, int] = {}
+        """By rank, the prompt tokens that its attempts' slices have left in that cache."""
         self._settings = settings
         self._budget = budget
         self._counted = 0

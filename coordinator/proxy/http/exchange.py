@@ -1,6 +1,7 @@
 """One client request and the writing of its reply."""
 
 import asyncio
+import re
 import secrets
 import time
 from http import HTTPStatus
@@ -11,11 +12,17 @@ from coordinator.proxy.errors import ApiError
 
 _STATUS_LINES = {int(status): f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 _MAX_REQUEST_ID_BYTES = 128
+_origin_of_target = re.compile(rb"^https?://[^/]*", re.IGNORECASE)
+
+CORS_LINES = re.compile(rb"^access-control-.*\n", re.MULTILINE)
 _START_OF_ANY_REPLY = b"HTTP/1.1 "
 
 
 class Pausable(Protocol):
     """A source of bytes that can be held back."""
+
+    moved: bool
+    """Whether it has given any output lately."""
 
     def pause(self) -> None: ...
 
@@ -48,6 +55,8 @@ class Exchange:
         self.request_id = _request_id(self.header(b"x-request-id", b""))
         self.added_headers = b""
         """Header lines for whatever reply is given."""
+        self.cors_headers = b""
+        """These too; they replace an engine's."""
         self.status: int | None = None
         """Set once the reply has begun."""
         self.ended = False
@@ -61,6 +70,13 @@ class Exchange:
         self._transport = transport
         self._chunked = chunked
         self._probes_sent = 0
+
+    def normalize_target(self) -> None:
+        """Takes a whole URL, as sent to a proxy, and the slashes that joining a base URL to a path leaves over."""
+        path, mark, query = self.target.partition(b"?")
+        if path != b"*":
+            path = b"/" + b"/".join(filter(None, _origin_of_target.sub(b"", path).split(b"/")))
+            self.target, self.path = path + mark + query, path.decode("latin-1")
 
     def announces_body(self) -> bool:
         return self.header(b"content-length", b"0") != b"0" or self.header(b"transfer-encoding") is not None
@@ -126,6 +142,8 @@ class Exchange:
 
     def _head(self, status: int, headers: bytes) -> bytes:
         self.status = status
+        if self.cors_headers:
+            headers = CORS_LINES.sub(b"", headers) + self.cors_headers
         line = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
         connection = b"connection: close\r\n" if not self.keep_alive else b""
         if self.keep_alive and not self._chunked:

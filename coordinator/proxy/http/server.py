@@ -193,7 +193,7 @@ class ClientConnection(asyncio.Protocol):
                 self._unparsed = memoryview(b"".join((head, data[upgrade.args[0] :], self._unparsed)))
         except httptools.HttpParserError as error:
             cause = error.__context__
-            self._refuse(cause if isinstance(cause, ApiError) else ApiError(400, "bad_http", f"bad HTTP: {error}"))
+            self._refuse(cause if isinstance(cause, ApiError) else _bad_http(data, error))
         except ApiError as error:
             self._refuse(error)
 
@@ -381,3 +381,11 @@ class ClientConnection(asyncio.Protocol):
         if self._active is not None:
             self.deadline = time.monotonic() + self._server.limits.idle_timeout_seconds if blocked else _NEVER
             self._active.set_blocked(blocked)
+
+
+def _bad_http(data: memoryview, error: Exception) -> ApiError:
+    if bytes(data[:2]) == b"\x16\x03":
+        return ApiError(400, "bad_http", "this port does not speak TLS; use http://, or set listen.tls")
+    if bytes(data[:12]) == b"PRI * HTTP/2":
+        return ApiError(400, "bad_http", "this port does not speak HTTP/2; use HTTP/1.1")
+    return ApiError(400, "bad_http", f"bad HTTP: {error}")

@@ -9,6 +9,7 @@ DONE = b"data: [DONE]\n\n"
 MAX_EVENT_BYTES = 64 << 20
 
 _boundaries = re.compile(rb"\n\r?\n").finditer
+_field_line = re.compile(rb"^[^:\r\n]", re.MULTILINE).search
 
 
 class EventTooLarge(ValueError):
@@ -44,6 +45,10 @@ def each_event(events: bytes) -> Iterator[bytes]:
         start = found.end()
     if start < len(events):
         yield events[start:]
+
+
+def only_comments(events: bytes) -> bool:
+    return events.startswith(b":") and _field_line(events) is None
 
 
 def payload(event: bytes) -> dict[str, Any]:

@@ -2,11 +2,17 @@ import json
 
 import pytest
 from anthropic.types import RawMessageStreamEvent
+from msgspec.structs import replace
 from pydantic import TypeAdapter
 
 from coordinator.core.fleet import Instance, Rank
 from coordinator.proxy.continuation.eligibility import obstacle
-from coordinator.proxy.continuation.resume import SPARE_CONTEXT_TOKENS, StreamContinuation, WholeContinuation
+from coordinator.proxy.continuation.resume import (
+    SPARE_CONTEXT_TOKENS,
+    StreamContinuation,
+    WholeContinuation,
+    with_sampling_defaults,
+)
 from coordinator.proxy.continuation.stream_writer import NotContinuable, Original
 from coordinator.proxy.http import sse
 from engine_adapters.apis import APIS
@@ -183,3 +189,17 @@ def test_a_response_at_its_limit_ends_as_its_engine_would_have_ended_it(engine, 
     rest.translate(stream(completion("b", "length")))
     event = parsed(rest.last_events())[-1]
     assert (event["type"], event["response"]["status"]) == (f"response.{last}", "incomplete")
+
+
+@pytest.mark.parametrize(
+    ("fields", "route", "expected"),
+    [
+        ({"engine": "sglang"}, "chat", {"temperature": 0.6, "top_k": 20, "top_p": 0.5}),
+        ({"engine": "sglang", "uses_model_sampling": False}, "responses", {"temperature": 0.7, "top_p": 0.5}),
+        ({"engine": "sglang"}, "generate", {"top_p": 0.5}),
+        ({"engine": "vllm"}, "chat", {"top_p": 0.5}),
+    ],
+)
+def test_a_continuation_samples_as_its_beginning_did(fields, route, expected):
+    models = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "eos_token_id": 2}
+    assert with_sampling_defaults(route, {"top_p": 0.5}, replace(INSTANCE, **fields), models) == expected
