@@ -74,6 +74,8 @@ class Instance(Struct, frozen=True, kw_only=True):
     """True only if the engine says that it does."""
     uses_model_sampling: bool = True
     """Whether sampling defaults come from the model's generation_config.json."""
+    parses_tools: bool = True
+    """False if the engine says that it has no tool parser, and would return a tool call as plain text."""
 
     @property
     def profile(self) -> EngineProfile:

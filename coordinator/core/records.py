@@ -11,7 +11,17 @@ Fallback = Literal["no_conductor", "no_tokenizer", "tokenize_failed", "engine_to
 """Why a request was routed without full knowledge of the caches."""
 
 FailureCause = Literal[
-    "refused", "broken", "timeout", "down", "error_reply", "busy", "not_held", "recomputed", "aborted", "no_socket"
+    "refused",
+    "broken",
+    "timeout",
+    "down",
+    "error_reply",
+    "busy",
+    "not_held",
+    "recomputed",
+    "aborted",
+    "no_socket",
+    "unsupported",
 ]
 """What ended an attempt that failed."""
 

@@ -81,6 +81,7 @@ def resolve(config: InstanceConfig, facts: EngineFacts, model: str) -> Resolutio
         bootstrap_host=config.bootstrap_host or host,
         bootstrap_port=choose("bootstrap_port", config.bootstrap_port, facts.bootstrap_port, BOOTSTRAP_PORT),
         started=facts.started,
+        parses_tools=facts.parses_tools is not False,
         prefix_caching=facts.prefix_caching is not False,
         reports_cached_tokens=bool(facts.reports_cached_tokens),
         uses_model_sampling=facts.uses_model_sampling is not False,

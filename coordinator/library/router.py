@@ -82,7 +82,12 @@ class Router:
         """
         if (runner := self._runner) is None:
             raise RuntimeError("enter the Router first: async with Router(...) as router")
-        request, path = _read(runner, body, path)
+        try:
+            request, path = _read(runner, body, path)
+        except RoutingError as error:
+            if not await runner.model_search.may_have_found(error, runner.core):
+                raise
+            request, path = _read(runner, body, path)
         if problem := await runner.core.tokenize(request):
             log.debug("a request is routed by load: %s", problem)
         async with runner.core.route(request, tuple((each.instance, each.dp_rank) for each in avoid)) as lease:

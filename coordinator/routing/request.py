@@ -83,8 +83,8 @@ class RouteRequest:
         """With the model, the adapter and the salt written as this instance needs them."""
         fields, edits = self.body.fields, self.edits
         name, served = fields.get("model"), instance.served_names
-        # An engine refuses a model name that is only ours.
-        if name == self.model and served and name not in served:
+        # An engine refuses a model name that is only ours, or that only its peers have.
+        if (name == self.model or (name and self.adapter is None)) and served and name not in served:
             edits = edits | {"model": served[0]}
         if self.adapter is not None and fields:
             base = served[0] if served else self.model

@@ -18,9 +18,11 @@ from coordinator.routing.pacing import Pacer
 from coordinator.routing.prompts import Prompts, Untokenized
 from coordinator.routing.request import RouteRequest, check_batch, read_request
 from coordinator.routing.response_owners import ResponseOwners
+from coordinator.routing.shortcomings import Shortcomings
 from coordinator.routing.slices import SliceSender, can_slice
 from coordinator.routing.tenants import ApiKeys, tenant_of
 from engine_adapters.profile import Route
+from engine_adapters.refusals import lack_in
 
 MIN_SLICED_TOKENS = 256
 """No engine is slow enough for a shorter prompt to be worth slicing."""
@@ -43,6 +45,7 @@ class RoutingCore:
         self.conductor = ConductorClient(self._hear, dial)
         self._engines = engines
         self._owners = ResponseOwners()
+        self._shortcomings = Shortcomings()
         self._pacer = Pacer()
 
     def configure(self, config: Config, models: Sequence[ModelConfig], instances: Sequence[Instance]) -> None:
@@ -110,15 +113,24 @@ class RoutingCore:
             # The instance has the response, and the rank that made it has its blocks.
             siblings = tuple(rank for rank in self.catalog.pins if rank[0] == holder[0] and rank != holder)
             wanted = replace(wanted, only_instance=holder[0], avoid=avoid or siblings)
-        elif avoid:
+        elif avoid := avoid + self._shortcomings.ranks_to_avoid(request, self._peers(request), time.monotonic()):
             wanted = replace(wanted, avoid=avoid)
         return self.conductor.lease(wanted, SliceSender(request, self._engines) if sliceable else None)
+
+    def refused(self, request: RouteRequest, instance: Instance, message: str) -> tuple[RankId, ...]:
+        """Takes in an engine's 4xx. If another replica might serve the request, returns the ranks that cannot."""
+        if (lack := lack_in(message)) is None or request.response_id is not None:
+            return ()
+        return self._shortcomings.refused(request, instance, lack, self._peers(request), time.monotonic())
 
     def response_stored(self, response_id: str, rank: RankId, key: ClientKey | None) -> None:
         """Later requests that name this response go to its rank, from every front end."""
         notice = ResponseHeld(response_id, rank, tenant_of(key))
         self._owners.add(notice)
         self.conductor.send(notice)
+
+    def _peers(self, request: RouteRequest) -> Sequence[Instance]:
+        return self.catalog.by_model.get(request.model, ())
 
     def _layouts(self, model: str) -> Iterable[tuple[str, int]]:
         """The conductor's, where there is one: it has seen the block sizes in the events."""

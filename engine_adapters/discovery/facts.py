@@ -41,6 +41,7 @@ class EngineFacts:
     group: str | None = None
     bootstrap_port: int | None = None
     output_parsers: bool | None = None
+    parses_tools: bool | None = None
     started: float | None = None
     load_route: str | None = None
 

@@ -20,13 +20,14 @@ from coordinator.proxy.forwarding.legs import Legs
 from coordinator.proxy.forwarding.retries import RetryPlan, new_budget
 from coordinator.proxy.forwarding.routing_headers import RoutingHeaders
 from coordinator.proxy.forwarding.sliced_usage import SlicedUsage
+from coordinator.proxy.http import sse
 from coordinator.proxy.http.exchange import Exchange
 from coordinator.proxy.upstream import UpstreamRequest
 from coordinator.routing.conductor_client import Lease
 from coordinator.routing.router import RoutingCore
 from coordinator.telemetry.metrics import FrontEndMetrics
 from coordinator.telemetry.request_log import RequestContext
-from engine_adapters.apis import APIS
+from engine_adapters.apis import APIS, error_events
 
 log = logging.getLogger(__name__)
 
@@ -138,6 +139,10 @@ class Forwarder:
             if status == 404 and request.response_id is not None and lease.request.only_instance is None:
                 raise LegFailure(reply.rank, "not_held", "the instance does not hold that response", reply)
             await reply.wait_complete()
+            said = error_events.message(sse.json_object(reply.held()))
+            if unable := self._core.refused(request, legs.instance(reply.rank), said):
+                plan.unable += unable
+                raise LegFailure(reply.rank, "unsupported", "the engine lacks something that the request needs", reply)
             delivery.pass_on(reply)
             return
         if request.streamed:

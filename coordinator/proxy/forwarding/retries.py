@@ -7,7 +7,7 @@ from coordinator.proxy.forwarding.engine_response import LegFailure
 from coordinator.routing.token_bucket import TokenBucket
 
 MAX_UNCOUNTED_ATTEMPTS = 32
-_LIKELY_TO_RECUR = ("error_reply", "busy", "timeout", "not_held", "aborted")
+_LIKELY_TO_RECUR = ("error_reply", "busy", "timeout", "not_held", "aborted", "unsupported")
 
 
 def new_budget() -> TokenBucket:
@@ -24,17 +24,19 @@ class RetryPlan:
         """The ranks whose failures may have been the request's own fault."""
         self.sliced_tokens: dict[RankId, int] = {}
         """By rank, the prompt tokens that its attempts' slices have left in that cache."""
+        self.unable: tuple[RankId, ...] = ()
+        """Ranks that lack something that the request needs, whether or not they have been tried."""
         self._settings = settings
         self._budget = budget
         self._counted = 0
 
     @property
     def avoid(self) -> tuple[RankId, ...]:
-        return tuple({failure.rank for failure in self.failures if failure.cause != "recomputed"})
+        return tuple({failure.rank for failure in self.failures if failure.cause != "recomputed"}.union(self.unable))
 
     def allows_retry(self, failure: LegFailure, now: float) -> bool:
         self.failures.append(failure)
-        if failure.cause in ("refused", "not_held", "recomputed"):
+        if failure.cause in ("refused", "not_held", "recomputed", "unsupported"):
             # No work was lost, or none by anybody's fault.
             return len(self.failures) < MAX_UNCOUNTED_ATTEMPTS
         self._counted += 1
