@@ -4,13 +4,16 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable
-from time import perf_counter
+from time import perf_counter, thread_time
 
 log = logging.getLogger(__name__)
 
 SLICE_SECONDS = 0.0003
 MAX_SLICE_SECONDS = 0.005
 POSTPONE_SECONDS = 0.25
+LONG_STEP_SECONDS = 0.1
+REST_FACTOR = 4
+"""A step that used more CPU than LONG_STEP_SECONDS waits this many times as long before it runs again."""
 
 Step = Callable[[], bool]
 """Does a little work, and returns whether there is more."""
@@ -55,10 +58,14 @@ class TimeSlicer:
         for step in steps:
             self.wake(step)
 
+    def _end_rest(self, step: Step) -> None:
+        self._queued.remove(step)
+        self.wake(step)
+
     def _run(self, seconds: float) -> None:
         self._busy = True
         ready = self._ready
-        now = perf_counter()
+        now, cpu_before = perf_counter(), thread_time()
         deadline = now + seconds
         while ready and now < deadline:
             step = ready.popleft()
@@ -67,11 +74,18 @@ class TimeSlicer:
             except Exception:
                 log.exception("background work failed")
                 more = False
-            if more:
+            began, now = now, perf_counter()
+            # The CPU clock tells a costly step from one during which the process was not running.
+            if (
+                more
+                and now - began > LONG_STEP_SECONDS
+                and (cpu_seconds := thread_time() - cpu_before) > LONG_STEP_SECONDS
+            ):
+                self._loop.call_later(REST_FACTOR * cpu_seconds, self._end_rest, step)
+            elif more:
                 ready.append(step)
             else:
                 self._queued.remove(step)
-            now = perf_counter()
         self._budget_seconds, self._stopped_at = max(deadline - now, -SLICE_SECONDS), now
         if ready:
             self._loop.call_soon(self._resume)

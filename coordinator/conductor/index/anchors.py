@@ -14,6 +14,8 @@ from coordinator.conductor.index.tree import Root, Run
 from coordinator.core.blocks import HASH_BYTES
 
 MAX_ANCHORS = 4096
+MAX_ANCHORED_BYTES = 16 << 20
+"""Of block hashes, in all of a rank's anchors together."""
 MAX_PROMPTS = 256
 MAX_PROMPT_BYTES = 4 << 20
 OPEN_SECONDS = 900.0
@@ -117,12 +119,15 @@ class Anchors:
         self._parent_of: dict[int, int] = {}
         self._users: dict[int, int] = {}
         """By inferred id: how many anchors' prefixes include it."""
+        self._prefix_bytes = 0
         self._last_id = _INFERRED << _COUNTER_BITS
 
     def attach(self, parent: int, children: Iterable[int], root: Root, prefix: bytes, now: float) -> tuple[Run, int]:
         """Returns the run and offset at which the children go."""
-        if len(self.by_parent) >= MAX_ANCHORS and parent not in self.by_parent:
-            self._release(next(iter(self.by_parent)))
+        if parent not in self.by_parent:
+            while len(self.by_parent) >= MAX_ANCHORS or self._prefix_bytes > MAX_ANCHORED_BYTES:
+                self._release(next(iter(self.by_parent)))
+            self._prefix_bytes += len(prefix)
         tree = self._device.tree
         spans = tree.grow(tree.plant(root), 0, prefix)
         anchor = self.by_parent.get(parent)
@@ -163,6 +168,7 @@ class Anchors:
 
     def _release(self, parent: int) -> None:
         anchor = self.by_parent.pop(parent)
+        self._prefix_bytes -= len(anchor.prefix)
         for child in anchor.children:
             self._parent_of.pop(child, None)
         unused = []

@@ -101,6 +101,7 @@ def restore_rank(cache: RankCache, dump: RankDump, now: float) -> Iterator[None]
     """The layout must already have the dump's block size. Between slices the rank holds a part of the dump."""
     layout, tree = cache.layout, cache.tree
     cache.main_group = dump.main_group
+    cache.has_scopes |= any(run.salt or run.adapter for run in dump.runs)
     clears = cache.clears
     # Where each dumped run begins. Other ranks reshape the tree between slices, so a place is kept as a held block.
     first_ids: dict[int, tuple[int, int]] = {}

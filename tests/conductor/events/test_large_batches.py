@@ -38,10 +38,11 @@ def random_event(rng, prompts):
     tokens = rng.choice(prompts)
     ids, first = engine_ids(tokens), rng.choice([0, 0, rng.randrange(12)])
     image = [[["image", 0]] if position == 9 else None for position in range(first, len(ids))]
+    store = wire_stored(tokens, first, extra_keys=image if tokens is prompts[0] else None)
     return rng.choice(
         [
-            wire_stored(tokens, first),
-            wire_stored(tokens, first, extra_keys=image if tokens is prompts[0] else None),
+            store,
+            store,
             wire_stored(tokens, first, token_ids=tokens[:-1]),
             wire_stored(tokens, first, token_ids=[], block_size=0, medium="CPU"),
             wire_removed(ids[first:][::-1]),

@@ -6,7 +6,7 @@ from collections import Counter
 import msgspec
 import pytest
 
-from coordinator.conductor.index import tree
+from coordinator.conductor.index import tier_blocks, tree
 from coordinator.conductor.index.index import Index
 from coordinator.conductor.snapshot import rank_dump
 from coordinator.conductor.snapshot.rank_dump import RankDump, dump_rank, restore_rank
@@ -20,8 +20,9 @@ RANKS = [(each.id, rank.dp_rank) for each in FLEET for rank in each.ranks]
 
 
 class NaiveRank:
-    def __init__(self, counts_duplicates):
-        self.counts_duplicates = counts_duplicates
+    def __init__(self, profile):
+        self.counts_duplicates, self.traits = profile.counts_duplicates, profile.events
+        self.has_salts = False
         self.tiers = [Counter(), Counter(), Counter()]
         self.meaning = {}
 
@@ -30,16 +31,27 @@ class NaiveRank:
 
     def apply(self, event):
         if isinstance(event, Cleared):
-            self.tiers = [Counter(), Counter(), Counter()]
+            for tier in self.tiers[:1] if self.traits.clear_keeps_offloaded else self.tiers:
+                tier.clear()
         elif isinstance(event, Removed):
             self.tiers[event.tier] -= Counter(event.hashes)
         elif not event.tokens:
             self.hold(event.tier, filter(self.knows, event.hashes))
-        elif event.parent is None or self.knows(event.parent):
-            prefix = (event.salt,) if event.parent is None else self.meaning[event.parent]
+        elif (prefix := self.prefix_of(event)) is not None:
+            self.has_salts |= prefix[0] is not None
             for count, block_id in enumerate(event.hashes, 1):
                 self.meaning[block_id] = prefix + tuple(event.tokens[:count])
             self.hold(event.tier, event.hashes)
+
+    def prefix_of(self, event):
+        if event.tier and not self.traits.offload_shows_scope:
+            if self.knows(event.hashes[0]):
+                return self.meaning[event.hashes[0]][:-1]
+            if event.parent is None and event.salt is None and self.has_salts:
+                return None
+        if event.parent is None:
+            return (event.salt,)
+        return self.meaning[event.parent] if self.knows(event.parent) else None
 
     def hold(self, tier, ids):
         for block_id in ids:
@@ -79,11 +91,12 @@ def random_event(rng, prompts):
 
 @pytest.mark.parametrize("seed", range(16))
 def test_matches_agree_and_nothing_is_left_behind(seed, monkeypatch):
-    monkeypatch.setattr(tree, "MAX_RUN_BYTES", HASH_BYTES * [3, 1024][seed % 2])
+    for module in (tree, tier_blocks):
+        monkeypatch.setattr(module, "MAX_RUN_BYTES", HASH_BYTES * [3, 1024][seed % 2])
     monkeypatch.setattr(rank_dump, "_RUNS_PER_SLICE", 1)
     rng, prompts, index = random.Random(seed), [], Index()
     index.set_fleet(FLEET)
-    naive = {rank: NaiveRank(rank[0] == "v") for rank in RANKS}
+    naive = {(each.id, rank.dp_rank): NaiveRank(each.profile) for each in FLEET for rank in each.ranks}
 
     def change(rank):
         event = random_event(rng, prompts)
