@@ -47,8 +47,8 @@ async def conductors():
                 task.cancel()
                 server.close()
                 service.stop()
-                for rank in list(service.feeds.by_rank):
-                    service.feeds.close(rank)
+                for rank in list(service.ingest.by_rank):
+                    service.ingest.close(rank)
                 await asyncio.sleep(0)
 
             stack.push_async_callback(stop)

@@ -21,7 +21,7 @@ OK = {"status": "ok"}
 class Motor:
     def __init__(self, conductor, **options):
         self.conductor = conductor
-        self.registry = Registry(conductor.service.index, conductor.service.feeds, MotorOptions(**options))
+        self.registry = Registry(conductor.service.index, conductor.service.ingest, MotorOptions(**options))
         conductor.service.before_fleet_change = self.registry.yield_to
         transport = httpx.ASGITransport(api.create_app(self.registry, None))
         self.http = httpx.AsyncClient(transport=transport, base_url="http://conductor")

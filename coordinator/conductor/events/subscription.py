@@ -46,7 +46,7 @@ class Subscribers:
 
     def __init__(self) -> None:
         self.context = new_context()
-        self.slicer = self.pump = TimeSlicer()
+        self.slicer = TimeSlicer()
         self.totals: Counter[str] = Counter()
         self.replay_slots = asyncio.Semaphore(CONCURRENT_REPLAYS)
 

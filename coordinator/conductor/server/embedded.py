@@ -44,5 +44,5 @@ class EmbeddedConductor:
     async def close(self) -> None:
         self._ticking.cancel()
         self._service.stop()
-        await self._service.feeds.close_all()
+        await self._service.ingest.close_all()
         await asyncio.wait([self._ticking])

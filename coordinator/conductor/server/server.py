@@ -44,7 +44,7 @@ async def serve(
 ) -> None:
     loop = asyncio.get_running_loop()
     service = ConductorService(snapshot_file)
-    registry = Registry(service.index, service.feeds, options)
+    registry = Registry(service.index, service.ingest, options)
     service.before_fleet_change = registry.yield_to
     new_link = partial(ClientLink, api_key, service.receive, service.link_closed)
     server = AsgiServer(
@@ -77,11 +77,11 @@ async def serve(
         loop.add_reader(parent_fd, read_parent, parent_fd)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     _tune_memory()
-    tasks = [asyncio.create_task(work) for work in (service.run(), registry.run(), service.feeds.keep_snapshots())]
+    tasks = [asyncio.create_task(work) for work in (service.run(), registry.run(), service.ingest.keep_snapshots())]
     log.info("listening on %s port %d", *listener.getsockname()[:2])
     await server.serve([listener])
     for task in tasks:
         task.cancel()
     await asyncio.wait(tasks)
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(service.feeds.write_snapshot(), LAST_SNAPSHOT_SECONDS)
+        await asyncio.wait_for(service.ingest.write_snapshot(), LAST_SNAPSHOT_SECONDS)

@@ -38,8 +38,8 @@ class ConductorService:
     def __init__(self, snapshot_file: Path | None = None) -> None:
         self._state = ConductorState(Scheduling())
         self.index, self.scheduler = self._state.index, self._state.scheduler
-        self.feeds = Ingest(self.index, snapshot_file, self.scheduler.only_decodes)
-        self.watch = FleetSync(self.index, self.feeds, self._apply_events)
+        self.ingest = Ingest(self.index, snapshot_file, self.scheduler.only_decodes)
+        self.fleet_sync = FleetSync(self.index, self.ingest, self._apply_events)
         self.before_fleet_change: Callable[[set[str]], None] = lambda instance_ids: None
         self._stopped = False
         self._loop = asyncio.get_running_loop()
@@ -75,7 +75,7 @@ class ConductorService:
                     self._fleet_changed()
                 self._poll()
                 self._warn_of_paused_slices()
-                await self.watch.tick()
+                await self.fleet_sync.tick()
             except Exception:
                 log.exception("periodic work failed")
 
@@ -148,8 +148,8 @@ class ConductorService:
         self.scheduler.release(key, release.outcome, monotonic())
 
     def _flush_events(self, rank: RankId | None) -> None:
-        if rank is not None and (feed := self.feeds.by_rank.get(rank)) is not None:
-            feed.subscription.flush()
+        if rank is not None and (rank_ingest := self.ingest.by_rank.get(rank)) is not None:
+            rank_ingest.subscription.flush()
 
     def _announce(self, link: ClientLink, news: m.Announce) -> None:
         if len(link.tickets) < MAX_TICKETS_PER_LINK:
@@ -174,14 +174,14 @@ class ConductorService:
         if resync.rank not in self.index.ranks:
             link.send(m.Done(resync.id, f"there is no {rank_name(resync.rank)}"))
             return
-        if (feed := self.feeds.by_rank.get(resync.rank)) is not None:
-            feed.resync()
+        if (rank_ingest := self.ingest.by_rank.get(resync.rank)) is not None:
+            rank_ingest.resync()
         else:
             self.index.drop(resync.rank)
         link.send(m.Done(resync.id))
 
     def _get_status(self, link: ClientLink, call: m.GetStatus) -> None:
-        left = [(each, rank.dp_rank) for each in self.watch.instances.values() for rank in each.ranks][::-1]
+        left = [(each, rank.dp_rank) for each in self.fleet_sync.instances.values() for rank in each.ranks][::-1]
         statuses: list[m.RankStatus] = []
 
         def step() -> bool:
@@ -190,7 +190,7 @@ class ConductorService:
                 instance, dp_rank = left.pop()
                 rank = (instance.id, dp_rank)
                 if (entry := self.index.ranks.get(rank)) is not None:
-                    stream = stream_status(entry, self.feeds.by_rank.get(rank), now)
+                    stream = stream_status(entry, self.ingest.by_rank.get(rank), now)
                     load = self.scheduler.rank_load(rank, now)
                     statuses.append(
                         m.RankStatus(
@@ -203,7 +203,7 @@ class ConductorService:
                 link.send(m.Status(call.id, statuses, queued, shadow, working_sets, slices))
             return bool(left) and link.is_open
 
-        self.feeds.shared.pump.wake(step)
+        self.ingest.run_sliced(step)
 
     def _apply_events(self, rank: RankId, events: Iterable[Event]) -> None:
         stored = self._state.apply_events(rank, events, monotonic())
@@ -215,12 +215,12 @@ class ConductorService:
     def _fleet_changed(self) -> None:
         instances = [instance for instance in self._fleets.union() if instance.ranks and instance.block_size > 0]
         self.before_fleet_change({instance.id for instance in instances})
-        self.watch.set_fleet(instances, monotonic())
+        self.fleet_sync.set_fleet(instances, monotonic())
         self._tell_of_fleet()
 
     def _tell_of_fleet(self) -> None:
         self._block_size_changes = self.index.block_size_changes
-        instances = list(self.watch.instances.values())
+        instances = list(self.fleet_sync.instances.values())
         self._state.set_fleet(instances, monotonic())
         prefilling = [instance for instance in instances if instance.role != "decode"]
         up = {instance.model for instance in prefilling if instance.state != "down"}

@@ -183,7 +183,7 @@ async def test_hits_continue_across_shapes_and_garbage(conductors, engines):
     assert (await client.status())[0].stream.events["garbled"] == 2
 
 
-async def test_silent_ranks_are_served_named_and_guessed(conductors, engines, caplog):
+async def test_silent_ranks_are_served_named_and_approximated(conductors, engines, caplog):
     talking, mute, absent = engines(), engines(), engines()
     absent.close()
     client = await conductors()
@@ -286,7 +286,7 @@ async def postpone_for_good(client, engine, monkeypatch):
     """Publishes TWO, and returns once the conductor has put it off."""
     monkeypatch.setattr(time_slicer, "POSTPONE_SECONDS", 3600)
     engine.publish(wire_stored(TWO))
-    await until(lambda: bool(client.service.feeds.shared.pump._postponed))
+    await until(lambda: bool(client.service.ingest.shared.slicer._postponed))
 
 
 async def test_the_events_of_a_rank_that_only_decodes_arrive_by_themselves(conductors, engines):

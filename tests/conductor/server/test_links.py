@@ -51,7 +51,7 @@ async def test_an_instance_serves_if_any_supervisor_says_so(conductors):
     await second.set_fleet(instance(sources=[None]))
     assert isinstance(await first.place(1, demand(ONE)), m.Placed)
     second.channel.abort()
-    await until(lambda: first.service.watch.instances["e"].state, "down")
+    await until(lambda: first.service.fleet_sync.instances["e"].state, "down")
     assert isinstance(await first.place(2, demand(ONE)), m.Refused)
 
 

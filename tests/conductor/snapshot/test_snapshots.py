@@ -32,8 +32,8 @@ async def write_history(conductors, engine, path):
     engine.publish(wire_stored(TWO, cache_salt="red"))
     engine.publish(wire_stored(THREE + TWO, 2))
     engine.publisher.publish_payload(LAST_BATCH)
-    await until(lambda: getattr(client.service.feeds.by_rank["e", 0].position(), "seq", None), 5)
-    await client.service.feeds.write_snapshot()
+    await until(lambda: getattr(client.service.ingest.by_rank["e", 0].position(), "seq", None), 5)
+    await client.service.ingest.write_snapshot()
     await client.stop()
     await engine.heard(0)
 
@@ -84,7 +84,7 @@ async def test_an_unreachable_rank_predicts_nothing_and_stays_in_the_next_snapsh
     client = await conductors(path)
     await client.set_fleet(instance(sources=[engine.source]))
     path.unlink()
-    await client.service.feeds.write_snapshot()
+    await client.service.ingest.write_snapshot()
     assert await client.cached(ONE) == {}
     assert read_snapshot(path) == before != {}
 
@@ -110,7 +110,7 @@ def test_an_unfinished_write_leaves_the_old_snapshot(tmp_path):
 async def test_a_snapshot_that_cannot_be_written_is_only_a_warning(conductors, engines, tmp_path, caplog):
     (tmp_path / "file").touch()
     client = await join(conductors, engines(), tmp_path / "file" / "index")
-    await client.service.feeds.write_snapshot()
+    await client.service.ingest.write_snapshot()
     assert "could not write the snapshot" in caplog.text
 
 
