@@ -207,3 +207,16 @@ def test_the_example_samples_groups_that_share_their_prompt(start):
     assert [len(samples) for samples in groups] == [4] * 4
     assert all(sum(each["cached_tokens"] > 1000 for each in samples) >= 2 for samples in groups)
     assert len({samples[0]["rank"] for samples in groups}) > 1
+
+
+async def test_an_adapter_can_be_used_as_soon_as_it_is_loaded(start, router_for):
+    lacking, loading = start(), start()
+    async with router_for(lacking, loading, health={"interval_seconds": 600}) as router:
+        loading.adapters = ("fresh",)
+        for _ in range(100):
+            # On a loaded machine the first search can run out of time.
+            with contextlib.suppress(RoutingError):
+                placement, _ = await send(router, {"model": "fresh", "prompt": "Hi"})
+                break
+            await asyncio.sleep(0.2)
+    assert placement.url == loading.url
