@@ -155,7 +155,8 @@ class Prompts:
             try:
                 batch = await self._encode(request, fields, instance, sizes, remember)
             except Untokenized as error:
-                problem = error
+                # The error itself leads back to this frame, a cycle that would keep the body until a collection.
+                problem = Untokenized(error.reason, str(error))
                 continue
             prompts[dialect] = prompt = max(batch, key=lambda each: each.tokens)
             request.prompt_tokens = sum(each.tokens for each in batch) + others_tokens
@@ -188,6 +189,8 @@ class Prompts:
             else:
                 batch = [await self._ask_engine(request, instance)]
         except TokenizeError as error:
+            # The frame that waited for the thread holds this error, and the body.
+            traceback.clear_frames(error.__traceback__)
             raise Untokenized("tokenize_failed", str(error)) from None
         except Untokenized:
             raise

@@ -2,11 +2,13 @@
 
 import asyncio
 import errno
+import gc
 import json
 
 import pytest
 
 from coordinator.routing import prompts
+from coordinator.routing.body import JsonBody
 from coordinator.tokenizer.backend import TokenizerBackend
 from tests.proxy.wire import STREAMED, completion, stream, text_of, whole
 
@@ -75,3 +77,23 @@ async def test_an_empty_200_is_tried_again(rig, kind):
     await rig.start()
     rig.scripts = [[b"HTTP/1.1 200 OK\r\ncontent-type: %b\r\ncontent-length: 0\r\n\r\n" % kind], stream("b")]
     assert text_of(await rig.client.post("/v1/completions", json=STREAMED)) == "b"
+
+
+async def test_a_body_is_freed_with_its_request_and_waits_for_no_collection(rig):
+    await rig.start()
+    large = {"prompt": "word " * 5000, "marker": 1}
+    cases = {
+        "whole": (large, [ANSWER]),
+        "streamed": (large | {"stream": True}, [stream("a")]),
+        "unknown model": (large | {"model": "absent"}, []),
+        "not tokenized": (large | {"prompt": ["a" * 20_000, 1]}, [ANSWER]),
+    }
+    gc.disable()
+    try:
+        for name, (body, rig.scripts) in cases.items():
+            await rig.client.post("/v1/completions", json=body)
+            await rig.until(lambda: not rig.http.held_bytes)
+            kept = [each for each in gc.get_objects() if type(each) is JsonBody and "marker" in each.fields]
+            assert not kept, name
+    finally:
+        gc.enable()
