@@ -108,6 +108,8 @@ class Scheduling(Section, frozen=True, kw_only=True):
     client_priority: bool = False
     slice_prefill: bool = True
     kv_affinity: KvAffinity = KvAffinity()
+    skip_prefill: bool = True
+    """Lets a decode rank compute a prompt by itself when that is sooner, and little work."""
 
 
 class Timeouts(Section, frozen=True, kw_only=True):

@@ -6,6 +6,7 @@ from coordinator.config.schema import Scheduling
 from coordinator.core.fleet import EngineLoad, Instance, RankId
 from coordinator.core.placement import Outcome, Placement, PlacementRequest, RankLoad, Refusal, Slice, SliceStatus
 from coordinator.scheduler.cache_view import CacheView
+from coordinator.scheduler.decode_alone import sooner_alone
 from coordinator.scheduler.policies.base import Policy
 from coordinator.scheduler.queue.dispatcher import Decision, Dispatcher
 from coordinator.scheduler.queue.order import Order, shortest_first
@@ -50,6 +51,8 @@ class Scheduler:
         if (hits := selector.look_up(request)) is None:
             return Refusal("no_instance")
         choice = selector.choose(hits, now)
+        if hits.eligible.decoders and (alone := sooner_alone(selector, choice)):
+            return selector.commit(key, alone, 0.0)
         choice.state = selector.policy.pick_on_arrival(choice)
         if selector.shadow:
             selector.shadow.compare(hits, choice.context, choice.state.slot)
@@ -110,7 +113,11 @@ class Scheduler:
         selector = self._selector
         selector.expire(now)
         hits = selector.look_up(request)
-        return None if hits is None else selector.describe(selector.choose(hits, now, self._ledger.width), 0.0)
+        if hits is None:
+            return None
+        choice = selector.choose(hits, now, self._ledger.width)
+        alone = sooner_alone(selector, choice) if hits.eligible.decoders else None
+        return selector.describe(alone or choice, 0.0)
 
     def rank_load(self, rank: RankId, now: float) -> RankLoad:
         self._selector.expire(now)

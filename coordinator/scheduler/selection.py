@@ -8,7 +8,7 @@ from coordinator.core.placement import Placement, PlacementRequest
 from coordinator.scheduler import explain
 from coordinator.scheduler.cache_hits import CacheHits, look_up
 from coordinator.scheduler.cache_view import CacheView
-from coordinator.scheduler.filters import RankFilter, pairing
+from coordinator.scheduler.filters import EligibleRanks, RankFilter, pairing
 from coordinator.scheduler.load.ledger import Ledger
 from coordinator.scheduler.load.pending_blocks import PendingBlocks
 from coordinator.scheduler.load.reservations import Reservations, keys_for
@@ -63,7 +63,10 @@ class Selector:
     def look_up(self, request: PlacementRequest) -> CacheHits | None:
         """None if no rank can take the request."""
         eligible = self._filter.for_request(request)
-        return None if eligible is None else look_up(request, eligible, self.cache, self._pending, self.planned)
+        return None if eligible is None else self.look_up_among(request, eligible)
+
+    def look_up_among(self, request: PlacementRequest, eligible: EligibleRanks) -> CacheHits:
+        return look_up(request, eligible, self.cache, self._pending, self.planned)
 
     def choose(self, hits: CacheHits, now: float, listed: int = LISTED_CANDIDATES) -> ScoredChoice:
         ledger, table, model = self.ledger, self.ledger.table, hits.request.model
