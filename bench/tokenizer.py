@@ -13,10 +13,12 @@ from pathlib import Path
 
 import msgspec
 import psutil
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from coordinator.core.blocks import block_hashes
 from coordinator.tokenizer.backend import use_one_thread
 from coordinator.tokenizer.model import ModelTokenizer
+from engine_adapters.chat import sandbox
 from engine_adapters.chat.dialects import WORKER_DIALECT
 from engine_adapters.chat.renderer import ChatRenderer
 from engine_adapters.profile import Route
@@ -112,9 +114,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--without-fastokens", action="store_true")
+    parser.add_argument("--stock-sandbox", action="store_true", help="run templates without our shortcuts")
     arguments = parser.parse_args()
     if arguments.without_fastokens:
         sys.modules["fastokens"] = None  # type: ignore[assignment]
+    if arguments.stock_sandbox:
+        sandbox._Sandbox = ImmutableSandboxedEnvironment  # type: ignore[misc, assignment]
     asyncio.run(run(arguments.tokenizer))
 
 

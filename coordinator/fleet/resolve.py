@@ -60,6 +60,7 @@ def resolve(config: InstanceConfig, facts: EngineFacts, model: str) -> Resolutio
         )
         for rank in numbers
     )
+    output_parsers = choose("output_parsers", config.output_parsers, facts.output_parsers, False)
     instance = Instance(
         id=instance_id(config),
         url=base_url(config.url),
@@ -71,11 +72,11 @@ def resolve(config: InstanceConfig, facts: EngineFacts, model: str) -> Resolutio
         role=choose("role", config.role, facts.role, "mixed"),
         served_names=facts.served_names or (),
         adapters=facts.adapters or (),
-        dialect=dialect_name(engine, version),
+        dialect=dialect_name(engine, version, reasoning_parser=output_parsers),
         max_model_len=facts.max_model_len,
         capacity_tokens=facts.capacity_tokens,
         hybrid=bool(facts.hybrid),
-        output_parsers=choose("output_parsers", config.output_parsers, facts.output_parsers, False),
+        output_parsers=output_parsers,
         handoff=choose("handoff", config.handoff, facts.handoff, profile.default_handoff),
         group=choose("group", config.group or None, facts.group, ""),
         bootstrap_host=config.bootstrap_host or host,

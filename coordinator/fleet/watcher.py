@@ -15,9 +15,10 @@ from coordinator.fleet.breaker import Breaker
 from coordinator.fleet.member import Member
 from coordinator.fleet.membership import Membership
 from coordinator.fleet.periodic import MIN_REPEAT_SECONDS, PeriodicCheck
-from coordinator.fleet.token_check import Sample, judge_tokens
+from coordinator.fleet.token_check import Sample, TokenVerdict, judge_tokens
 from coordinator.ipc.front_end import Tokenize, Tokenized
-from engine_adapters.chat.probes import probe_requests, tokenize_body
+from engine_adapters.chat.dialects import as_tokenized
+from engine_adapters.chat.probes import probe_requests, tokenize_body, trait_requests, traits_label
 from engine_adapters.discovery.client import EngineClient, EngineError
 from engine_adapters.discovery.load import LoadReading
 
@@ -224,12 +225,12 @@ class Watcher:
         self._compared = key
         try:
             samples, hybrid = await self._sample_tokens(member.resolution.instance)
+            verdict = await self._with_template_traits(judge_tokens(samples), member.resolution.instance)
         except (EngineError, OSError) as error:
             log.debug("%s: token ids were not compared: %s", member.id, error)
             self._compared = None
             self._settle()
             return 5 * self._limits.interval_seconds
-        verdict = judge_tokens(samples)
         if verdict.differs_on is not None:
             # The engine may have just come back as another release, with another dialect.
             await self._discover()
@@ -247,13 +248,23 @@ class Watcher:
     async def _sample_tokens(self, instance: Instance) -> tuple[list[Sample], bool]:
         samples, hybrid = [], False
         for route, body in probe_requests(instance.model):
-            request = Tokenize(0, instance.model, instance.dialect, route, json.dumps(body).encode())
+            request = Tokenize(0, instance.model, as_tokenized(instance.dialect), route, json.dumps(body).encode())
             local = await self._host.tokenize(request)
             question = tokenize_body(route, {**body, "model": _served_name(instance)}, instance.dialect)
             theirs = None if question is None else await self._client.tokenize(question)
             samples.append(Sample(route, local.token_ids, theirs, local.error))
             hybrid |= local.hybrid
         return samples, hybrid
+
+    async def _with_template_traits(self, verdict: TokenVerdict, instance: Instance) -> TokenVerdict:
+        """Messages and responses must be made into chats before /tokenize, in a way that depends on the template."""
+        if verdict.source != "engine":
+            return verdict
+        ids = {}
+        for name, chat in trait_requests(_served_name(instance)).items():
+            question = tokenize_body("chat", chat, instance.dialect)
+            ids[name] = None if question is None else await self._client.tokenize(question)
+        return verdict._replace(dialect_suffix=verdict.dialect_suffix + traits_label(ids, instance.dialect))
 
     def _breaker_is_open(self) -> bool:
         return bool(self.member.breaker.due(math.inf))

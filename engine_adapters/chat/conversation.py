@@ -12,7 +12,10 @@ from engine_adapters.engines.dialect import Dialect
 MEDIA = "\ufdd0media\ufdd0"
 """Stands for an image, a sound or a video in rendered text. U+FDD0 is a noncharacter, set aside for such uses."""
 BILLING_HEADER = "x-anthropic-billing-header"
+IMAGE_PART = {"type": "image_url"}
+"""Where an image is matters here, and not what it shows."""
 
+_PART_KEYS = frozenset({"type", "text", "refusal", "thinking", "name"})
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal", "thinking": "thinking"}
 
 
@@ -51,6 +54,10 @@ def read_chat(body: Json, dialect: Dialect, style: ContentStyle, defaults: Json,
     return chat
 
 
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
 def text_of(content: str | list[Json], separator: str) -> str:
     return content if isinstance(content, str) else separator.join(part.get("text", "") for part in content)
 
@@ -77,7 +84,9 @@ def _message(sent: Json, dialect: Dialect, style: ContentStyle, chat: Chat) -> J
         content = sent["refusal"]
     if not isinstance(content, str) or style.keeps_parts or role == "system":
         content = _content(content, role, dialect, style, chat)
-    message = {"role": role, "content": content}
+    message: Json = {"role": role, "content": content}
+    if role == "developer" and dialect.developer_has_tools:
+        message["tools"] = sent.get("tools")
     if len(sent) == 2 and "content" in sent:
         return message
 
@@ -92,9 +101,11 @@ def _message(sent: Json, dialect: Dialect, style: ContentStyle, chat: Chat) -> J
             if dialect.short_reasoning == "preferred":
                 message["reasoning"] = reasoning
             message["reasoning_content"] = reasoning
+        if dialect.reads_phase and sent.get("phase"):
+            message["phase"] = sent["phase"]
     elif role == "tool" and "tool_call_id" in sent:
         message["tool_call_id"] = sent["tool_call_id"]
-    if isinstance(sent.get("name"), str):
+    if isinstance(sent.get("name"), str) and not (role == "user" and dialect.drops_user_name):
         message["name"] = sent["name"]
     return message
 
@@ -107,17 +118,31 @@ def _content(content: Any, role: str, dialect: Dialect, style: ContentStyle, cha
             return content or ""
         content = [] if content is None else [content]
 
-    texts = [text for part in content if (text := _part_text(part)) is not None]
+    parts = [read for part in content if (read := _part(part, dialect, style))]
     if role == "system" and dialect.drops_billing_header:
-        texts = _without_billing_header(texts)
+        parts = _without_billing_header(parts)
+    texts = [part["text"] for part in parts if "text" in part]
     chat.has_media |= MEDIA in texts
-    if dialect.content_becomes_parts and not style.keeps_parts:
-        texts = sorted(filter(None, texts), key=lambda text: text != MEDIA)
-    if role == "tool":
-        return style.tool_separator.join(texts)
     if style.keeps_parts:
-        return [{"type": "text", "text": text} for text in texts]
-    return style.separator.join(texts)
+        return style.tool_separator.join(texts) if role == "tool" and len(texts) == len(parts) else parts
+    if dialect.content_becomes_parts:
+        texts = sorted(filter(None, texts), key=lambda text: text != MEDIA)
+    return (style.tool_separator if role == "tool" else style.separator).join(texts)
+
+
+def _part(sent: Json | str, dialect: Dialect, style: ContentStyle) -> Json | None:
+    """A text part, which for media holds MEDIA, or a reference to a tool."""
+    if isinstance(sent, str):
+        return text_part(sent)
+    if sent.get("type") == "tool_reference":
+        if style.keeps_parts:
+            return {"type": "tool_reference", "name": sent["name"]}
+        return text_part(sent["name"]) if dialect.references_are_text else None
+    if (text := _part_text(sent)) is None:
+        return None
+    if style.keeps_parts and dialect.keeps_part_extras and len(sent) > 2 and text is not MEDIA:
+        return text_part(text) | {key: value for key, value in sent.items() if key not in _PART_KEYS}
+    return text_part(text)
 
 
 def _part_text(part: Json | str) -> str | None:
@@ -134,13 +159,13 @@ def _part_text(part: Json | str) -> str | None:
     return text
 
 
-def _without_billing_header(texts: list[str]) -> list[str]:
+def _without_billing_header(parts: list[Json]) -> list[Json]:
     kept = []
-    for text in texts:
-        if not text.startswith(BILLING_HEADER):
-            kept.append(text)
-        elif rest := text.partition("\n")[2]:
-            kept.append(rest)
+    for part in parts:
+        if not part.get("text", "").startswith(BILLING_HEADER):
+            kept.append(part)
+        elif rest := part["text"].partition("\n")[2]:
+            kept.append(part | {"text": rest})
     return kept
 
 

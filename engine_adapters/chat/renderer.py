@@ -1,14 +1,15 @@
 """One model's way from a request to its ids, with no cache: what an engine does, and what the router predicts."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Protocol, Self
 
 from tokenizers import Tokenizer
 
-from engine_adapters.chat import deepseek_markup
+from engine_adapters.chat import deepseek_markup, harmony, harmony_turns
 from engine_adapters.chat.architecture import native_format
 from engine_adapters.chat.conversation import MEDIA, Chat
 from engine_adapters.chat.deepseek_v4 import DeepSeekV4
@@ -20,9 +21,11 @@ from engine_adapters.chat.rendered import Rendered, cut_at_media
 from engine_adapters.chat.routes import CHAT_ROUTES, as_chat, id_prompts, text_prompts, truncation
 from engine_adapters.chat.template import ContentFormat, Template
 from engine_adapters.chat.tools import Json
-from engine_adapters.chat.traits import TemplateTraits, probe_traits
+from engine_adapters.chat.traits import EFFORTS, TemplateTraits, effort_probe, least_effort
 from engine_adapters.engines.dialect import Dialect
 from engine_adapters.profile import Route
+
+log = logging.getLogger(__name__)
 
 _GENERATE_MEDIA_KEYS = ("image_data", "video_data", "audio_data")
 
@@ -52,7 +55,11 @@ class ChatRenderer:
             sources = {"default": files.processor_template}
         self._formats: dict[str, ChatFormat]
         native = native_format(files.config, has_template=bool(sources))
-        self._escapes = native == "deepseek_v4"
+        self._harmony = harmony.Harmony(self.tokenizer) if files.config.get("model_type") == "gpt_oss" else None
+        if self._harmony and self._harmony.problem:
+            log.warning("%s", self._harmony.problem)
+        self._escapes = native == "deepseek_v4" or self._harmony is not None
+        self._split_escaped = harmony.split_escaped if self._harmony else deepseek_markup.split_escaped
         if native:
             encoder = DeepSeekV4(files.official_efforts) if native == "deepseek_v4" else DeepSeekV32()
             self._formats = {"default": encoder}
@@ -114,14 +121,8 @@ class ChatRenderer:
             kept = truncation(body, rules)
             if (given := id_prompts(route, body, rules)) is not None:
                 return [Rendered(before=ids, kept=kept) for ids in given]
-            if route == "chat":
-                return [self._chat(body, rules, kept)]
             if route in CHAT_ROUTES:
-                chat = as_chat(route, body, rules, self._traits_in(rules))
-                # vLLM's chat schema is what reorders a tool call's keys, and responses do not pass through it.
-                return [
-                    self._chat(chat, replace(rules, arguments_first=False) if route == "responses" else rules, kept)
-                ]
+                return [self._conversation(route, body, rules, kept)]
             texts = text_prompts(route, body)
             special = not rules.reads_token_options or bool(body.get("add_special_tokens", True))
             has_media = route == "generate" and any(body.get(key) for key in _GENERATE_MEDIA_KEYS)
@@ -155,12 +156,38 @@ class ChatRenderer:
         if not (self._escapes and deepseek_markup.ESCAPE in segment):
             return _text_ids(self.tokenizer, segment)
         ids = []
-        for text, literal in deepseek_markup.split_escaped(segment):
+        for text, literal in self._split_escaped(segment):
             ids += _text_ids(self._literal_tokenizer if literal else self.tokenizer, text)
         return ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=skip_special_tokens))
+
+    def traits(self, dialect: Dialect) -> TemplateTraits:
+        def prompt_for(effort: str) -> str | None:
+            if effort == "none" and self._harmony and "chat" in dialect.harmony_routes:
+                return None
+            try:
+                return self._chat(effort_probe(effort), dialect, None).text
+            except RenderError:
+                return None
+
+        if dialect.name not in self._traits:
+            default = self._formats.get("default")
+            is_template = isinstance(default, Template)
+            traits = default.traits(dialect) if isinstance(default, Template) else TemplateTraits(inline_system=False)
+            effort = least_effort({effort: prompt_for(effort) for effort in EFFORTS})
+            self._traits[dialect.name] = replace(traits, least_effort=effort, written_in_code=not is_template)
+        return self._traits[dialect.name]
+
+    def _conversation(self, route: Route, body: Json, dialect: Dialect, kept: slice | None) -> Rendered:
+        in_harmony = self._harmony if route in dialect.harmony_routes else None
+        if in_harmony and route == "responses":
+            return Rendered([in_harmony.text(harmony_turns.from_responses(body, dialect))])
+        chat = body if route == "chat" else as_chat(route, body, dialect, self.traits(dialect))
+        if in_harmony:
+            return Rendered([in_harmony.text(harmony_turns.from_chat(chat, dialect))])
+        return self._chat(chat, _name_first(dialect.name) if route == "responses" else dialect, kept)
 
     def _chat(self, body: Json, dialect: Dialect, kept: slice | None) -> Rendered:
         if dialect.reads_request_template and body.get("chat_template"):
@@ -174,18 +201,6 @@ class ChatRenderer:
         special = dialect.reads_token_options and bool(body.get("add_special_tokens"))
         return self._framed(segments, special, chat.has_media, kept)
 
-    def _traits_in(self, dialect: Dialect) -> TemplateTraits:
-        def text_of(body: Json) -> str | None:
-            try:
-                return self._chat(body, dialect, None).text
-            except RenderError:
-                return None
-
-        if dialect.name not in self._traits:
-            has_template = isinstance(self._formats.get("default"), Template)
-            self._traits[dialect.name] = probe_traits(text_of, dialect, has_template)
-        return self._traits[dialect.name]
-
     def _framed(self, segments: Sequence[str], special: bool, has_media: bool, kept: slice | None) -> Rendered:
         known, unknown_tokens = cut_at_media(segments) if has_media else (segments, 0)
         if unknown_tokens:
@@ -195,6 +210,12 @@ class ChatRenderer:
     def _special_id(self, name: str) -> int | None:
         token = self._files.export.special_tokens.get(name)
         return self.tokenizer.token_to_id(token) if isinstance(token, str) else None
+
+
+@cache
+def _name_first(dialect: str) -> Dialect:
+    """A chat's schema is what reorders a tool call's keys, and responses do not pass through it."""
+    return replace(dialect_of(dialect), arguments_first=False)
 
 
 def _text_ids(tokenizer: Tokenizer, text: str) -> list[int]:

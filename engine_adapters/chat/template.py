@@ -1,19 +1,31 @@
 """Chats of a model that has a Jinja template."""
 
+import re
 from typing import Literal
 
 from jinja2 import TemplateSyntaxError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from engine_adapters.chat.content_format import loops_over_content, mentions_media
 from engine_adapters.chat.conversation import Chat, ContentStyle, merge_system, read_chat
 from engine_adapters.chat.errors import RenderError
-from engine_adapters.chat.sandbox import print_sums_in_parts, template_sandbox
+from engine_adapters.chat.sandbox import template_sandbox
 from engine_adapters.chat.tools import Json
+from engine_adapters.chat.traits import TemplateTraits
 from engine_adapters.engines.dialect import Dialect
 
 ContentFormat = Literal["auto", "string", "openai"]
 
 _CUT = "\ufdd0cut\ufdd0"
+_LATE_SYSTEM = "a late system message"
+_READS_REASONING = re.compile(r"""(\.|\[["']|\.get\(["'])reasoning_content\b""")
+_THINK_TAGS = {
+    "<|channel|>": ("<|channel|>analysis<|message|>", "<|end|>"),
+    "<|channel>": ("<|channel>thought\n", "<channel|>"),
+    "[THINK]": ("[THINK]", "[/THINK]"),
+    "◁think▷": ("◁think▷", "◁/think▷"),
+}
+"""By the text that gives them away in a template, the tags of models that do not write <think>."""
 
 
 class Template:
@@ -25,11 +37,12 @@ class Template:
             tree = sandbox.parse(source)
             loops = loops_over_content(tree) if content_format == "auto" else content_format == "openai"
             self._keeps_parts = {"loops_over_content": loops, "mentions_media": mentions_media(source, tree)}
-            print_sums_in_parts(tree)
-            self._compiled = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
+            self._compiled = sandbox.from_string(source)
         except TemplateSyntaxError as error:
             raise RenderError(f"the chat template, line {error.lineno}: {error.message}") from None
+        self._source = source
         self._special_tokens = special_tokens
+        self._has_low_effort = "low_effort" in source and "truncate_history_thinking" in source
         self._knows_developer = '"developer"' in source or "'developer'" in source
 
     def render(self, body: Json, dialect: Dialect, defaults: Json) -> tuple[Chat, list[str]]:
@@ -37,6 +50,8 @@ class Template:
         chat = read_chat(body, dialect, style, defaults, dialect.tools_follow_choice)
         if dialect.folds_developer and not self._knows_developer:
             chat.messages = _without_developer(chat.messages)
+        if self._has_low_effort and dialect.sets_low_effort and chat.options.get("reasoning_effort") == "low":
+            chat.options.setdefault("low_effort", True)
         if chat.options.get("continue_final_message"):
             return chat, [self._continued(chat)]
         if not (dialect.retries_tool_shape and chat.tools):
@@ -48,6 +63,29 @@ class Template:
             return chat, [self._text(chat, first)]
         except RenderError:
             return chat, [self._text(chat, second)]
+
+    def traits(self, dialect: Dialect) -> TemplateTraits:
+        """All but `least_effort`."""
+        tags = (tags for sign, tags in _THINK_TAGS.items() if sign in self._source)
+        return TemplateTraits(
+            inline_system=self._takes_late_system(dialect),
+            shows_references="tool_reference" in self._source and self._keeps_parts[dialect.parts_test],
+            reads_reasoning=bool(_READS_REASONING.search(self._source)),
+            think_tags=next(tags, TemplateTraits().think_tags),
+        )
+
+    def _takes_late_system(self, dialect: Dialect) -> bool:
+        """Engines try this in a bare sandbox, so a template that needs transformers' helpers fails too."""
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        turns = [("system", "t"), ("user", "t"), ("system", _LATE_SYSTEM), ("user", "t")]
+        messages = [{"role": role, "content": content} for role, content in turns]
+        try:
+            text = sandbox.from_string(self._source).render(messages=messages, add_generation_prompt=False)
+        except Exception:
+            return False
+        return dialect.late_system == "if_accepted" or (dialect.late_system == "if_printed" and _LATE_SYSTEM in text)
 
     def _text(self, chat: Chat, tools: list[Json] | None) -> str:
         variables = {**self._special_tokens, "documents": None, "tools": tools, **chat.options}
@@ -74,5 +112,8 @@ def _without_developer(messages: list[Json]) -> list[Json]:
     if "developer" not in roles:
         return messages
     if {"system", "developer"}.isdisjoint(roles[1:]):
-        return [messages[0] | {"role": "system"}, *messages[1:]]
+        return [
+            {key: value for key, value in messages[0].items() if key != "tools"} | {"role": "system"},
+            *messages[1:],
+        ]
     return merge_system(messages, "\n")

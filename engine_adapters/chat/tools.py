@@ -12,22 +12,34 @@ _OPTIONAL_KEYS = ("strict", "defer_loading")
 
 def chat_tools(body: Json, dialect: Dialect, follow_choice: bool) -> list[Json] | None:
     """With `follow_choice`, the choice "none" hides every tool and a named choice hides the others."""
-    if not body.get("tools"):
-        return None
-    functions = [tool["function"] for tool in body["tools"]]
+    tools = body.get("tools")
+    if not tools:
+        return [] if tools == [] and not dialect.tools_follow_choice else None
     choice = body.get("tool_choice")
     if follow_choice and choice == "none":
         return None
     if follow_choice and isinstance(choice, dict):
-        functions = [function for function in functions if function["name"] == choice["function"]["name"]]
-    return [{"type": "function", "function": _function(function, dialect)} for function in functions] or None
+        tools = [tool for tool in tools if tool["function"]["name"] == choice["function"]["name"]]
+    return [_tool(tool, dialect) for tool in tools] or None
+
+
+def _tool(sent: Json, dialect: Dialect) -> Json:
+    function = _function(sent["function"], dialect)
+    tool: Json = {"type": "function", "function": function}
+    deferred = sent.get("defer_loading")
+    if dialect.defer_loading == "always" or (dialect.defer_loading == "if_set" and deferred is not None):
+        tool["defer_loading"] = deferred
+        if deferred is not None:
+            function.setdefault("defer_loading", deferred)
+    return tool
 
 
 def _function(sent: Json, dialect: Dialect) -> Json:
-    optional = [key for key in _OPTIONAL_KEYS if sent.get(key) is not None]
+    known = _OPTIONAL_KEYS[:1] if dialect.defer_loading == "ignored" else _OPTIONAL_KEYS
+    optional = [key for key in known if sent.get(key) is not None]
     if dialect.tool_shape == "name_first":
         return {"name": sent["name"]} | {key: sent.get(key) for key in (*_KEYS, *optional)}
     if dialect.tool_shape == "as_sent":
-        known = [key for key in sent if key in _KEYS or key in optional]
-        return {key: sent.get(key) for key in (*known, *_KEYS)}
-    return {key: sent.get(key) for key in _KEYS} | {"strict": bool(sent.get("strict"))}
+        in_order = [key for key in sent if key in _KEYS or key in optional]
+        return {key: sent.get(key) for key in (*in_order, *_KEYS)}
+    return {key: sent.get(key) for key in _KEYS} | {"strict": False} | {key: sent[key] for key in optional}

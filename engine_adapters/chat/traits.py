@@ -1,30 +1,35 @@
-"""What engines find out by trying a model's chat format, before they convert other APIs' requests for it."""
+"""What engines find out about a model's chat format before they convert other APIs' requests for it."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from engine_adapters.chat.tools import Json
-from engine_adapters.engines.dialect import Dialect
 
-_EFFORTS = ("low", "medium", "high", "xhigh", "max")
+EFFORTS = ("none", "low", "medium", "high", "xhigh", "max")
 
 
 @dataclass(frozen=True, slots=True)
 class TemplateTraits:
-    """What a model's chat format allows, as an engine finds by rendering small chats."""
+    """What a model's chat format allows, which decides how /v1/messages and /v1/responses are converted for it."""
 
     inline_system: bool = True
     """Whether a system message may come after the first turn."""
     least_effort: str = "none"
-    """What vLLM asks for when thinking is disabled."""
+    """The `reasoning_effort` that stands for disabled thinking."""
+    shows_references: bool = False
+    """Whether it turns a `tool_reference` part into that tool's definition."""
+    reads_reasoning: bool = False
+    """Whether it reads a message's `reasoning_content`."""
+    written_in_code: bool = False
+    """The engine has an encoder for it, and no template."""
+    think_tags: tuple[str, str] = ("<think>", "</think>")
 
 
-def probe_traits(text_of: Callable[[Json], str | None], dialect: Dialect, has_template: bool) -> TemplateTraits:
-    """`text_of` renders a chat request, and gives None for one that is refused."""
-    question, reminder = {"role": "user", "content": "Hi"}, {"role": "system", "content": "<a late reminder>"}
-    text = text_of({"messages": [{"role": "system", "content": "Be brief."}, question, reminder, question]})
-    inline_system = (
-        has_template and text is not None and (not dialect.checks_late_system or reminder["content"] in text)
-    )
-    off, *others = (text_of({"messages": [question], "reasoning_effort": effort}) for effort in ("none", *_EFFORTS))
-    return TemplateTraits(inline_system, "low" if off is None or off in others else "none")
+def effort_probe(effort: str) -> Json:
+    return {"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": effort}
+
+
+def least_effort(prompts: Mapping[str, object]) -> str:
+    """From the prompt of each `effort_probe`, None if it was refused: "none" counts only if it makes a difference."""
+    off, *others = (prompts[effort] for effort in EFFORTS)
+    return "low" if off is None or off in others else "none"

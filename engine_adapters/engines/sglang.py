@@ -28,12 +28,22 @@ _S0 = Dialect(
     tools_follow_choice=True,
     retries_tool_shape=True,
     call_keys=("id", "index", "type", "function"),
-    skips_blank_system=True,
-    checks_late_system=True,
+    drops_user_name=True,
+    late_system="merged",
+    late_system_is_turn=True,
+    earlier_thinking="dropped",
+    describes_every_tool=True,
+    messages_strict="ignored",
+    defers_on_wrapper=True,
     joins_assistant_texts=True,
-    labels_developer=True,
-    gathers_system=True,
-    strict_defaults_false=True,
+    joins_output_parts=True,
+    responses_developer="system",
+    gathers_system="always",
+    default_effort="medium",
+    responses_forgive_arguments=True,
+    responses_strict_false=True,
+    harmony_routes=frozenset({"responses"}),
+    harmony_items="plain",
     v32_tools_on_leading_system=True,
     v4_efforts="by_checkpoint",
     v4_tools_on="leading_system",
@@ -50,18 +60,47 @@ _S12 = replace(
         *("response_format", "tool_choice", "reasoning", "thinking"),
     ),
 )
+_S13 = replace(_S12, release=(0, 5, 13), defer_loading="always")
+_S17 = replace(
+    _S13,
+    release=(0, 5, 17),
+    sets_low_effort=True,
+    late_system="if_printed",
+    reads_search_results=True,
+    earlier_thinking="tagged",
+)
+_S20 = replace(
+    _S17,
+    release=(0, 5, 20),
+    reads_phase=True,
+    responses_developer="labelled",
+    packed_reasoning_prefix="sglang-reasoning-v1.",
+    custom_payload="The freeform text payload for this tool.",
+    grammar_heading="The payload must conform to this {} grammar:",
+)
+_S22 = replace(_S20, release=(0, 5, 22), gathers_system="if_needed")
 _S23 = replace(
-    _S12,
+    _S22,
     release=(0, 5, 23),
     tool_shape="as_sent",
-    short_reasoning="fallback",
-    keeps_reasoned_final=True,
-    tags_late_system=True,
+    messages_strict="default_false",
     v4_efforts="medium_as_high",
     v4_part_separator="\n\n",
     v4_result_separator="\n\n",
     v4_native=True,
 )
+_S100 = replace(
+    _S23,
+    release=(1, 0, 0),
+    short_reasoning="fallback",
+    keeps_reasoned_final=True,
+    defer_loading="if_set",
+    tags_late_system=True,
+    clears_system=True,
+    earlier_thinking="tagged_unless_read",
+    describes_every_tool=False,
+)
+
 _ROUTES: frozenset[Route] = OPENAI_ROUTES | {"generate", "other"}
 _NEVER = (NEWEST[0] + 1, 0, 0)
 
@@ -73,7 +112,7 @@ class Sglang(EngineAdapter):
     discovery_routes = ("/server_info", "/model_info", "/v1/loads", "/metrics")
     older_routes = {"/server_info": "/get_server_info", "/model_info": "/get_model_info"}  # noqa: RUF012
     recognised_by = "/server_info"
-    dialects = (_S0, _S12, _S23)
+    dialects = (_S0, _S12, _S13, _S17, _S20, _S22, _S23, _S100)
     metrics = MetricNames(
         rank_label="dp_rank",
         running=b"sglang:num_running_reqs",
@@ -189,6 +228,7 @@ def _server_info(facts: EngineFacts, route: str, info: dict[str, Any]) -> None:
         role=mode if mode in ("prefill", "decode") else None,
         bootstrap_port=whole(info.get("disaggregation_bootstrap_port"), most=65535),
         output_parsers=bool(info["reasoning_parser"]) if "reasoning_parser" in info else None,
+        parses_tools=bool(info["tool_call_parser"]) if "tool_call_parser" in info else None,
     )
     if "kv_events" not in info and "kv_events_config" not in info:
         return

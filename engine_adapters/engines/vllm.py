@@ -34,7 +34,11 @@ _V10 = Dialect(
         *("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template_kwargs"),
         *("reasoning_effort", "response_format", "add_special_tokens", "chat_template", "documents"),
     ),
+    tokenize_needs_kwargs=True,
     content_becomes_parts=True,
+    keeps_part_extras=True,
+    references_are_text=True,
+    developer_has_tools=True,
     refusal_is_content=True,
     short_reasoning="preferred",
     tool_shape="name_first",
@@ -43,26 +47,52 @@ _V10 = Dialect(
     system_separator="",
     skips_billing_block=True,
     skips_empty_text=True,
-    results_first=True,
-    thinking_sets_effort=True,
+    late_system="merged",
+    tool_results="first_references_apart",
+    thinking_sets="nothing",
     reads_first_part_only=True,
     continues_unfinished_item=True,
     responses_add_special_tokens=True,
     reads_enable_thinking=True,
     v4_efforts="top_only",
 )
-_V23 = replace(_V10, release=(0, 23, 0), folds_developer=True)
+_V23 = replace(
+    _V10,
+    release=(0, 23, 0),
+    folds_developer=True,
+    defer_loading="if_set",
+    responses_defer=True,
+    harmony_routes=frozenset({"chat", "messages", "responses"}),
+)
+_V24 = replace(_V23, release=(0, 24, 0), late_system="if_accepted")
+_V26 = replace(_V24, release=(0, 26, 0), namespace_separator="__")
 _V28 = replace(
-    _V23, release=(0, 28, 0), forgives_arguments=True, v4_thinks_by_default=True, v4_efforts="high_by_default"
+    _V26, release=(0, 28, 0), forgives_arguments=True, v4_thinks_by_default=True, v4_efforts="high_by_default"
 )
 _V31 = replace(
     _V28,
     release=(0, 31, 0),
     drops_billing_header=True,
+    thinking_sets="effort",
+    harmony_result_channel_first=True,
     v4_tools_on="first_system",
     v4_answers_system=True,
     v4_part_separator="\n\n",
 )
+_V32 = replace(
+    _V31, release=(0, 32, 0), reads_tool_changes=True, custom_payload="The freeform text payload for this tool."
+)
+_V33 = replace(_V32, release=(0, 33, 0), tokenize_uses_harmony=True)
+_V34 = replace(_V33, release=(0, 34, 0), tool_results="first", harmony_keeps_empty_reasoning=True)
+_V35 = replace(_V34, release=(0, 35, 0), reads_tool_search=True)
+_V36 = replace(
+    _V35,
+    release=(0, 36, 0),
+    custom_payload="The text payload for this tool.",
+    grammar_heading="The `input` argument must match this {} grammar:",
+    full_custom_tools=True,
+)
+
 _FIRST_ROUTES: frozenset[Route] = frozenset({"completions", "chat"})
 
 
@@ -71,7 +101,7 @@ class Vllm(EngineAdapter):
 
     name = "vllm"
     discovery_routes: tuple[str, ...] = ("/version", "/metrics", "/kv_event_sources", _SERVER_INFO)
-    dialects: tuple[Dialect, ...] = (_V10, _V23, _V28, _V31)
+    dialects: tuple[Dialect, ...] = (_V10, _V23, _V24, _V26, _V28, _V31, _V32, _V33, _V34, _V35, _V36)
     metrics = MetricNames(
         rank_label="engine",
         running=b"vllm:num_requests_running",
@@ -97,7 +127,12 @@ class Vllm(EngineAdapter):
             OPENAI_ROUTES | {"other"},
             header_pinned=pinned if release >= (0, 11, 1) else frozenset(),
             default_block_size=64 if release >= (0, 34, 0) else 16,
-            events=EventTraits(shows_salt=release >= (0, 17, 0), names_adapter=release >= (0, 14, 0)),
+            events=EventTraits(
+                shows_salt=release >= (0, 17, 0),
+                names_adapter=release >= (0, 14, 0),
+                offload_shows_scope=False,
+                clear_keeps_offloaded=True,
+            ),
             # Blocks enter the prefix cache when they are scheduled, and running requests are scheduled first.
             overlaps_slices=True,
             salted=salted | {"other"} if release >= (0, 20, 0) else salted,

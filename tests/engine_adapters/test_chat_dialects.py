@@ -1,16 +1,18 @@
 """Where engines and their releases differ. The expected texts follow the engines' sources."""
 
+import base64
 import json
+import zlib
 
 import pytest
 
 from engine_adapters.chat.deepseek_markup import ASSISTANT, BOS, EOS, TEXTS, USER
 from engine_adapters.chat.dialects import dialect_name
 from engine_adapters.chat.errors import RenderError
-from engine_adapters.chat.probes import probe_requests, tokenize_body
+from engine_adapters.chat.probes import probe_requests, tokenize_body, trait_requests, traits_label
 from tests.tokenizer.families import byte_renderer
 
-VLLM, SGLANG = dialect_name("vllm", None), dialect_name("sglang", None)
+VLLM, SGLANG = dialect_name("vllm", None), dialect_name("sglang", None, reasoning_parser=True)
 TURNS = "{% for m in messages %}[{{ m.role }}:{{ m.reasoning_content }}{{ m.content }}]{% endfor %}"
 SYSTEM_FIRST = "{{ raise_exception('order') if messages[1:] | selectattr('role', 'eq', 'system') | list }}" + TURNS
 TOOLS = [{"type": "function", "function": {"parameters": {}, "name": name}} for name in ("a", "b")]
@@ -26,10 +28,8 @@ def texts(template, body, dialect, route="chat", **settings):
 
 
 def test_releases_that_tokenize_alike_share_a_name():
-    assert (
-        dialect_name("vllm", "0.32.0") == dialect_name("vllm", "0.35.0") == dialect_name("npu_worker", "0.10.0") == VLLM
-    )
-    assert dialect_name("sglang", "0.5.12") == dialect_name("sglang", "0.5.21.post1") != dialect_name("sglang", "1.0.1")
+    assert dialect_name("vllm", "0.36.0") == dialect_name("npu_worker", "0.10.0") == VLLM
+    assert dialect_name("sglang", "0.5.20") == dialect_name("sglang", "0.5.21.post1") != dialect_name("sglang", "1.0.1")
     assert dialect_name("vllm", "0.6.0") == dialect_name("vllm", "0.18.0") != dialect_name("vllm", "0.23.0")
 
 
@@ -62,7 +62,7 @@ def test_sglang_tokenizes_a_continued_reply_on_its_own():
     [
         ("0.5.5", {"description": None, "name": "b", "parameters": {}, "strict": False}),
         (
-            "0.5.21",
+            "0.5.12",
             {"type": "function", "function": {"description": None, "name": "b", "parameters": {}, "strict": False}},
         ),
         ("1.0.1", {"type": "function", "function": {"parameters": {}, "name": "b", "description": None}}),
@@ -188,6 +188,32 @@ def test_what_is_asked_of_an_engine_renders_like_the_request(route, body, dialec
 )
 def test_what_cannot_be_asked(route, body, dialect):
     assert tokenize_body(route, body, dialect) is None
+
+
+@pytest.mark.parametrize("dialect", [VLLM, SGLANG])
+@pytest.mark.parametrize("template", [TURNS, SYSTEM_FIRST, TURNS + "{{ reasoning_effort }}"])
+def test_with_no_template_here_the_engines_answers_tell_how_to_convert_for_it(template, dialect):
+    engine = byte_renderer(template)
+
+    def tokenize(route, body, label=""):
+        try:
+            return engine.encode("chat", tokenize_body(route, body, dialect + label), dialect)[0]
+        except RenderError:
+            return None
+
+    label = "#digest" + traits_label(
+        {name: tokenize("chat", chat) for name, chat in trait_requests("m").items()}, dialect
+    )
+    thought = {"role": "assistant", "content": [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "a"}]}
+    body = {"system": "s", "messages": [say("user", "q"), thought, say("user", "r"), say("system", "late")]}
+    body["thinking"] = {"type": "disabled"}
+    assert tokenize("messages", body, label) == engine.encode("messages", body, dialect)[0]
+
+
+def test_packed_reasoning_cannot_unpack_to_much_more_than_the_request():
+    state = "sglang-reasoning-v1." + base64.urlsafe_b64encode(zlib.compress(b"a" * 10_000_000)).decode()
+    body = {"input": [say("user", "q"), {"type": "reasoning", "encrypted_content": state}, say("user", "r")]}
+    assert len(texts(TURNS, body, SGLANG, "responses")[0]) < 32 * len(state)
 
 
 @pytest.mark.parametrize(("content", "end"), [("", "hm"), ("At", "hm</think>At")])

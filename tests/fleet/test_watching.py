@@ -119,7 +119,7 @@ async def test_ids_from_a_newly_upgraded_engine_are_judged_in_its_new_dialect(sc
     async def tokenize(request):
         scene.replies |= {"/version": '{"version": "0.23.0"}', "/tokenize": '{"tokens": [23]}'}
         verdicts.add(scene.member.tokens.source)
-        return Tokenized(0, [23 if request.dialect == "vllm-0.23.0" else 99])
+        return Tokenized(0, [23 if request.dialect.startswith("vllm-0.23.0") else 99])
 
     await scene.until(lambda _: scene.member.settled)
     scene.tokenize, verdicts = tokenize, set()

@@ -217,6 +217,8 @@ class StandIn(Listener):
             return web.Response(status=503 if failing else 200)
         if path == "/tokenize" and self.has_tokenize:
             body = _parse(received.raw)
+            if self.kind == "vllm" and self.release_number < (0, 35, 0):
+                body.pop("reasoning_effort", None)
             ids = self.prompt_ids("chat" if "messages" in body else "completions", body)
             return web.json_response({"count": len(ids), "max_model_len": self.max_model_len, "tokens": ids})
         if path == "/v1/models":

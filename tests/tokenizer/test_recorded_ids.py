@@ -41,6 +41,17 @@ def test_a_live_vllm_session(smol):
         assert (prompt.tokens, prompt.complete) == (request["usage"]["prompt_tokens"], True)
 
 
+def test_a_live_sglang_under_a_template_that_prints_tools(smol_tokenizer):
+    tokenizer = ModelTokenizer.load(
+        ModelConfig(tokenizer=str(smol_tokenizer), chat_template=str(VECTORS / "tools.jinja"))
+    )
+    cases = [json.loads(line) for line in (VECTORS / "sglang_prompts.jsonl").read_bytes().splitlines()]
+    assert len(cases) == 23
+    for case in cases:
+        (prompt,) = tokenizer.encode(case["route"], case["body"], dialect_name("sglang", "0.5.23"))
+        assert prompt.token_ids() == case["ids"], case["body"]
+
+
 @pytest.mark.parametrize("profile", PROFILES)
 def test_deepseek_v4(profile, request):
     tokenizer = request.getfixturevalue("dsv4_official" if profile.endswith("official") else "dsv4")
