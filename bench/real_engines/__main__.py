@@ -9,7 +9,7 @@ from bench.real_engines.doctor import check_doctor, check_faults
 from bench.real_engines.engines import RealEngine, RealSglang, RealVllm
 from bench.real_engines.failover import check_failover
 from bench.real_engines.fleet import CheckFailed, Family, Layout, Setup
-from bench.real_engines.handoff import check_choices, check_handoff
+from bench.real_engines.handoff import check_choices, check_handoff, check_skipped_prefill
 from bench.real_engines.library import check_library
 from bench.real_engines.official_clients import check_chats, check_clients
 from bench.real_engines.record import record
@@ -37,10 +37,11 @@ CHECKS: dict[str, tuple[Callable[[Setup], str], Collection[str]]] = {
     "tenants": (check_tenants, SETUPS),
     "library": (check_library, TWO_RANKS),
     "handoff": (check_handoff, PAIRS),
+    "skipped-prefill": (check_skipped_prefill, ["vllm-pair"]),
     "choices": (check_choices, PAIRS),
     "throughput": (check_throughput, ["vllm"]),
     "slices": (check_slices, ONE_RANK),
-    "sliced-handoff": (check_sliced_handoff, PAIRS),
+    "sliced-handoff": (check_sliced_handoff, ["vllm-pair"]),
     "failover": (check_failover, TWO_RANKS + PAIRS),
 }
 """Each check and its set-ups, in the order in which they run. `failover` kills the set-up's engines."""
@@ -63,7 +64,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m bench.real_engines",
         description=__doc__,
-        epilog="\n".join(f"{name:16}{check.__doc__}" for name, (check, _) in CHECKS.items()),
+        epilog="\n".join(f"{name:17}{check.__doc__}" for name, (check, _) in CHECKS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("checks", nargs="*", metavar="CHECK", help="default: all")

@@ -67,7 +67,12 @@ def check_predictions(setup: Setup) -> str:
 
 def check_pinning(setup: Setup) -> str:
     """The rank that we name does the work; on a route that cannot be pinned, we promise no hit."""
-    serving = setup.serving
+    # The default policy may rightly give every new prompt to one idle rank. This one takes idle ranks in turn.
+    with serve(*setup.engines, scheduler={"policy": "kv_cache_affinity"}) as serving:
+        return _check_pinning(setup, serving)
+
+
+def _check_pinning(setup: Setup, serving: Serving) -> str:
     for route in setup.pinned_routes:
         used: set[int] = set()
         for _ in range(8):

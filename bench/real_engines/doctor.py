@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from bench.real_engines.install import MODEL
 from coordinator.config.schema import LOOPBACK
 from coordinator.demo.launch import free_ports, local_url
 
+UNPINNED = {"route_unpinned"}
 OTHER_TOKENIZER = "openai-community/gpt2"
 OTHER_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 
@@ -54,13 +55,13 @@ def _without_headers(url: str) -> Iterator[str]:
             server.shutdown()
 
 
-def _misdiagnosis(expected: set[str], *flags: object) -> list[str]:
-    """Empty if the doctor names these causes and no other."""
+def _misdiagnosis(expected: set[str], *flags: object, also_true: Set[str] = frozenset()) -> list[str]:
+    """Empty if the doctor names these causes, and no others but those that are also true."""
     command = [sys.executable, "-m", "coordinator", "doctor", "--json", "--strict", *map(str, flags)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=900)
     instances = json.loads(result.stdout)["instances"] if result.stdout else []
     faults = [finding for each in instances for finding in each["findings"] if finding["status"] != "ok"]
-    right = {fault["cause"] for fault in faults} == expected and result.returncode == int(bool(expected))
+    right = {fault["cause"] for fault in faults} - also_true == expected and result.returncode == int(bool(expected))
     print(f"  {'right' if right else 'WRONG'}: {', '.join(sorted(expected)) or 'a sound engine'}", flush=True)
     return [] if right else [f"for {sorted(expected)}, status {result.returncode} and {faults} {result.stderr[-500:]}"]
 
@@ -101,16 +102,19 @@ def _configured_wrongly(folder: Path, engine: RealEngine) -> list[str]:
     ]
     wrong = []
     for cause, instance, model in cases:
-        wrong += _misdiagnosis({cause}, *_configured(folder, {"url": engine.url} | instance, **model))
+        wrong += _misdiagnosis(
+            {cause}, *_configured(folder, {"url": engine.url} | instance, **model), also_true=UNPINNED
+        )
     with _without_headers(engine.url) as url:
-        return wrong + _misdiagnosis({"pinning_ignored"}, "--engine", url)
+        return wrong + _misdiagnosis({"pinning_ignored"}, "--engine", url, also_true=UNPINNED)
 
 
 def check_doctor(setup: Setup) -> str:
-    """`doctor --strict` finds nothing wrong."""
-    wrong = _misdiagnosis(set(), *engine_flags(*setup.engines))
+    """`doctor --strict` finds nothing wrong, but for a route that the release cannot pin."""
+    unpinned = len(setup.pinned_routes) < len(setup.routes)
+    wrong = _misdiagnosis(UNPINNED if unpinned else set(), *engine_flags(*setup.engines))
     require(not wrong, "\n".join(wrong))
-    return "no failure and no warning"
+    return "only the warning of an unpinned route" if unpinned else "no failure and no warning"
 
 
 def check_faults(setup: Setup) -> str:

@@ -117,9 +117,12 @@ class Setup(contextlib.ExitStack):
             return (self.family.one_rank,)
         if self.layout == "two ranks":
             return (self.enter_context(start(dp_size=2, cache_tokens=SMALL_CACHE_TOKENS)),)
-        prefill = start(role="prefill", dp_size=2 if start is RealSglang else 1, cache_tokens=2 * SMALL_CACHE_TOKENS)
+        if start is RealSglang:
+            prefill = start(role="prefill", dp_size=2, cache_tokens=SMALL_CACHE_TOKENS)
+        else:
+            prefill = start(role="prefill")
         self.callback(prefill.stop)
-        decode = self.enter_context(start(role="decode", cache_tokens=2 * SMALL_CACHE_TOKENS))
+        decode = self.enter_context(start(role="decode"))
         return self.enter_context(prefill), decode
 
     @cached_property

@@ -10,20 +10,22 @@ from bench.real_engines.client import Json, new_text, request_body, send, stream
 from bench.real_engines.engines import CHAT, RealEngine
 from bench.real_engines.fleet import Serving, Setup, require, serve
 
-LONG_PROMPTS, LONG_TOKENS = 2, 2400
+LONG_TOKENS = 3800
+"""Nearly the context. A slice is sized by the engine's fixed time for a request, which is large on a CPU."""
 SHORT_PROMPTS, SHORT_TOKENS = 5, 24
 OUTPUT_TOKENS = 6
 WARM_UP_TOKENS = (24, 48, 384, 24, 96, 192, 24, 48, 384, 96)
 MOST_TOKENS_RATIO = 1.02
 LEAST_THROUGHPUT_RATIO = 0.95
 LEAST_SHORT_SPEEDUP = 2.0
+NO_SLICES = "nothing was sliced, as happens on a busy core, where each request costs the engine too much"
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Long prompts that are sent together, and short ones that follow at even gaps while those are computed."""
+    """A long prompt, and short ones that follow at even gaps while it is computed."""
 
-    long: list[Json]
+    long: Json
     short: list[Json]
     gap_seconds: float
 
@@ -55,9 +57,9 @@ def _warm_up(serving: Serving) -> float:
     return min(seconds_per_token)
 
 
-def _workload(long_prompts: int, long_tokens: int, seconds_per_token: float) -> Workload:
-    long = [_chat(long_tokens, OUTPUT_TOKENS) for _ in range(long_prompts)]
-    gap_seconds = long_prompts * long_tokens * seconds_per_token / (SHORT_PROMPTS + 1)
+def _workload(seconds_per_token: float) -> Workload:
+    long = _chat(LONG_TOKENS, OUTPUT_TOKENS)
+    gap_seconds = LONG_TOKENS * seconds_per_token / (SHORT_PROMPTS + 1)
     return Workload(long, [_chat(SHORT_TOKENS) for _ in range(SHORT_PROMPTS)], gap_seconds)
 
 
@@ -71,15 +73,15 @@ def _run(url: str, engine: RealEngine, workload: Workload) -> Run:
         require(reply.succeeded, f"a request failed: {reply}")
         return reply.text, time.monotonic() - sent
 
-    bodies = workload.long + workload.short
-    delays = [0.0] * len(workload.long) + [(index + 0.5) * workload.gap_seconds for index in range(SHORT_PROMPTS)]
+    bodies = [workload.long, *workload.short]
+    delays = [0.0] + [(index + 0.5) * workload.gap_seconds for index in range(SHORT_PROMPTS)]
     tokens, requests, started = engine.computed_tokens(), engine.finished_requests(), time.monotonic()
     with ThreadPoolExecutor(len(bodies)) as pool:
         texts, latencies = zip(*pool.map(ask, bodies, delays), strict=True)
     return Run(
         texts=list(texts),
         seconds=time.monotonic() - started,
-        short_seconds=statistics.mean(latencies[len(workload.long) :]),
+        short_seconds=statistics.mean(latencies[1:]),
         computed_tokens=engine.computed_tokens() - tokens,
         slices=engine.finished_requests() - requests - len(bodies),
     )
@@ -103,7 +105,7 @@ def check_slices(setup: Setup) -> str:
         serve(engine, scheduler={"slice_prefill": True}) as on,
     ):
         seconds_per_token = min(_warm_up(off), _warm_up(on))
-        first, second = (_workload(LONG_PROMPTS, LONG_TOKENS, seconds_per_token) for _ in range(2))
+        first, second = (_workload(seconds_per_token) for _ in range(2))
         # In this order a drift in the machine's speed falls on both alike.
         order = ((off, first), (on, first), (on, second), (off, second))
         runs = [_run(serving.url, engine, workload) for serving, workload in order]
@@ -112,13 +114,14 @@ def check_slices(setup: Setup) -> str:
     throughput_ratio = whole.seconds / sliced.seconds
     short_speedup = whole.short_seconds / sliced.short_seconds
     summary = (
-        f"{2 * LONG_PROMPTS} long prompts took {sliced.slices} slices;"
+        f"two long prompts took {sliced.slices} slices;"
         f" {tokens_ratio:.3f} times the tokens computed ({sliced.computed_tokens} and {whole.computed_tokens});"
         f" {throughput_ratio:.2f} times the throughput ({sliced.seconds:.1f} s and {whole.seconds:.1f} s);"
         f" short prompts {short_speedup:.1f} times as fast"
         f" ({sliced.short_seconds:.2f} s and {whole.short_seconds:.2f} s)"
     )
-    require(sliced.slices > 0 and whole.slices == 0, f"with slices off there were {whole.slices}; on, {summary}")
+    require(whole.slices == 0, f"{whole.slices} slices were sent with slices off")
+    require(sliced.slices > 0, f"{NO_SLICES}: {summary}")
     require(sliced.texts == whole.texts, f"the texts differ:\n{sliced.texts}\n{whole.texts}\n{summary}")
     require(tokens_ratio <= MOST_TOKENS_RATIO, f"too many tokens: {summary}")
     require(throughput_ratio >= LEAST_THROUGHPUT_RATIO, f"the same text, but too slow: {summary}")
@@ -130,11 +133,11 @@ def check_sliced_handoff(setup: Setup) -> str:
     """A long prompt whose start was prefilled in slices gives one engine's text on a pair, for the same work."""
     prefill, reference = setup.engines[0], setup.family.one_rank
     with serve(*setup.engines) as serving:
-        workload = _workload(1, 1500, _warm_up(serving))
+        workload = _workload(_warm_up(serving))
         sliced = _run(serving.url, prefill, workload)
     whole = _run(reference.url, reference, workload)
     require(sliced.texts == whole.texts, f"the texts differ:\n{sliced.texts}\n{whole.texts}")
-    require(sliced.slices > 0, f"the prefill instance got no slices: {sliced}")
+    require(sliced.slices > 0, f"{NO_SLICES}: {sliced}")
     require(sliced.computed_tokens <= MOST_TOKENS_RATIO * whole.computed_tokens, f"too many tokens: {sliced}, {whole}")
     return (
         f"one engine's text after {sliced.slices} slices; {sliced.computed_tokens} tokens for {whole.computed_tokens}"
