@@ -77,6 +77,14 @@
     kv_coordinator_queue_seconds_bucket{model="m",le="1"}: 0+50x40
     kv_coordinator_queue_seconds_bucket{model="m",le="20"}: 0+100x40
     kv_coordinator_queue_seconds_bucket{model="m",le="+Inf"}: 0+100x40
+- when: the conversations need twice the cache
+  fires: KvCoordinatorWorkingSetTooLarge
+  series:
+    kv_coordinator_working_set_ratio{model="m"}: 2x40
+- when: the caches are full and nobody waits for room
+  fires: nothing
+  series:
+    kv_coordinator_working_set_ratio{model="m"}: 1x40
 - when: one replica cannot reach the standby
   fires: KvCoordinatorConductorDown
   series:

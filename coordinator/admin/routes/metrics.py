@@ -9,6 +9,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from coordinator.core.placement import SliceStatus, WorkingSet
 from coordinator.core.records import MetricFamily
 from coordinator.fleet.member import MemberState
 from coordinator.fleet.sources.kubernetes.plan import PodState
@@ -115,6 +116,28 @@ def pod_families(runtime: Runtime) -> Iterator[Metric]:
     yield _family("kubernetes_pods", "Pods that match.", ("model", "state"), pods)
 
 
+def overload_families(sets: list[WorkingSet]) -> Iterator[Metric]:
+    deferred = (((each.model,), each.deferred) for each in sets)
+    yield _family("deferred_requests", "Cold requests that wait behind all warm ones.", ("model",), deferred)
+    ratios = (
+        ((each.model,), (each.held_tokens + each.waiting_tokens) / each.capacity_tokens)
+        for each in sets
+        if each.capacity_tokens
+    )
+    yield _family("working_set_ratio", "Tokens cached or waiting for room, over the capacity.", ("model",), ratios)
+
+
+def slice_families(statuses: list[SliceStatus]) -> Iterator[Metric]:
+    sent = (((each.instance,), each.sent) for each in statuses)
+    yield _family("slices_total", "Slices of long prompts that were sent.", ("engine_instance",), sent)
+    labels = ("engine_instance", "cause")
+    counts = [(each, {"failed": each.failed, "not_reused": each.not_reused}) for each in statuses]
+    faults = (((each.instance, cause), count) for each, by_cause in counts for cause, count in by_cause.items())
+    yield _family("slice_faults_total", "Requests whose slices were stopped.", labels, faults)
+    paused = (((each.instance, cause), each.paused == cause) for each, by_cause in counts for cause in by_cause)
+    yield _family("slices_paused", "1 while the instance is sent no slices, for this cause.", labels, paused)
+
+
 def conductor_families(runtime: Runtime, status: Status) -> Iterator[Metric]:
     labels = ("model", "engine_instance", "dp_rank")
     # A shared conductor also knows other coordinators' instances, and may not have heard of a removal yet.
@@ -131,5 +154,8 @@ def conductor_families(runtime: Runtime, status: Status) -> Iterator[Metric]:
         "rank_stream_state", "1 for the state that the rank's event stream is in.", (*labels, "state"), states
     )
     yield _family("queue_length", "Requests waiting for a placement.", (), [((), status.queue_length)])
+    models = {rank.model for _, rank in ranks}
+    yield from overload_families([each for each in status.working_sets if each.model in models])
+    yield from slice_families([each for each in status.slices if each.instance in ours])
     shadow = (((name,), value) for name, value in status.shadow.items())
     yield _family("shadow_total", "Running totals of the shadow policy beside the live one.", ("quantity",), shadow)

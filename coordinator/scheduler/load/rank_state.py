@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -16,6 +17,12 @@ SEQUENCE_SHARE = 0.25
 
 TYPICAL_OUTPUT_TOKENS = 512
 """The KV memory booked for a reply, unless the request asks for fewer tokens."""
+
+MAX_STEP_TOKENS = 16_384
+"""About the most that engines prefill in one step. Any more only waits inside them."""
+
+STEP_NEIGHBOURS = 8
+"""How many of the next prefills are checked for having shared a step with one that has ended."""
 
 DETACHED = -1
 """The slot of a rank that is not in the fleet but still has open requests. No request is given this spare row."""
@@ -44,6 +51,7 @@ class Reservation:
     """Whether the end of its prefill will show in the rank's events."""
     timed: bool = True
     """Whether its prefill's time may teach the speed model."""
+    is_slice: bool = False
     tokens_left: int = 0
     """Of `new_tokens`, those that the rank has yet to compute. 0 once the prefill is over."""
 
@@ -84,6 +92,26 @@ class RankState:
         return self.sampler.slowdown.factor * self.speed.a
 
     @property
+    def own_overhead_seconds(self) -> float:
+        """The part of `overhead_seconds` in which the engine does nothing else of use."""
+        return self.sampler.slowdown.factor * self.speed.own_a
+
+    @property
+    def awaits_next_step(self) -> bool:
+        """Whether the last prefill sent is a client's own, and is still behind the one that was running then."""
+        if len(self.prefilling) < 2:
+            return False
+        last = next(reversed(self.prefilling))
+        return not last.is_slice and last.sent > self.sampler.last_finish
+
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether more than a step's worth of tokens waits behind the running prefill."""
+        return self.prefill_tokens > MAX_STEP_TOKENS and (
+            self.prefill_tokens - next(iter(self.prefilling)).tokens_left > MAX_STEP_TOKENS
+        )
+
+    @property
     def idle_at(self) -> float:
         """When its prefills will be done if they share one step, as they do on an engine that batches."""
         return self.busy_until - self.overhead_seconds * len(self.prefilling)
@@ -116,14 +144,18 @@ class RankState:
         self.prefill_tokens -= reservation.tokens_left
         reservation.tokens_left = 0
         self._pairs -= reservation.pairs
-        if seen and reservation.timed:
+        if seen:
             decoding = self.in_flight + self._foreign > len(self.prefilling) + 1
             self.sampler.finished(reservation.new_tokens, reservation.pairs, decoding, reservation.sent, now)
+            self.sampler.doubtful |= not reservation.timed
+            self.sampler.cached_tokens += reservation.request.prompt_tokens - reservation.new_tokens
+            for other in islice(self.prefilling, STEP_NEIGHBOURS):
+                self.sampler.still_running(other.new_tokens, other.sent)
         if not self.prefilling:
             self.sampler.flush()
             self._pairs, self.busy_until, self.late_after = 0.0, -math.inf, math.inf
             return
-        left = self._seconds_left()
+        left = self.seconds_left()
         self.busy_until = now + left if seen else min(self.busy_until, now + left)
         head = next(iter(self.prefilling))
         punctual = head.reports_first_token and self.speed.trusted
@@ -136,10 +168,10 @@ class RankState:
         """Call it when the learnt speed has changed too much for earlier predictions to stand."""
         if self.prefilling:
             started = max(next(iter(self.prefilling)).sent, self.sampler.last_finish)
-            self.busy_until = started + self._seconds_left()
+            self.busy_until = started + self.seconds_left()
         self.publish()
 
-    def _seconds_left(self) -> float:
+    def seconds_left(self) -> float:
         return self.seconds(self.prefill_tokens, self._pairs) + (len(self.prefilling) - 1) * self.overhead_seconds
 
     def take_report(self, report: EngineLoad | None, now: float) -> None:

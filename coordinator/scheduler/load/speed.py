@@ -15,6 +15,10 @@ MAX_OVERHEAD_TOKENS = 4000.0
 TRUSTED_SAMPLES = 4
 FIT_MEMORY_SAMPLES = 400
 SLOWDOWN_MEMORY_SAMPLES = 32
+BUSY_MEMORY_SAMPLES = 100
+MIN_OWN_SHARE = 0.25
+USEFUL_STEP_SHARE = 0.75
+MAX_SUSPECT_SAMPLES = 16
 SAME_SPEED = math.log(1.15)
 MAX_SURPRISE = math.log(4.0)
 
@@ -34,6 +38,9 @@ class PrefillModel:
         self.b = PRIOR_TOKEN_SECONDS
         self.a = self.b * PRIOR_OVERHEAD_TOKENS
         self.c = self.b / PRIOR_DOUBLING_TOKENS
+        self.own_a = self.a
+        """`a` without the round trip, which sending ahead hides, and without most of the decode step."""
+        self._busy_excess = self._busy_weight = 0.0
         self.samples = 0
         self.trusted = False
         self.typical_seconds = self.a
@@ -74,6 +81,13 @@ class PrefillModel:
         if self.samples < FIT_MEMORY_SAMPLES or self.samples % 4 == 0:
             self._fit(sweeps=1 + 200 // self.samples)
 
+    def learn_busy(self, new_tokens: float, pairs: float, seconds: float) -> None:
+        """Takes a prefill that was sent before the last had ended. Short ones say most about the fixed time."""
+        predicted = self.seconds(new_tokens, pairs)
+        weight, keep = 1 / (predicted + seconds) ** 2, 1 - 1 / BUSY_MEMORY_SAMPLES
+        self._busy_excess = keep * self._busy_excess + weight * (seconds - predicted)
+        self._busy_weight = keep * self._busy_weight + weight
+
     def _fit(self, sweeps: int) -> None:
         """Coordinate descent from the last fit, which keeps every term positive."""
         uu, uv, uw, vv, vw, ww, uy, vy, wy = self._sums
@@ -92,6 +106,9 @@ class PrefillModel:
             c = max((wy - uw * a - vw * b - zw * step) / ww, 0.0)
         self._idle_a, self._step_seconds = a, step
         self.a, self.b, self.c = a + self._decoding_share * step, b, c
+        excess = self._busy_excess / self._busy_weight if self._busy_weight else 0.0
+        own_a = self.a + excess - USEFUL_STEP_SHARE * self._decoding_share * step
+        self.own_a = min(max(own_a, MIN_OWN_SHARE * self.a), self.a)
 
 
 class Slowdown:
@@ -120,7 +137,22 @@ class PrefillSampler:
     An engine that batches answers several prompts at once, so first tokens that come close together are one sample.
     """
 
-    __slots__ = ("_decoding", "_first_gap", "_new_tokens", "_pairs", "_seconds", "last_finish", "slowdown", "speed")
+    __slots__ = (
+        "_busy",
+        "_decoding",
+        "_first_gap",
+        "_new_tokens",
+        "_pairs",
+        "_seconds",
+        "_started",
+        "_suspects",
+        "_unfinished",
+        "cached_tokens",
+        "doubtful",
+        "last_finish",
+        "slowdown",
+        "speed",
+    )
 
     SAME_BATCH_SHARE = 0.1
 
@@ -129,21 +161,50 @@ class PrefillSampler:
         self.slowdown = Slowdown()
         self.last_finish = -math.inf
         self._new_tokens = self._pairs = self._seconds = self._first_gap = 0.0
-        self._decoding = False
+        self._decoding = self._busy = False
+        self._started = -math.inf
+        self.cached_tokens = self._suspects = 0
+        self._unfinished = False
+        self.doubtful = False
+        """Whether the current sample holds a prefill whose work is not known. It is then dropped."""
 
     def finished(self, new_tokens: float, pairs: float, decoding: bool, sent: float, now: float) -> None:
         gap = now - max(sent, self.last_finish)
         if sent > self.last_finish or gap >= self.SAME_BATCH_SHARE * self._first_gap:
-            self.flush()
-            self._first_gap, self._decoding = gap, decoding
+            if not self._unfinished:
+                self.flush()
+                self._decoding, self._busy = decoding, sent < self.last_finish
+            self._first_gap, self._started = gap, now - gap
+        self._unfinished = False
         self._new_tokens += new_tokens
         self._pairs += pairs
         self._seconds += gap
         self.last_finish = now
 
+    def still_running(self, new_tokens: float, sent: float) -> None:
+        """A long prefill that was already there may have taken most of the step, so the sample waits for its end."""
+        self._unfinished |= sent < self._started and new_tokens > self._new_tokens
+
     def flush(self) -> None:
-        if self._seconds > 0:
+        if self._seconds > 0 and not self.doubtful and not self._lost_its_hit():
             if self.speed.trusted:
                 self.slowdown.learn(self._seconds / self.speed.seconds(self._new_tokens, self._pairs))
+                if self._busy:
+                    self.speed.learn_busy(self._new_tokens, self._pairs, self._seconds / self.slowdown.factor)
             self.speed.learn(self._new_tokens, self._pairs, self._seconds, self.slowdown.factor, self._decoding)
         self._new_tokens = self._pairs = self._seconds = self._first_gap = 0.0
+        self.doubtful, self.cached_tokens = False, 0
+
+    def _lost_its_hit(self) -> bool:
+        """Whether the sample is best explained by blocks that were evicted after their prompt was sent.
+
+        Learning from it would inflate the fixed time, and with it the batches, which makes more prompts lose blocks.
+        Many in a row mean that the rank really has slowed down.
+        """
+        if not self.speed.trusted or self.cached_tokens < MAX_OVERHEAD_TOKENS:
+            return False
+        predicted = self.speed.seconds(self._new_tokens, self._pairs)
+        excess = self._seconds / self.slowdown.factor - predicted
+        suspect = excess > max(predicted / 4, MAX_OVERHEAD_TOKENS * self.speed.b)
+        self._suspects = self._suspects + 1 if suspect else 0
+        return 0 < self._suspects <= MAX_SUSPECT_SAMPLES

@@ -9,7 +9,7 @@ from coordinator.scheduler.load.rank_state import DETACHED, RankState
 from coordinator.scheduler.policies.base import ScoredChoice
 from coordinator.scheduler.queue.order import Order
 from coordinator.scheduler.queue.overload import OverloadGuard
-from coordinator.scheduler.queue.pacing import ready_at
+from coordinator.scheduler.queue.pacing import BATCH_OVERHEADS, all_short, ready_at
 from coordinator.scheduler.queue.queue import LOOK_AHEAD, Queue
 from coordinator.scheduler.queue.timers import Timers
 from coordinator.scheduler.queue.waiter import Waiter
@@ -42,7 +42,7 @@ class Dispatcher:
             if self.queue.waiters:
                 self._note_work(choice, choice.own_seconds(), was_deferred=False)
             return placement
-        waiter = Waiter(key, request, now, ageing_since, now, choice.state, choice.hits)
+        waiter = Waiter(key, request, now, ageing_since, now, choice.state, choice)
         self._update(waiter, choice)
         if not waits:
             self._advance(waiter, choice)
@@ -132,12 +132,13 @@ class Dispatcher:
         line = self.queue.of_rank(state.rank)
         if not (line or state.prefilling) or not self._selector.may_hold(choice):
             return False
-        return bool(line) or ready_at(state, choice.own_seconds(), 0.0) > choice.context.now
+        seconds = choice.own_seconds()
+        return bool(line) or (ready_at(state, seconds, 0) > choice.context.now and not all_short(state, seconds))
 
     def _update(self, waiter: Waiter, choice: ScoredChoice) -> None:
         """Gives a waiter that is not listed the results of a match."""
         state, hits, now = choice.state, choice.hits, choice.context.now
-        waiter.home, waiter.hits, waiter.seconds = state, hits, choice.own_seconds()
+        waiter.home, waiter.choice, waiter.seconds = state, choice, choice.own_seconds()
         shared = min(max(hits.cached.item(state.slot), self.queue.shared_tokens(waiter, 1)), hits.tokens)
         waiter.added_tokens = int(hits.tokens - shared)
         waiter.added_seconds = state.prefill_seconds(hits.tokens, shared) - state.overhead_seconds
@@ -200,19 +201,25 @@ class Dispatcher:
             return
         tried: set[Hashable] = set()
         while waiter := self.queue.next_for(state, state.instance.model, tried, now):
-            when = ready_at(state, waiter.seconds, state.table.queued.seconds.item(state.slot))
+            when = ready_at(state, waiter.seconds, len(self.queue.of_rank(state.rank)))
             recheck_at = max(state.late_after, waiter.recheck_at) if waiter.home is state else math.inf
             if min(when, recheck_at) > now:
                 self.wake(state, min(when, recheck_at))
                 break
             tried.add(waiter.key)
             home = waiter.home
-            self.match_again(waiter, now, ready=state if when <= now else None)
+            matched_lately = now - waiter.choice.context.now < BATCH_OVERHEADS * state.overhead_seconds
+            if home is state and when <= now and matched_lately and not waiter.begun:
+                self.queue.unlist(waiter)
+                waiter.choice.context.now = now
+                self._advance(waiter, waiter.choice)
+            else:
+                self.match_again(waiter, now, ready=state if when <= now else None)
             if home is not state:
                 self.wake(home, now)
             self._refresh_outdated(now)
         else:
-            if (when := ready_at(state, math.inf, 0.0)) > now:
+            if (when := ready_at(state, math.inf, 0)) > now:
                 self.wake(state, when)
         for entry in self.queue.of_rank(state.rank)[:LOOK_AHEAD]:
             if entry.waiter.not_before > now:

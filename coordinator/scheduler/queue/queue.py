@@ -16,8 +16,8 @@ from coordinator.scheduler.queue.waiter import Waiter
 
 LOOK_AHEAD = 32
 """How many of a model's most urgent waiters a rank considers besides its own."""
-DELAY_WEIGHT = 0.3
-"""The share of a prefill that each waiter behind it is taken to lose. Many of them will move or overtake it."""
+DELAY_WEIGHT = 0.75
+"""The share of a prefill that each waiter behind it is taken to lose. Some of them will move to another rank."""
 
 
 class Entry(NamedTuple):

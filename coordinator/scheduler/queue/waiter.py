@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from coordinator.core.placement import PlacementRequest
 from coordinator.scheduler.cache_hits import CacheHits
 from coordinator.scheduler.load.rank_state import RankState
+from coordinator.scheduler.policies.base import ScoredChoice
 
 
 @dataclass(slots=True, eq=False)
@@ -22,7 +23,7 @@ class Waiter:
     """When it arrived or was last sent a slice. `max_queue_seconds` counts from then."""
     home: RankState
     """The rank that it will go to unless another is ready first."""
-    hits: CacheHits
+    choice: ScoredChoice
     seconds: float = 0.0
     """The predicted prefill that it has left on that rank."""
     added_tokens: int = 0
@@ -40,6 +41,10 @@ class Waiter:
     """Whether it can no longer be deferred."""
     begun: bool = False
     """Whether a slice of it has been sent."""
+
+    @property
+    def hits(self) -> CacheHits:
+        return self.choice.hits
 
     @property
     def hashes(self) -> bytes:

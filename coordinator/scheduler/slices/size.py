@@ -5,10 +5,8 @@ import math
 from coordinator.core.placement import PromptKeys
 from coordinator.scheduler.load.rank_state import RankState
 
-BUSY_OVERHEADS = 24.0
-IDLE_OVERHEADS = 48.0
-"""A slice takes this many times the fixed time of a prefill, which is what it adds. On a fleet where nobody waits,
-few requests gain from it, so it is longer."""
+SLICE_OVERHEADS = 20.0
+"""A slice takes this many times the fixed time of a prefill, which is what it adds to the rank's work."""
 MIN_BLOCKS = 2
 MAX_SLICES = 48
 RESENT_PROMPTS = 4
@@ -16,8 +14,10 @@ RESENT_TOKENS = 3_000_000
 """Each slice repeats the ids before it. Together they stay near the larger of these two amounts."""
 
 
-def slice_seconds(state: RankState, contention: float) -> float:
-    return state.overhead_seconds * (IDLE_OVERHEADS + (BUSY_OVERHEADS - IDLE_OVERHEADS) * contention)
+def slice_seconds(state: RankState) -> float:
+    """The more requests wait, the more of them the added time delays, so slices grow with the backlog."""
+    waiters_a_rank = len(state.table.queued) / len(state.table.turn)
+    return SLICE_OVERHEADS * state.own_overhead_seconds * math.sqrt(1 + waiters_a_rank)
 
 
 def slice_end(state: RankState, keys: PromptKeys, first: int, start: int, seconds: float) -> int | None:

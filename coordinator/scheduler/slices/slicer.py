@@ -74,7 +74,7 @@ class Slicer:
     def next_end(self, key: Hashable, choice: ScoredChoice) -> int | None:
         """Where the request's next slice on the chosen rank should end, or None if it should be sent whole."""
         state, hits = choice.state, choice.hits
-        seconds = slice_seconds(state, choice.context.contention)
+        seconds = slice_seconds(state)
         if choice.own_seconds() < seconds or not self._may_slice(choice):
             return None
         if (keys := keys_for(state, hits.request, self._selector.cache)) is None:
@@ -112,6 +112,7 @@ class Slicer:
         reservation = selector.reservations.open(
             (key, piece), completion, Placement(state.rank, "load", start), start, now
         )
+        reservation.is_slice = True
         prefill.open[piece] = reservation, prefill.expected_reuse()
         prefill.start, prefill.end, prefill.block_size = start, end, keys.block_size
         prefill.count += 1

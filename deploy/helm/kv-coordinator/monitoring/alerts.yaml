@@ -51,6 +51,13 @@ groups:
         annotations:
           summary: A tenth of requests for {{ $labels.model }} queue for over {{ $value | humanizeDuration }}.
           runbook: docs/runbook.md#kvcoordinatorqueueing
+      - alert: KvCoordinatorWorkingSetTooLarge
+        expr: max by (namespace, job, model) (kv_coordinator_working_set_ratio) > 1.2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The conversations of {{ $labels.model }} need {{ $value | printf "%.1f" }} times its KV cache.
+          runbook: docs/runbook.md#kvcoordinatorworkingsettoolarge
 
   - name: kv-coordinator-affinity
     rules:
