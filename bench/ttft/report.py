@@ -1,6 +1,7 @@
 """Prints the tables of docs/benchmarks.md from a folder of results, and draws its plots."""
 
 import argparse
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -70,7 +71,7 @@ def plot_open_loop(workloads: ByWorkload, path: Path) -> None:
         bars = axes.barh(range(len(runs)), [min(mean, width) for mean in means], color=[*map(_colour, runs)])
         texts = [f"{mean:.3g}{' (off scale)' if mean > width else ''}" if mean else "overloaded" for mean in means]
         axes.bar_label(bars, texts, padding=3)
-        axes.set_yticks(range(len(runs)), [*map(label, runs)])
+        axes.set_yticks(range(len(runs)), [textwrap.shorten(label(run), 32) for run in runs])
         axes.set(title=name, xlim=(0, width * 1.5), ylim=(max(len(runs), 4) - 0.5, -0.5))
         axes.spines[["top", "right"]].set_visible(False)
     for axes in grid[len(workloads) :]:
@@ -101,7 +102,7 @@ def plot_closed_loop(workloads: ByWorkload, path: Path) -> None:
         axes.set(title=title, xlabel="agents", xscale="log")
         axes.set_xticks(counts, [*map(str, counts)])
         axes.minorticks_off()
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.suptitle("Agents in a closed loop: real routers and sockets, eight engines with modelled compute")
