@@ -33,7 +33,7 @@ class Proxy:
         self.engines.configure(message.instances, message.access, config.timeouts)
         self.core.configure(config, message.models, message.instances)
         self.callbacks.configure(config.listen, message.index)
-        self._forwarder.configure(config, message.instances)
+        self._forwarder.configure(config)
         self.metrics.keep_only(self.core.catalog.by_model)
         self._cors.configure(config.listen.cors_origins)
         self.http.limits = config.listen

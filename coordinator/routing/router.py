@@ -83,7 +83,7 @@ class RoutingCore:
         """Raises RoutingError."""
         check_batch(route, body, self.config.listen.max_batch_prompts)
         request = read_request(route, body, self.catalog, key, self.config.scheduler.client_priority)
-        if route == "responses" and self._owners.ids_are_bound:
+        if self._owners.ids_are_bound and request.api.stores_replies:
             request.owner = tenant_of(key) or ""
             request.make_ids_unique()
         if request.response_id is not None:

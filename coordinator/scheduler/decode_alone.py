@@ -15,7 +15,7 @@ from coordinator.scheduler.filters import EligibleRanks, Floats
 from coordinator.scheduler.policies.base import ScoredChoice
 from coordinator.scheduler.selection import LISTED_CANDIDATES, Selector
 
-MOST_STALL_STEPS = 1.0
+MOST_STALL_STEPS = 4.0
 """A prompt may hold up the rank's running replies by this many steps. Sparing them is why fleets are split."""
 MOST_KV_SHARE = 0.9
 LEAST_SAMPLES = 32

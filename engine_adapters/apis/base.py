@@ -38,6 +38,10 @@ class Api:
     """The field that holds the prompt as token ids, or a batch of such."""
     id_key: ClassVar[str] = "rid"
     """The field in which a client can name its request to the engine."""
+    media_keys: ClassVar[tuple[str, ...]] = ()
+    """The fields that hold the images and the like of a plain prompt."""
+    stores_replies: ClassVar[bool] = False
+    """Whether an engine keeps the reply under the request's id, for later requests to name."""
     default_output_tokens: ClassVar[int | None] = None
 
     token_marker: ClassVar[bytes] = b"data:"

@@ -15,6 +15,7 @@ class Generate(FinishReasonApi):
     path = "/generate"
     text_key = "text"
     ids_key = "input_ids"
+    media_keys = ("image_data", "video_data", "audio_data")
     default_output_tokens = 128
 
     def sampling(self, body: Body) -> Body:

@@ -23,6 +23,7 @@ class Responses(Api):
     path = "/v1/responses"
     is_chat = True
     id_key = "request_id"
+    stores_replies = True
     token_marker = b'delta"'
     computed_tokens_keys = (b'"cache_write_tokens"',)
     output_tokens_key = b'"output_tokens"'

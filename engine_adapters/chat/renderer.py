@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self
 
 from tokenizers import Tokenizer
 
+from engine_adapters.apis import APIS
 from engine_adapters.chat import deepseek_markup, harmony, harmony_turns
 from engine_adapters.chat.architecture import native_format
 from engine_adapters.chat.conversation import MEDIA, Chat
@@ -26,8 +27,6 @@ from engine_adapters.engines.dialect import Dialect
 from engine_adapters.profile import Route
 
 log = logging.getLogger(__name__)
-
-_GENERATE_MEDIA_KEYS = ("image_data", "video_data", "audio_data")
 
 
 class ChatFormat(Protocol):
@@ -125,7 +124,7 @@ class ChatRenderer:
                 return [self._conversation(route, body, rules, kept)]
             texts = text_prompts(route, body)
             special = not rules.reads_token_options or bool(body.get("add_special_tokens", True))
-            has_media = route == "generate" and any(body.get(key) for key in _GENERATE_MEDIA_KEYS)
+            has_media = any(map(body.get, APIS[route].media_keys))
             # Only the model knows its placeholder, so nothing of a raw prompt with an image is certain.
             return [self._framed([MEDIA + text if has_media else text], special, has_media, kept) for text in texts]
 

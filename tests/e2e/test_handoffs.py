@@ -203,7 +203,7 @@ def test_a_client_cannot_inject_handoff_fields_or_pins(serve, pair, vllm, sglang
 
 def test_a_burst_spreads_over_the_decode_ranks(serve, half, model):
     prefill, *decodes = (half("nixl", role, dp_size=5) for role in ("prefill", "decode", "decode"))
-    coordinator = serve(prefill, *decodes)
+    coordinator = serve(prefill, *decodes, scheduler={"skip_prefill": False})
     prefill.prefill_seconds = 0.3
     for decode in decodes:
         decode.script(Fault(times=math.inf, hold_at=1))

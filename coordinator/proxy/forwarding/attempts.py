@@ -2,13 +2,10 @@
 
 import logging
 import time
-from collections.abc import Iterable
 
 from coordinator.config.schema import Config
 from coordinator.core.errors import RoutingError, no_instance
-from coordinator.core.fleet import Instance
 from coordinator.core.placement import Outcome
-from coordinator.core.records import AttemptRecord, Fallback
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.forwarding.blame import Blame
 from coordinator.proxy.forwarding.callbacks import Callbacks
@@ -17,9 +14,8 @@ from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFail
 from coordinator.proxy.forwarding.engines import Engines
 from coordinator.proxy.forwarding.keep_alive import KeepAlive
 from coordinator.proxy.forwarding.legs import Legs
+from coordinator.proxy.forwarding.placement_notes import PlacementNotes
 from coordinator.proxy.forwarding.retries import RetryPlan, new_budget
-from coordinator.proxy.forwarding.routing_headers import RoutingHeaders
-from coordinator.proxy.forwarding.sliced_usage import SlicedUsage
 from coordinator.proxy.http import sse
 from coordinator.proxy.http.exchange import Exchange
 from coordinator.proxy.upstream import UpstreamRequest
@@ -27,7 +23,7 @@ from coordinator.routing.conductor_client import Lease
 from coordinator.routing.router import RoutingCore
 from coordinator.telemetry.metrics import FrontEndMetrics
 from coordinator.telemetry.request_log import RequestContext
-from engine_adapters.apis import APIS, error_events
+from engine_adapters.apis import error_events
 
 log = logging.getLogger(__name__)
 
@@ -43,12 +39,13 @@ class Forwarder:
         self._budget = new_budget()
         self._blame = Blame(engines)
         self._streams: set[KeepAlive] = set()
-        self.configure(Config(), ())
+        self.configure(Config())
 
-    def configure(self, config: Config, instances: Iterable[Instance]) -> None:
+    def configure(self, config: Config) -> None:
+        """Call it after the routing core has been configured."""
         self._retries = config.retries
         self._keep_alive_seconds = config.listen.keep_alive_seconds
-        self._headers = RoutingHeaders(config, instances)
+        self._notes = PlacementNotes(config, self._core.catalog, self._metrics)
         self._blame.configure(self._core.catalog, config.health.breaker_failures)
 
     def sweep(self, now: float) -> None:
@@ -77,7 +74,7 @@ class Forwarder:
         context = delivery.context
         while True:
             if upstream.request.prompts is None and (problem := await self._core.tokenize(upstream.request)):
-                self._fall_back(context, problem.reason)
+                self._notes.fell_back(context, problem.reason)
                 log.debug("request %s is routed by load: %s", delivery.exchange.request_id, problem)
             try:
                 if await self._attempt(upstream, plan, delivery):
@@ -107,7 +104,7 @@ class Forwarder:
                 placement = lease.placement
                 if plan.is_futile(placement):
                     return False
-                number = self._note_placement(lease, plan, delivery)
+                number = self._notes.placed(lease, plan, delivery)
                 # An engine refuses an id that is still in flight, as that of the attempt before may be.
                 request_id = exchange.request_id + (f"-{number}" if number > 1 else "")
                 on_comment = None if delivery.keep_alive is None else delivery.keep_alive.write
@@ -152,6 +149,9 @@ class Forwarder:
             self._core.response_stored(response_id, reply.rank, delivery.exchange.key)
         if request.streamed and context.first_token_seconds is None:
             context.first_token_seconds = elapsed
+        if plan.suspects and not is_continuation:
+            # A rank that fails at once looks idle and draws traffic, so this does not wait for a long reply to end.
+            self._blame.served(reply.rank, plan.suspects)
         served_by = ServedBy(legs.instance(lease.placement.rank), legs.instance(reply.rank))
         usage = await delivery.send(reply, served_by, self._engines.open_calls)
         self._blame.served(reply.rank, plan.suspects)
@@ -179,44 +179,3 @@ class Forwarder:
             raise ApiError(504, "engine_timeout", last.detail)
         else:
             raise ApiError(502, "engine_failed", last.detail)
-
-    def _note_placement(self, lease: Lease, plan: RetryPlan, delivery: Delivery) -> int:
-        """Puts the placement in the metrics, the request's record and the reply's headers. Returns its number."""
-        placement, request, context = lease.placement, lease.request, delivery.context
-        record = context.record
-        context.enter("prefill")
-        (instance, dp_rank), decode = placement.rank, placement.decode_rank or (None, None)
-        record.attempts.append(
-            AttemptRecord(instance=instance, dp_rank=dp_rank, decode_instance=decode[0], decode_dp_rank=decode[1])
-        )
-        reason = self._core.catalog.reason_for(request, placement)
-        series = self._metrics.of(request.model)
-        series.placements[reason].inc()
-        series.queued.observe(placement.queued_seconds)
-        if placement.reason == "no_conductor":
-            self._fall_back(context, "no_conductor")
-        sliced = 0
-        if placement.sliced_tokens or plan.sliced_tokens:
-            sliced = self._note_slices(lease, plan, delivery)
-        if delivery.continuation is None:
-            predicted, record.sliced_tokens = max(placement.cached_tokens - sliced, 0), sliced
-            record.reason, record.miss_cause, record.candidates = reason, placement.miss_cause, placement.candidates
-            record.prompt_tokens, record.predicted_cached_tokens = request.prompt_tokens, predicted
-            delivery.exchange.added_headers = self._headers.lines(placement.rank, predicted, reason)
-        return len(record.attempts)
-
-    def _note_slices(self, lease: Lease, plan: RetryPlan, delivery: Delivery) -> int:
-        """Returns how many of the tokens that the rank has cached were computed for this very request."""
-        placement, request = lease.placement, lease.request
-        self._metrics.of(request.model).sliced.inc(placement.sliced_tokens)
-        sliced = plan.sliced_tokens[placement.rank] = (
-            plan.sliced_tokens.get(placement.rank, 0) + placement.sliced_tokens
-        )
-        most = None if placement.decode_rank is None else placement.cached_tokens
-        delivery.sliced = SlicedUsage(APIS[request.route], sliced, most) if sliced else None
-        return sliced
-
-    def _fall_back(self, context: RequestContext, reason: Fallback) -> None:
-        if context.fallback != reason:
-            context.fallback = reason
-            self._metrics.fallbacks.labels(reason).inc()
