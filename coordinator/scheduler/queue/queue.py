@@ -16,8 +16,6 @@ from coordinator.scheduler.queue.waiter import Waiter
 
 LOOK_AHEAD = 32
 """How many of a model's most urgent waiters a rank considers besides its own."""
-DELAY_WEIGHT = 0.75
-"""The share of a prefill that each waiter behind it is taken to lose. Some of them will move to another rank."""
 
 
 class Entry(NamedTuple):
@@ -108,7 +106,8 @@ class Queue:
             if waiter.deferred:
                 saved += waiter.seconds
             elif not line.deferred:
-                saved += DELAY_WEIGHT * waiter.seconds * (len(self._by_rank[home.rank]) - position - 1 - len(own))
+                # It delays those behind it, on either rank.
+                saved += waiter.seconds * (len(self._by_rank[home.rank]) - position - 1 - len(own))
             slower = waiter.seconds * (state.sampler.slowdown.factor / home.sampler.slowdown.factor - 1)
             recomputed = (waiter.hits.planned.item(home.slot) - waiter.hits.planned.item(state.slot)) * state.speed.b
             if saved > slower + waiter.recompute_weight * recomputed:
