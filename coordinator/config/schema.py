@@ -98,7 +98,8 @@ class KvAffinity(Section, frozen=True, kw_only=True):
     hit_rate_threshold: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
 
-class Scheduling(Section, frozen=True, kw_only=True):
+# It is sent to conductors, and an older one refuses a key that it does not know. So defaults are left out.
+class Scheduling(Section, frozen=True, kw_only=True, omit_defaults=True):
     """The routing policy and the limits of the queue."""
 
     policy: Policy = "predicted_latency"

@@ -150,7 +150,10 @@ class Prompts:
         request.prompts, problem = prompts, None
         fields, others_tokens = _tokenized_part(request)
         for dialect, sizes in block_sizes.items():
-            if (instance := self._catalog.serving_by_dialect.get((request.model, dialect))) is None:
+            instance = self._catalog.serving_by_dialect.get((request.model, dialect))
+            if instance is None and len(block_sizes) == 1:
+                instance = self._speaker_of_only_dialect(request.model)
+            if instance is None:
                 continue
             try:
                 batch = await self._encode(request, fields, instance, sizes, remember)
@@ -158,13 +161,18 @@ class Prompts:
                 # The error itself leads back to this frame, a cycle that would keep the body until a collection.
                 problem = Untokenized(error.reason, str(error))
                 continue
-            prompts[dialect] = prompt = max(batch, key=lambda each: each.tokens)
+            prompts[instance.dialect] = prompt = max(batch, key=lambda each: each.tokens)
             request.prompt_tokens = sum(each.tokens for each in batch) + others_tokens
             limit = request.api.cache_limit(request.body.fields)
             request.keys += tuple(_keys(dialect, size, prompt, limit) for size in sizes)
         if not prompts:
             request.prompt_tokens = estimate_tokens(request.api, request.body.fields)
         return problem
+
+    def _speaker_of_only_dialect(self, model: str) -> Instance | None:
+        """In a rolling upgrade, the conductor may know this dialect by the name that another release gives it."""
+        dialects = {dialect for dialect, _ in self._catalog.layouts.get(model, ())}
+        return self._catalog.serving_by_dialect[model, dialects.pop()] if len(dialects) == 1 else None
 
     async def _encode(
         self, request: RouteRequest, fields: dict[str, Any], instance: Instance, sizes: list[int], remember: bool
