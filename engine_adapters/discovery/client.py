@@ -47,7 +47,7 @@ class EngineClient:
         self._poller = Poller(url, self._headers)
         self._adapter = ENGINES[DEFAULT_ENGINE]
         self._idle_health_route: str | None = None
-        self._was_healthy = self._has_requests = False
+        self._was_healthy = self._is_idle = False
         self._reconnections_at_discovery = 0
 
     @property
@@ -60,7 +60,7 @@ class EngineClient:
 
     async def check_health(self) -> None:
         """Only /health notices a stuck scheduler, so it is spared only on an engine that is idle and in no doubt."""
-        route = self._idle_health_route if self._was_healthy and not self._has_requests else None
+        route = self._idle_health_route if self._was_healthy and self._is_idle else None
         self._was_healthy = False
         status = 200 if route and (await self._poll(route)).status == 200 else (await self._poll("/health")).status
         self._was_healthy = status == 200
@@ -93,14 +93,22 @@ class EngineClient:
 
     async def read_load(self, route: str) -> LoadReading:
         """`route` is the facts' `load_route`."""
+        try:
+            reading = self._adapter.read_load(route, await self._load_page(route))
+        except EngineError:
+            # A stuck scheduler may be why it does not tell its load.
+            self._is_idle = False
+            raise
+        self._is_idle = not any(rank.running or rank.waiting for rank in reading.ranks.values())
+        return reading
+
+    async def _load_page(self, route: str) -> bytes:
         status, body = await self._poll(route)
         if status in _REDIRECTS:
             status, body = await self._poll(f"{route}/")
         if status != 200:
             raise EngineError("failed", f"{route} answered {status}")
-        reading = self._adapter.read_load(route, body)
-        self._has_requests = any(rank.running or rank.waiting for rank in reading.ranks.values())
-        return reading
+        return body
 
     async def tokenize(self, body: Mapping[str, Any]) -> list[int] | None:
         """None if the engine has no /tokenize, or none for a body like this."""

@@ -197,6 +197,23 @@ async def test_an_idle_sglang_is_not_made_to_generate_but_a_busy_or_doubtful_one
     assert [await probe(0), await probe(0)] == [["/health"], [quiet]]
 
 
+async def test_an_sglang_whose_load_is_unknown_is_not_taken_for_idle(engine):
+    replies = {"/v1/models": card("sglang"), "/server_info": {"version": "0.5.23"}, "/health": "", "/ready": ""}
+    client = await engine(replies, asked=(asked := []))
+    await client.check_health()
+    await client.discover()
+    await client.check_health()
+    assert asked[-1] == "/health"
+
+    replies["/v1/loads"] = {"loads": [{"dp_rank": 0, "num_running_reqs": 0}]}
+    await client.read_load("/v1/loads")
+    replies |= {"/v1/loads": 500, "/health": 503}
+    with pytest.raises(EngineError):
+        await client.read_load("/v1/loads")
+    with pytest.raises(EngineError, match="/health answered 503"):
+        await client.check_health()
+
+
 async def test_the_key_and_the_ca_file_are_used_and_their_absence_is_named(engine, recorded, tmp_path, monkeypatch):
     monkeypatch.setenv("ALL_PROXY", f"http://127.0.0.1:{free_ports()}")
     authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
