@@ -69,7 +69,12 @@ class _Link:
         instance = await self._ports.open(worker, with_events=local)
         if self._closed:
             raise LinkError("a newer link has the same name")
+        lost = self._membership.lost
+        is_back = instance.id in lost
         self.member = self._membership.add(SOURCE, Wanted(instance))
+        # A restarted worker has a new name, and takes the place of one that was lost on its host.
+        if not is_back and (same_host := [name for name in lost if _host_in(name) == _host_in(self.member.id)]):
+            del lost[same_host[0]]
         return self.member
 
     async def run(self, send: Send, receive: Receive) -> None:
@@ -108,6 +113,11 @@ class _Link:
         """An operator may have removed the instance, or given its id to another, while the link stayed open."""
         member = self.member
         return member if member and self._membership.members.get(member.id) is member else None
+
+
+def _host_in(instance_id: str) -> str:
+    """A worker names itself after its host, with a random ending."""
+    return instance_id.rpartition("-")[0]
 
 
 async def _registration(receive: Receive) -> Register:

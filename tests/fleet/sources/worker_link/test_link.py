@@ -104,6 +104,20 @@ async def until_closed(websocket):
                 await websocket.recv()
 
 
+async def test_a_restarted_worker_takes_the_place_of_one_lost_on_its_host(site):
+    async def link_and_break(name):
+        async with connect(site.url, additional_headers=AUTHORIZED, proxy=None) as websocket:
+            await websocket.send(frames.encode([frames.Register(frames.VERSION, name, 0, False)]))
+            await websocket.recv()
+            lost_meanwhile = list(site.membership.lost)
+        await until(lambda: f"link-{name}" in site.membership.lost)
+        return lost_meanwhile
+
+    assert await link_and_break("node-1-0a0a") == []
+    assert await link_and_break("node-2-0b0b") == ["link-node-1-0a0a"]
+    assert await link_and_break("node-1-0c0c") == ["link-node-2-0b0b"]
+
+
 async def test_many_requests_of_any_size_share_the_link(site):
     site.dial()
     url = (await site.member()).wanted.instance.url
