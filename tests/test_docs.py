@@ -16,6 +16,15 @@ MODULES = {
     "kv-conductor": "coordinator.conductor",
     "npu-worker": "engine_adapters.npu_worker",
 }
+SOURCE_FOLDERS = ("coordinator", "engine_adapters", "bench", "tests", "deploy", "examples")
+# Files that the reader is told to make, and one that comes with a model.
+NOT_IN_THE_PROJECT = {
+    "toy.py",
+    "ask.py",
+    "coordinator/scheduler/policies/fewest_sequences.py",
+    "wheels",
+    "encoding/encoding_dsv4.py",
+}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -37,6 +46,28 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@cache
+def source_paths():
+    """Every ending of every source file's or folder's path, since pages name them from various folders."""
+    found = [path for top in SOURCE_FOLDERS for path in (ROOT / top, *(ROOT / top).rglob("*"))]
+    return {
+        "/".join(parts[start:])
+        for path in found
+        if (parts := path.relative_to(ROOT).parts)
+        for start in range(len(parts))
+    }
+
+
+@each_page
+def test_source_paths_and_benchmarks_exist(page):
+    text = page.read_text()
+    named = re.findall(rf"`((?:{'|'.join(SOURCE_FOLDERS)})/[\w./-]*|[\w/]+\.py|(?:\w+/)+)`", text)
+    paths = {path.rstrip("/") for path in named} - NOT_IN_THE_PROJECT
+    assert [path for path in paths if path not in source_paths() and not (ROOT / path).exists()] == []
+    modules = {module.replace(".", "/") for module in re.findall(r"python -m (bench(?:\.\w+)+)", text)}
+    assert [each for each in modules if not {f"{each}.py", f"{each}/__main__.py"} & source_paths()] == []
 
 
 @each_page
