@@ -10,9 +10,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from engine_adapters.engines import Engine, profile_of
-from engine_adapters.profile import UNNAMED_ADAPTER as UNNAMED_ADAPTER
-from engine_adapters.profile import EventTraits as EventTraits
+from engine_adapters.profile import UNNAMED_ADAPTER
 
 DEVICE, HOST, DISK = 0, 1, 2
 TIERS = {
@@ -70,10 +68,6 @@ class Batch(Struct, gc=False):
     events: list[Event]
     garbled: int = 0
     """How many events, or whole payloads, could not be read."""
-
-
-def event_traits(engine: Engine, version: str | None) -> EventTraits:
-    return profile_of(engine, version).events
 
 
 def split_message(frames: Sequence[bytes]) -> tuple[int, bytes] | None:

@@ -1,7 +1,7 @@
 """The link between the supervisor and each of its front ends, over an inherited socket pair.
 
-A front end is started as `python -m coordinator.proxy CONTROL_FD`. It listens once it is configured, drains on
-SIGTERM or when the link closes, and ignores SIGINT and SIGHUP, which are the supervisor's to act on.
+A front end is started as `python -m coordinator.proxy`. It listens once it is configured, drains on SIGTERM or when
+the link closes, and ignores SIGINT and SIGHUP, which are the supervisor's to act on.
 """
 
 from typing import Any

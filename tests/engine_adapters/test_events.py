@@ -12,13 +12,13 @@ from engine_adapters.events import (
     DISK,
     END_OF_REPLAY,
     HOST,
-    UNNAMED_ADAPTER,
     Cleared,
     Removed,
     Stored,
     decode_batch,
     split_message,
 )
+from engine_adapters.profile import UNNAMED_ADAPTER
 from tests.conductor.rig import instance
 
 LINES = [json.loads(line) for line in (Path(__file__).parents[1] / "vectors/kv_events.jsonl").read_text().splitlines()]

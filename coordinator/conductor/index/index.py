@@ -18,7 +18,8 @@ from coordinator.core.blocks import HASH_BYTES
 from coordinator.core.fleet import Instance, RankId
 from coordinator.core.placement import PlacementRequest, PromptKeys
 from coordinator.scheduler.cache_view import Match, Steps
-from engine_adapters.events import DEVICE, DISK, HOST, Event, EventTraits, event_traits
+from engine_adapters.events import DEVICE, DISK, HOST, Event
+from engine_adapters.profile import EventTraits
 
 SILENT_PROMPTS = 3
 SILENT_SECONDS = 1.0
@@ -302,7 +303,7 @@ class Index:
             or old is None
             or (old.engine, old.version) != (instance.engine, instance.version)
         ):
-            layout.traits = event_traits(instance.engine, instance.version)
+            layout.traits = instance.profile.events
         layout.hybrid |= instance.hybrid
         layout.capacity_tokens = instance.capacity_tokens
         layout.configure(instance.block_size)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from engine_adapters.events import UNNAMED_ADAPTER, EventTraits, Stored
+from engine_adapters.events import Stored
+from engine_adapters.profile import UNNAMED_ADAPTER, EventTraits
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ from urllib.parse import quote
 
 from coordinator.config.schema import Config
 from coordinator.core.fleet import Instance, RankId
-from engine_adapters.events import event_traits
 
 _RANK = "x-kv-instance: %s\r\nx-kv-dp-rank: %d\r\n%s"
 _HIT = "x-kv-predicted-cached-tokens: %d\r\nx-kv-reason: %s\r\n"
@@ -20,7 +19,7 @@ class RoutingHeaders:
         self._enabled = config.listen.routing_headers
         # Where events do not show salts, a predicted hit could betray another tenant's prompt.
         self._hides_hits = any(key.cache_salt for key in config.api_keys) and not all(
-            event_traits(each.engine, each.version).shows_salt for each in instances
+            each.profile.events.shows_salt for each in instances
         )
 
     def lines(self, rank: RankId, cached_tokens: int, reason: str) -> bytes:

@@ -3,7 +3,8 @@ import math
 import pytest
 
 from coordinator.conductor.index.index import Index
-from engine_adapters.events import DISK, HOST, UNNAMED_ADAPTER, Cleared, Removed, Stored
+from engine_adapters.events import DISK, HOST, Cleared, Removed, Stored
+from engine_adapters.profile import UNNAMED_ADAPTER
 from tests.conductor.rig import demand, engine_ids, instance, matched, prompt, stored
 
 RANK = ("e", 0)
