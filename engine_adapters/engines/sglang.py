@@ -198,14 +198,17 @@ ADAPTER = Sglang()
 
 
 def _read_loads(body: bytes) -> LoadReading:
-    ranks = {}
+    ranks, prefilled = {}, []
     for load in sections(section(body).get("loads")):
+        # /health waits for some reply's next token, so during a long prefill only this count shows that it is alive.
+        if (tokens := whole(load.get("total_prefill_uncached_tokens"), 0)) is not None:
+            prefilled.append(tokens)
         used, capacity = whole(load.get("num_used_tokens"), 0), whole(load.get("max_total_num_tokens"))
         usage = used / capacity if used is not None and capacity else None
         ranks[whole(load.get("dp_rank"), 0, MAX_RANKS - 1) or 0] = rank_reading(
             load.get("num_running_reqs"), load.get("num_waiting_reqs"), number(load.get("token_usage", usage))
         )
-    return LoadReading(ranks)
+    return LoadReading(ranks, sum(prefilled) if prefilled else None)
 
 
 def _server_info(facts: EngineFacts, route: str, info: dict[str, Any]) -> None:

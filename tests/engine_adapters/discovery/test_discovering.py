@@ -259,6 +259,19 @@ def test_sglangs_tensor_parallel_workers_are_not_added_up():
     assert read_load("/v1/loads", json.dumps(loads).encode()).ranks == {1: RankReading(3, 2, 0.5)}
 
 
+def test_sglang_shows_progress_in_a_prefill_that_outlasts_its_health_probes(vectors):
+    recorded = map(json.loads, (vectors / "sglang_replies.jsonl").read_bytes().splitlines())
+    body = json.loads(next(each["reply"] for each in recorded if each["path"] == "/v1/loads"))
+    [first] = body["loads"]
+
+    def progress(*loads):
+        return ENGINES["sglang"].read_load("/v1/loads", json.dumps(body | {"loads": loads}).encode()).tokens_total
+
+    assert progress(first) > 0
+    assert progress(first, first | {"dp_rank": 1, "total_prefill_uncached_tokens": 512}) == progress(first) + 512
+    assert progress({"dp_rank": 0, "num_running_reqs": 1}) is None
+
+
 KEYS = st.sampled_from(
     [
         *("data", "id", "parent", "owned_by", "vllm_config", "parallel_config", "data_parallel_size", "kv_events"),
