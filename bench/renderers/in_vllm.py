@@ -74,6 +74,8 @@ class Server:
 
 async def main(jobs: Path, answers: Path) -> None:
     logging.disable(logging.ERROR)
+    # No model is run, so the kernels that a release asks of this machine do not matter.
+    _load("platforms", "current_platform").check_and_update_config = lambda config: None
     results: dict[str, list[Any]] = {}
     for name, model in json.loads(jobs.read_bytes()).items():
         server, results[name] = Server(model["folder"], model["gpt_oss"]), []

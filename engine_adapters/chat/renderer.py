@@ -183,7 +183,11 @@ class ChatRenderer:
         in_harmony = self._harmony if route in dialect.harmony_routes else None
         if in_harmony and route == "responses":
             return Rendered([in_harmony.text(harmony_turns.from_responses(body, dialect))])
-        chat = body if route == "chat" else as_chat(route, body, dialect, self.traits(dialect))
+        if route == "chat":
+            # A chat's schema takes an empty list of tools for none; one that a conversion leaves empty stays a list.
+            chat = body | {"tools": None} if body.get("tools") == [] else body
+        else:
+            chat = as_chat(route, body, dialect, self.traits(dialect))
         if in_harmony:
             return Rendered([in_harmony.text(harmony_turns.from_chat(chat, dialect))])
         return self._chat(chat, _name_first(dialect.name) if route == "responses" else dialect, kept)
