@@ -106,9 +106,8 @@ class Registry:
         elif rank_ingest is None or rank_ingest.subscription.source != source:
             rank_ingest = self.ingest.open(rank, source, self._apply_engine_events)
             if source.replay_endpoint is None and rank_ingest.saved is None:
-                rank_ingest.subscription.sequencer.last = (
-                    None  # Motor expects the blocks to stay, and nothing can check them.
-                )
+                # Motor expects the blocks to stay, and nothing can check them.
+                rank_ingest.subscription.sequencer.last = None
         else:
             rank_ingest.subscription.retry_connection()
 
