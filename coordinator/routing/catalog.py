@@ -73,14 +73,20 @@ class Catalog:
     def check_fitness(self, request: PlacementRequest) -> None:
         """A request that none of the model's instances could ever serve is refused, and is no outage to wait out."""
         instances, model = self.by_model.get(request.model), request.model
-        if not instances or not all(why_unfit(each, request) for each in instances):
+        if not instances:
+            return
+        has_decode = False
+        if model in self._halves:
+            has_decode = any(each.role == "decode" for each in instances)
+            instances = _without_lone_halves(instances, request)
+        if not all(why_unfit(each, request) for each in instances):
             return
         with_route = [each for each in instances if request.route in each.profile.routes]
         if not with_route:
             engines = ", ".join(sorted({each.engine for each in instances}))
             raise RoutingError("not_found", f"the engine of model {model!r} ({engines}) does not have this route")
         instance = next((each for each in with_route if each.role != "prefill"), with_route[0])
-        if instance.role == "prefill" and instance.generates_alone:
+        if instance.role == "prefill" and instance.generates_alone and not has_decode:
             return  # It is the decode instances that are missing.
         engine = f"{instance.engine} {instance.version or ''}".rstrip()
         message = f"the engine of model {model!r} ({engine}) {why_unfit(instance, request)}"
@@ -104,3 +110,13 @@ class Catalog:
             for adapter in sorted({adapter for each in instances for adapter in each.adapters}):
                 cards[adapter] = {"id": adapter, **card, "parent": model}
         return cards
+
+
+def _without_lone_halves(instances: list[Instance], request: PlacementRequest) -> list[Instance]:
+    """A fit prefill or decode instance is of no use to a hand-off if every instance of the other role is unfit."""
+    if request.handoff and request.route != "other" and request.only_instance is None:
+        for role in ("decode", "prefill"):
+            halves = [each for each in instances if each.role == role]
+            if halves and all(why_unfit(each, request) for each in halves):
+                return [each for each in instances if each.role in (role, "mixed")]
+    return instances

@@ -44,6 +44,14 @@ def test_no_tenant_hits_anothers_prompt(request, serve, model, kind, version, is
     assert coordinator.post("/tokenize", {"prompt": "Hello"}, as_tenant("a")).status == 200
 
 
+def test_a_pair_refuses_a_salt_that_only_its_prefill_instance_would_ignore(serve, sglang, model):
+    halves = [sglang(role=role, version="0.5.23") for role in ("prefill", "decode")]
+    coordinator = serve(*halves, api_keys=KEYS)
+    reply = coordinator.post(MESSAGES, request_body(MESSAGES, model, "Hello"), as_tenant("a"))
+    assert_refused(reply, "ignores cache_salt")
+    assert coordinator.post(CHAT, request_body(CHAT, model, "Hello"), as_tenant("a")).status == 200
+
+
 def test_in_a_rollout_a_salted_request_goes_to_the_release_that_obeys_it(serve, vllm, model):
     old, new = vllm(version="0.26.0"), vllm()
     coordinator = serve(old, new, scheduler={"policy": "round_robin"})
