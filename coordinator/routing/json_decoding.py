@@ -75,8 +75,11 @@ class StepDecoder:
                 raise invalid_json(f"a value is missing at byte {start}")
             if opening == b"{":
                 whole.update(run)
+            elif len(view) > STEP_BYTES and stop - start < _SHORT_NUMBER_BYTES * len(run):
+                # Not in a smaller body: it costs more than decoding, and real token ids are about this short.
+                whole += self._shared(run)
             else:
-                whole += self._shared(run) if stop - start < _SHORT_NUMBER_BYTES * len(run) else run
+                whole += run
             begin = end
         return whole
 

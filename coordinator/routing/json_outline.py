@@ -28,6 +28,7 @@ _COMMA, _OPENING, _CLOSING = 1, 2, 3
 _KINDS = bytes(_COMMA if c in b"," else _OPENING if c in b"[{" else _CLOSING if c in b"]}" else 0 for c in range(256))
 _DEPTH_CHANGES = np.array([0, 0, 1, -1], np.int32)
 _USUAL_BACKSLASHES = 8
+_FEW_QUOTES = 256
 
 Bytes = NDArray[np.uint8]
 Offsets = NDArray[np.integer]
@@ -138,6 +139,12 @@ def _marks(window: Bytes, quotes: Offsets, starts_in_string: bool) -> tuple[Offs
     ends = edges[1::2]
     lengths = ends - edges[:-1:2] - 1
     totals = lengths.cumsum()
+    if len(quotes) <= _FEW_QUOTES and totals[-1] > len(window) // 2:
+        # Mostly numbers, as in a prompt of token ids: blanking its strings costs less than listing all the rest.
+        blanked = window.copy()
+        for start, end in zip([0, *ends], [*edges[::2], len(window)], strict=False):
+            blanked[start : max(end, 0)] = 0
+        return _marks_among(blanked)
     between_strings = (ends - totals).repeat(lengths) + np.arange(totals[-1])
     marks, kinds = _marks_among(window.take(between_strings))
     return between_strings.take(marks), kinds

@@ -134,9 +134,19 @@ def test_a_long_conversation_is_within_the_limits():
 
 @pytest.mark.parametrize("number", [b"300", b"-9", b"1e1"])
 def test_short_numbers_take_less_than_ten_times_their_text(number):
-    raw = listing(number, 50_000)
+    raw = listing(number, 400_000)
     numbers = JsonBody.parse(raw, 128).fields["x"]
     assert sys.getsizeof(numbers) + 32 * len(set(map(id, numbers))) < 5 * len(raw)
+
+
+def test_brackets_in_the_strings_among_many_numbers_are_text(monkeypatch):
+    rng = random.Random(3)
+    monkeypatch.setattr(body_module, "SMALL_BYTES", 0)
+    for _ in range(200):
+        monkeypatch.setattr(json_outline, "WINDOW_BYTES", rng.randrange(20, 200))
+        entries = [rng.choice(["[[,", "]]}", *TEXTS]) if rng.random() < 0.1 else 12345 for _ in range(50)]
+        body = JsonBody.parse(json.dumps({"prompt": entries, "a,b": "{"}).encode(), 2)
+        assert (body.fields["prompt"], body.values) == (entries, 52)
 
 
 def test_a_very_long_string_is_passed_on_unread_and_a_very_long_key_refused(monkeypatch):
