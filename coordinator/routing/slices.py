@@ -16,8 +16,9 @@ from engine_adapters.apis import COMPLETIONS
 
 log = logging.getLogger(__name__)
 
-_CARRIED_OVER = ("model", "cache_salt", "extra_key", "lora_path", "priority")
-"""The fields that choose the model, the adapter, the part of the cache, and the order in the engine's queue."""
+_CHOOSE_THE_CACHE = ("model", "cache_salt", "extra_key", "lora_path")
+"""The fields that choose the model, the adapter and the part of the cache. SGLang also takes lists of them."""
+_CARRIED_OVER = (*_CHOOSE_THE_CACHE, "priority")
 _UNSEEN_INPUTS = {"prompt_embeds", "input_embeds", "image_data", "audio_data", "video_data", "session_params"}
 """With any of these, the engine computes something other than the ids that we know."""
 _SKIPS_THE_CACHE = {"echo", "prompt_logprobs", "return_logprob", "return_hidden_states"}
@@ -28,6 +29,9 @@ def can_slice(request: RouteRequest) -> bool:
     """Whether we know all the ids of its one prompt, and the engine will look for them in its cache."""
     fields = request.body.fields
     if not request.prompts or not all(prompt.complete for prompt in request.prompts.values()):
+        return False
+    if not all(isinstance(fields.get(name), str | None) for name in _CHOOSE_THE_CACHE):
+        # A slice would go without it, and leave the prompt in the cache that everybody shares.
         return False
     given = (fields[name] for name in fields.keys() & _RULED_OUT)
     return all(value is None or value is False for value in given) and (request.batch_size or 1) == 1

@@ -49,6 +49,16 @@ async def test_a_slice_names_the_same_cache_and_rank_as_its_request(rig):
     assert rig.last_record().sliced_tokens == 128
 
 
+@pytest.mark.parametrize("name", ["cache_salt", "extra_key", "lora_path"])
+async def test_a_prompt_is_not_sliced_if_its_slices_would_lose_its_salt_or_adapter(rig, name):
+    await rig.start({})
+    core = rig.proxy.core
+    for value, sliceable in (("x", True), (["x"], False)):
+        request = core.read("completions", core.parse(json.dumps({"prompt": [IDS], name: value}).encode()))
+        await core.tokenize(request)
+        assert core.route(request).request.sliceable == sliceable
+
+
 async def test_a_client_that_leaves_closes_its_slice(rig):
     await rig.start({})
     call, answer = await waiting(rig, "/v1/completions", STREAMED | {"prompt": IDS})
