@@ -15,7 +15,8 @@ class Shortcomings:
     """What each instance has lately refused for lack of a feature."""
 
     def __init__(self) -> None:
-        self._until: dict[tuple[str, Lack, str | None], float] = {}
+        self._until: dict[tuple[Lack, str | None], dict[str, float]] = {}
+        """By what is lacking and then by instance, until when its refusal counts."""
 
     def ranks_to_avoid(self, request: RouteRequest, fleet: Sequence[Instance], now: float) -> tuple[RankId, ...]:
         """`fleet` is the instances of the request's model."""
@@ -25,7 +26,7 @@ class Shortcomings:
             lacks.append("tools")
         if not lacks:
             return ()
-        unable = [each for each in fleet if any(self._lacks(each, lack, request, now) for lack in lacks)]
+        unable = self._lacking(fleet, lacks, request, now)
         return _ranks(unable) if len(unable) < len(fleet) else ()
 
     def refused(
@@ -39,18 +40,25 @@ class Shortcomings:
         else:
             if len(self._until) >= MAX_REMEMBERED:
                 self._until.clear()
-            self._until[_key(instance, lack, request)] = now + REMEMBER_SECONDS
-            unable = [each for each in peers if self._lacks(each, lack, request, now)]
+            key = _key(lack, request)
+            self._until[key] = self._recent(key, now) | {instance.id: now + REMEMBER_SECONDS}
+            unable = self._lacking(peers, [lack], request, now)
         return _ranks(unable) if len(unable) < len(peers) else ()
 
-    def _lacks(self, instance: Instance, lack: Lack, request: RouteRequest, now: float) -> bool:
-        if lack == "tools" and not instance.parses_tools:
-            return True
-        return bool(self._until) and self._until.get(_key(instance, lack, request), now) > now
+    def _lacking(
+        self, instances: Sequence[Instance], lacks: list[Lack], request: RouteRequest, now: float
+    ) -> list[Instance]:
+        """Every request of an agent comes here, so it makes no call for each instance."""
+        refusing = {name for lack in lacks for name in self._recent(_key(lack, request), now)} if self._until else ()
+        needs_parser = "tools" in lacks
+        return [each for each in instances if each.id in refusing or (needs_parser and not each.parses_tools)]
+
+    def _recent(self, key: tuple[Lack, str | None], now: float) -> dict[str, float]:
+        return {name: until for name, until in self._until.get(key, {}).items() if until > now}
 
 
-def _key(instance: Instance, lack: Lack, request: RouteRequest) -> tuple[str, Lack, str | None]:
-    return instance.id, lack, (request.adapter or "")[:300] if lack == "adapter" else None
+def _key(lack: Lack, request: RouteRequest) -> tuple[Lack, str | None]:
+    return lack, (request.adapter or "")[:300] if lack == "adapter" else None
 
 
 def _ranks(instances: Sequence[Instance]) -> tuple[RankId, ...]:
