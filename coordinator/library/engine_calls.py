@@ -1,6 +1,7 @@
 """The library's own calls to engines, and the headers of those that its caller makes."""
 
 import asyncio
+import contextlib
 
 import httpx
 
@@ -20,8 +21,8 @@ class HttpxCalls:
     def __init__(self, timeout_seconds: float) -> None:
         self.fleet = FleetView()
         self._timeout_seconds = timeout_seconds
-        self._clients: dict[str | None, httpx.AsyncClient] = {}
-        """By the file of certificates that they trust."""
+        self._transports: dict[str | None, httpx.AsyncHTTPTransport] = {}
+        """By the file of certificates that they trust. Unlike httpx's client, they do not log each request."""
 
     def headers(self, instance: str, body: EngineBody) -> dict[str, str]:
         headers = {"content-type": "application/json"}
@@ -34,23 +35,25 @@ class HttpxCalls:
     async def post(self, rank: RankId, path: str, body: EngineBody, credentials: bytes) -> bytes:
         if (instance := self.fleet.instances.get(rank[0])) is None:
             raise ConnectionError("the instance has left the fleet")
-        client, headers = self._client(self.fleet.access[instance.id].ca_file), self.headers(instance.id, body)
+        transport, headers = self._transport(self.fleet.access[instance.id].ca_file), self.headers(instance.id, body)
+        request = httpx.Request("POST", instance.url + path, content=body.content, headers=headers)
         try:
             async with asyncio.timeout(self._timeout_seconds):
-                reply = await client.post(instance.url + path, content=body.content, headers=headers)
-            return reply.raise_for_status().content
+                async with contextlib.aclosing(await transport.handle_async_request(request)) as reply:
+                    content = await reply.aread()
         except httpx.HTTPError as error:
             raise ConnectionError(str(error)) from None
+        if reply.status_code != 200:
+            raise ConnectionError(f"the engine answered {reply.status_code}")
+        return content
 
     async def close(self) -> None:
-        while self._clients:
-            await self._clients.popitem()[1].aclose()
+        while self._transports:
+            await self._transports.popitem()[1].aclose()
 
-    def _client(self, ca_file: str | None) -> httpx.AsyncClient:
-        if ca_file not in self._clients:
+    def _transport(self, ca_file: str | None) -> httpx.AsyncHTTPTransport:
+        if ca_file not in self._transports:
             # No limit on connections here: each call belongs to an open request, and waiting for one would idle a rank.
             limits = httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=IDLE_SECONDS)
-            self._clients[ca_file] = httpx.AsyncClient(
-                verify=client_context(ca_file), limits=limits, timeout=None, trust_env=False
-            )
-        return self._clients[ca_file]
+            self._transports[ca_file] = httpx.AsyncHTTPTransport(verify=client_context(ca_file), limits=limits)
+        return self._transports[ca_file]

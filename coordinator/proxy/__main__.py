@@ -9,6 +9,7 @@ import sys
 import uvloop
 
 from coordinator.proxy.process import FrontEnd
+from coordinator.tokenizer.backend import use_one_thread
 
 
 async def _serve(*arguments: str) -> None:
@@ -22,4 +23,5 @@ async def _serve(*arguments: str) -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    use_one_thread()
     uvloop.run(_serve(*sys.argv[1:]))

@@ -8,7 +8,7 @@ import msgspec
 
 from coordinator.config.schema import ModelConfig
 from coordinator.core.blocks import ID_BYTES, unpack_ids
-from coordinator.tokenizer.backend import TokenizerBackend, use_one_thread
+from coordinator.tokenizer.backend import TokenizerBackend
 from coordinator.tokenizer.cache import PieceCache
 from coordinator.tokenizer.divergence import RecentPrompts, find_divergence
 from coordinator.tokenizer.incremental import EncodingPlan, IncrementalEncoder
@@ -72,7 +72,6 @@ class ModelTokenizer:
         source = settings.tokenizer
         if source is None:
             raise TokenizeError("no tokenizer is known for this model; set tokenizer to a folder or a hub name")
-        use_one_thread()
         try:
             return cls(
                 ChatRenderer.load(

@@ -134,12 +134,11 @@ class EngineClient:
         self, route: str, body: Mapping[str, Any] | None = None, headers: Mapping[str, str] | None = None
     ) -> Answer:
         """A GET, or a POST of `body` as JSON."""
-        async with (
-            self._calling(route),
-            httpx.AsyncClient(verify=client_context(self._ca_file), trust_env=False, timeout=None) as client,
-        ):
+        # Not httpx's client, which would write a line for every call to the log of a program that uses the library.
+        async with self._calling(route), httpx.AsyncHTTPTransport(verify=client_context(self._ca_file)) as transport:
             method, all_headers = "GET" if body is None else "POST", {**self._headers, **(headers or {})}
-            async with client.stream(method, self.url + route, json=body, headers=all_headers) as response:
+            request = httpx.Request(method, self.url + route, json=body, headers=all_headers)
+            async with contextlib.aclosing(await transport.handle_async_request(request)) as response:
                 reply = bytearray()
                 async for chunk in response.aiter_bytes():
                     reply += chunk

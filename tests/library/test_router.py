@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import json
+import logging
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +17,8 @@ import pytest
 from coordinator import ConfigError, Router, RoutingError
 from coordinator.core.placement import PlacementRequest
 from coordinator.demo.launch import Server, free_ports, local_url
+from coordinator.routing.request import EngineBody
+from coordinator.tokenizer import backend
 from tests.support.client import CHAT, COMPLETIONS, MESSAGES, RESPONSES, prose, request_body
 from tests.support.sglang import Sglang
 from tests.support.vllm import Vllm
@@ -220,3 +224,18 @@ async def test_an_adapter_can_be_used_as_soon_as_it_is_loaded(start, router_for)
                 break
             await asyncio.sleep(0.2)
     assert placement.url == loading.url
+
+
+async def test_the_callers_environment_and_log_are_left_alone(start, router_for, monkeypatch, caplog):
+    router = router_for(start())
+    for name in backend._SINGLE_THREADED:
+        monkeypatch.delenv(name, raising=False)
+    environment = dict(os.environ)
+    caplog.set_level(logging.INFO)
+    async with router, router.route({"prompt": "Hi"}) as placement:
+        post, rank = router._runner.engines.post, (placement.instance, placement.dp_rank)
+        assert json.loads(await post(rank, COMPLETIONS, EngineBody(placement.body, None), b""))["choices"]
+        with pytest.raises(ConnectionError, match="answered 404"):
+            await post(rank, "/absent", EngineBody(b"{}", None), b"")
+    assert dict(os.environ) == environment
+    assert not [record.message for record in caplog.records if record.name == "httpx"]

@@ -17,6 +17,7 @@ from coordinator.ipc.conductor import MAGIC, Place, SetFleet
 from coordinator.ipc.front_end import Configure
 from coordinator.proxy.assembly import Proxy
 from coordinator.routing import conductor_links
+from coordinator.tokenizer.backend import use_one_thread
 from coordinator.tokenizer.model import ModelTokenizer
 from engine_adapters.chat.dialects import dialect_name
 
@@ -134,6 +135,7 @@ def address(listener):
 
 @pytest.fixture(scope="session")
 def loaded_tokenizer(smol_tokenizer):
+    use_one_thread()
     return ModelTokenizer.load(ModelConfig(tokenizer=str(smol_tokenizer)))
 
 
