@@ -7,7 +7,6 @@ from typing import Any
 
 from coordinator.core.placement import Outcome
 from coordinator.routing.conductor_client import Lease
-from engine_adapters.apis import APIS
 
 
 @dataclass(slots=True, eq=False)
@@ -26,7 +25,8 @@ class OpenPlacement:
     """The content type, the rank's pin, and the instance's key if it has one."""
     body: bytes = field(repr=False)
     _lease: Lease = field(repr=False)
-    _on_reply: Callable[[bytes], None] = field(repr=False)
+    _read_reply: Callable[[bytes], tuple[int | None, int | None]] = field(repr=False)
+    """Gives a reply's counts of cached and output tokens."""
     has_failed: bool = field(default=False, init=False)
 
     def first_token(self) -> None:
@@ -42,20 +42,24 @@ class OpenPlacement:
     ) -> None:
         """Passes on the engine's counts: its whole reply, its last event or its `usage`; or the numbers themselves.
 
-        The cached count corrects what is believed of the rank's cache.
+        The cached count corrects what is believed of the rank's cache. A later call keeps the counts that it lacks.
         """
         raw = reply if isinstance(reply, bytes) else json.dumps(dict(reply or {}), default=str).encode()
         for count in (cached_tokens, output_tokens):
             if count is not None and (type(count) is not int or not 0 <= count < 1 << 32):
                 raise ValueError(f"a count of tokens must be a whole number from 0 up, not {count!r}")
-        self._on_reply(raw)
-        api = APIS[self._lease.request.route]
+        (cached, output), earlier = self._read_reply(raw), self._lease.outcome
         self._lease.outcome = Outcome(
             succeeded=not self.has_failed,
-            cached_tokens=api.cached_tokens(raw) if cached_tokens is None else cached_tokens,
-            output_tokens=api.output_tokens(raw) if output_tokens is None else output_tokens,
+            # Some engines leave out a zero, so a stream's last event reads as 0 even if its first gave the count.
+            cached_tokens=_first_known(cached_tokens, cached or None, earlier.cached_tokens, cached),
+            output_tokens=_first_known(output_tokens, output, earlier.output_tokens),
         )
 
     def failed(self) -> None:
         """Says that the engine could not be reached or broke off. Its health is checked at once."""
         self.has_failed = True
+
+
+def _first_known(*counts: int | None) -> int | None:
+    return next((count for count in counts if count is not None), None)

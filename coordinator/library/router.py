@@ -122,7 +122,7 @@ def _read(runner: InProcessRunner, given: Mapping[str, Any] | bytes, path: str |
         path = next(each for each, its_route in paths.GENERATION.items() if its_route == route)
     elif path not in paths.POSTED:
         raise RoutingError("not_found", f"there is no route {path[:200]!r}; try one of {', '.join(paths.GENERATION)}")
-    request = core.read(paths.GENERATION.get(path, "other"), body)
+    request = core.read_posted(path, body)
     # The caller need not report a first token, so the scheduler must not count on hearing of it.
     request.streamed = request.handoff = False
     instances = core.catalog.by_model.get(request.model, ())
@@ -152,9 +152,10 @@ def _open(runner: InProcessRunner, request: RouteRequest, path: str, lease: Leas
     instance = core.catalog.instances[chosen.rank[0]]
     body = request.body_for(instance, core.catalog.pins[chosen.rank])
 
-    def note_response(reply: bytes) -> None:
+    def read_reply(reply: bytes) -> tuple[int | None, int | None]:
         if response_id := request.api.response_id(reply):
             core.response_stored(response_id, chosen.rank, None)
+        return runner.cached_counts.read(instance, request.api, reply), request.api.output_tokens(reply)
 
     headers = runner.engines.headers(instance.id, body)
     return OpenPlacement(
@@ -166,7 +167,7 @@ def _open(runner: InProcessRunner, request: RouteRequest, path: str, lease: Leas
         headers,
         body.content,
         lease,
-        note_response,
+        read_reply,
     )
 
 

@@ -10,6 +10,7 @@ from coordinator.fleet.view import FleetView
 from coordinator.ipc.dial import Dial, dial
 from coordinator.ipc.front_end import Tokenize, Tokenized
 from coordinator.library.engine_calls import HttpxCalls
+from coordinator.routing.cached_counts import CachedCounts
 from coordinator.routing.model_search import ModelSearch
 from coordinator.routing.router import RoutingCore
 from coordinator.supervisor.conductors import Conductors
@@ -32,6 +33,7 @@ class InProcessRunner(FleetRunner):
         super().__init__(config, Conductors(config.conductor, None, reach), self._fail)
         self.engines = HttpxCalls(config.timeouts.first_token_seconds)
         self.core = RoutingCore(self.engines, reach)
+        self.cached_counts = CachedCounts()
         self.model_search = ModelSearch()
         self.model_search.ask = self.search_models
 
@@ -56,6 +58,7 @@ class InProcessRunner(FleetRunner):
 
     def _configure_front_ends(self, view: FleetView) -> None:
         self.engines.fleet = view
+        self.cached_counts.keep_only(view.instances.values())
         self.core.configure(self.config, list(view.models.values()), list(view.instances.values()))
 
     async def _front_ends_caught_up(self) -> None:

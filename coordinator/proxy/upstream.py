@@ -61,11 +61,7 @@ async def _route_request(exchange: Exchange, core: RoutingCore) -> RouteRequest:
             )
         if path in paths.FORMS and exchange.header(b"content-type", b"").lower().startswith(b"multipart/"):
             return _form_request(exchange, core)
-        request = core.read(paths.GENERATION.get(path, "other"), await core.parse_in_turns(exchange.body), exchange.key)
-        if path in paths.TOKENIZING:
-            # Nothing is computed or cached.
-            request.prompt_tokens, request.salt = 0, None
-        return request
+        return core.read_posted(path, await core.parse_in_turns(exchange.body), exchange.key)
     if (found := paths.stored_response(path)) and exchange.method in (b"GET", b"POST", b"DELETE"):
         request = core.read_stored(found[1], exchange.body, exchange.key)
         request.streamed = b"stream=true" in exchange.target

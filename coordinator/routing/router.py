@@ -10,6 +10,7 @@ from coordinator.core.errors import RoutingError
 from coordinator.core.fleet import Instance, RankId
 from coordinator.ipc.conductor import KeyUsed, ResponseHeld
 from coordinator.ipc.dial import Dial, dial
+from coordinator.routing import paths
 from coordinator.routing.body import SMALL_BYTES, JsonBody
 from coordinator.routing.catalog import Catalog
 from coordinator.routing.conductor_client import ConductorClient, Lease
@@ -88,6 +89,14 @@ class RoutingCore:
             request.make_ids_unique()
         if request.response_id is not None:
             self._check_owner(request.response_id, key)
+        return request
+
+    def read_posted(self, path: str, body: JsonBody, key: ClientKey | None = None) -> RouteRequest:
+        """As `read`, for any of `paths.POSTED`."""
+        request = self.read(paths.GENERATION.get(path, "other"), body, key)
+        if path in paths.TOKENIZING:
+            # Nothing is computed or cached.
+            request.prompt_tokens, request.salt = 0, None
         return request
 
     def read_stored(self, response_id: str, raw: bytes, key: ClientKey | None = None) -> RouteRequest:

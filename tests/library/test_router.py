@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from coordinator import ConfigError, Router, RoutingError
-from coordinator.core.placement import PlacementRequest
+from coordinator.core.placement import Outcome, PlacementRequest
 from coordinator.demo.launch import Server, free_ports, local_url
 from coordinator.routing.request import EngineBody
 from coordinator.tokenizer import backend
@@ -239,3 +239,16 @@ async def test_the_callers_environment_and_log_are_left_alone(start, router_for,
             await post(rank, "/absent", EngineBody(b"{}", None), b"")
     assert dict(os.environ) == environment
     assert not [record.message for record in caplog.records if record.name == "httpx"]
+
+
+async def test_requests_and_replies_are_read_as_the_proxy_reads_them(start, router_for):
+    async with router_for(start(version="0.5.21")) as router:
+        async with router.route({"prompt": prose(200), "cache_salt": "s"}, "/tokenize") as placement:
+            assert placement._lease.request.prompt_tokens == 0
+        async with router.route(request_body(MESSAGES, "model", "Hi"), MESSAGES) as placement:
+            placement.usage({"type": "message_start", "message": {"usage": {"cache_read_input_tokens": 32}}})
+            placement.usage({"type": "message_delta", "usage": {"output_tokens": 7}})
+            assert placement._lease.outcome == Outcome(True, 32, 7)
+        async with router.route({"prompt": "Hi"}) as placement:
+            placement.usage({"usage": {"completion_tokens": 1, "prompt_tokens_details": None}})
+            assert placement._lease.outcome == Outcome(True, 0, 1), "this release leaves out a count of zero"

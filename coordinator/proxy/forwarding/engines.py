@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from coordinator.config.schema import Timeouts
 from coordinator.core.fleet import EngineAccess, Instance, RankId
 from coordinator.core.records import RankActivity
-from coordinator.proxy.forwarding.cached_counts import CachedCounts
 from coordinator.proxy.forwarding.engine_response import CommentSink, EngineResponse, LegFailure
 from coordinator.proxy.http.client import ConnectionPool, Request
+from coordinator.routing.cached_counts import CachedCounts
 from coordinator.routing.request import EngineBody
 from engine_adapters.apis import PASS_THROUGH, Api
 from engine_adapters.profile import RANK_HEADER
