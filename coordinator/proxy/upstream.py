@@ -12,6 +12,7 @@ from coordinator.routing.prompt_size import BYTES_PER_TOKEN
 from coordinator.routing.request import RouteRequest
 from coordinator.routing.router import RoutingCore
 from engine_adapters.apis.engine_edits import ROUTER_ONLY_HEADERS
+from engine_adapters.apis.fields import is_true
 
 MAX_MEDIA_TOKENS = 4096
 FORM_END_BYTES = 128 << 10
@@ -20,8 +21,6 @@ FORM_END_BYTES = 128 << 10
 _NOT_FORWARDED = HOP_HEADERS | {b"host", b"accept-encoding", b"expect", b"http2-settings"}
 _DESCRIBING = ("/health", "/v1/models")
 _CREDENTIALS = (b"authorization", b"x-api-key")
-_FORM_TRUE = frozenset({"1", "on", "t", "true", "y", "yes"})
-"""What the engines' form parser reads as true."""
 
 
 @dataclass(slots=True)
@@ -88,7 +87,7 @@ def _form_request(exchange: Exchange, core: RoutingCore) -> RouteRequest:
         raise ApiError(400, "unsupported_request", message)
     request = RouteRequest("other", JsonBody(form, {}), model, adapter)
     request.prompt_tokens = min(len(form) // BYTES_PER_TOKEN, MAX_MEDIA_TOKENS)
-    request.streamed = (_form_field(form, b"stream") or "").lower() in _FORM_TRUE
+    request.streamed = is_true(_form_field(form, b"stream"))
     return request
 
 

@@ -15,7 +15,7 @@ from coordinator.routing.tenants import effective_salt
 from coordinator.tokenizer.prompt import Prompt
 from engine_adapters.apis import APIS, Api
 from engine_adapters.apis.engine_edits import adapter_edits, salt_edits, without_router_fields
-from engine_adapters.apis.fields import REMOVE, Edits, cache_namespace, int_field, named_adapter, text_field
+from engine_adapters.apis.fields import REMOVE, Edits, cache_namespace, int_field, is_true, named_adapter, text_field
 from engine_adapters.profile import Route
 
 
@@ -134,7 +134,7 @@ def read_request(
     fields = body.fields
     model, adapter = catalog.resolve(text_field(fields, "model"))
     request = RouteRequest(route, body, model, adapter or named_adapter(fields))
-    request.streamed = bool(fields.get("stream"))
+    request.streamed = request.api.generates and is_true(fields.get("stream"))
     request.handoff = catalog.can_split(model, request.api, fields)
     request.edits = without_router_fields(fields)
     request.salt = text_field(fields, "cache_salt")

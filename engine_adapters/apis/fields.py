@@ -15,6 +15,7 @@ REMOVE: Final = msgspec.UNSET
 
 _LARGEST = 1 << 31
 _LONGEST_NAME_CHARS = 2048
+_TRUE_WORDS = frozenset({"1", "on", "t", "true", "y", "yes"})
 
 
 def text_field(body: Body, key: str) -> str | None:
@@ -26,6 +27,11 @@ def text_field(body: Body, key: str) -> str | None:
 def int_field(body: Body, key: str) -> int | None:
     value = body.get(key)
     return max(-_LARGEST, min(value, _LARGEST)) if type(value) is int else None
+
+
+def is_true(flag: object) -> bool:
+    """As the engines read a flag, in JSON or in a form: the text "false" is false."""
+    return flag.lower() in _TRUE_WORDS if isinstance(flag, str) else bool(flag)
 
 
 def batch_length(prompt: object) -> int | None:

@@ -106,3 +106,15 @@ async def test_a_whole_reply_gets_comments_only_if_a_stream_was_asked_for(rig, s
     answering.set()
     events = await client.events()
     assert (events if streamed else [sse.json_object(client.received)]) == [completion("a", "stop")]
+
+
+@pytest.mark.parametrize(("path", "flag"), [("/v1/completions", "False"), ("/v1/embeddings", True)])
+async def test_a_request_that_no_engine_would_stream_keeps_its_json_reply(rig, path, flag):
+    await rig.start({})
+    rig.scripts = [[answering := asyncio.Event(), *whole({"id": "c"})]]
+    client = Stream(rig, path, {"prompt": "Hi", "input": "Hi", "stream": flag})
+    await rig.until(lambda: rig.requests)
+    sweep_after(rig, 16)
+    answering.set()
+    await client.done
+    assert client.received == b'{"id": "c"}'
