@@ -11,6 +11,8 @@ REFUSED_RETRY_SECONDS = 0.25
 FIRST_DOWN_RETRY_SECONDS = 0.5
 FIRST_DOWN_RETRIES = 60
 MIN_PROGRESS_WINDOW_SECONDS = 1.0
+IN_USE_SECONDS = 1.0
+"""Several of a front end's heartbeats."""
 
 
 @dataclass
@@ -22,6 +24,11 @@ class Liveness:
     failures: int = 0
     last_failure: Failure | None = None
     progressed_at: float = -math.inf
+    in_use_at: float = -math.inf
+    """When a front end last said that it had a request open there."""
+
+    def is_in_use(self, now: float) -> bool:
+        return now - self.in_use_at <= IN_USE_SECONDS
 
     def passed(self) -> None:
         self.state, self.failures, self.last_failure = "up", 0, None

@@ -110,6 +110,8 @@ class Membership:
         for one in activity:
             if (member := self.members.get(one.rank[0])) is None:
                 continue
+            if one.open:
+                member.liveness.in_use_at = now
             if one.flowing or one.succeeded:
                 member.liveness.progressed_at = now
             if one.succeeded or one.failed:

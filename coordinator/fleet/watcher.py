@@ -97,7 +97,7 @@ class Watcher:
         before = member.liveness.state
         self._client.timeout_seconds = self._limits.timeout_seconds
         try:
-            await self._client.check_health()
+            await self._client.check_health(member.liveness.is_in_use(began))
         except EngineError as error:
             member.liveness.failed(error.failure, began, time.monotonic(), self._limits)
             self._suspect |= member.liveness.failures > 0

@@ -58,9 +58,12 @@ class EngineClient:
     async def close(self) -> None:
         self._poller.close()
 
-    async def check_health(self) -> None:
-        """Only /health notices a stuck scheduler, so it is spared only on an engine that is idle and in no doubt."""
-        route = self._idle_health_route if self._was_healthy and self._is_idle else None
+    async def check_health(self, in_use: bool = False) -> None:
+        """Only /health notices a stuck scheduler, so it is spared only on an engine that is idle and in no doubt.
+
+        `in_use` says that we have requests open there. A scheduler that froze while idle goes on reporting no load.
+        """
+        route = self._idle_health_route if self._was_healthy and self._is_idle and not in_use else None
         self._was_healthy = False
         status = 200 if route and (await self._poll(route)).status == 200 else (await self._poll("/health")).status
         self._was_healthy = status == 200

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 import pytest
 from aiohttp import web
@@ -98,6 +99,26 @@ async def test_an_engine_that_answers_only_health_joins_with_local_tokens(scene)
 async def test_a_front_ends_broken_connection_leads_to_a_new_discovery_and_load_is_reported(scene):
     await rediscovered(scene, 2)
     assert scene.loads == [EngineLoad("e", 0, 3, 0), EngineLoad("e", 1, 3, 0)]
+
+
+async def test_an_sglang_that_froze_while_idle_goes_down_once_a_request_waits_there(scene):
+    scene.replies |= {
+        "/server_info": '{"version": "0.5.23", "page_size": 16}',
+        "/v1/loads": '{"loads": [{"dp_rank": 0, "num_running_reqs": 0}]}',
+        "/ready": "",
+    }
+    await scene.until(lambda _: scene.member.settled)
+    scene.watcher.connection_failed()
+    await scene.after_calls("/ready", 2)
+    scene.replies["/health"] = 503
+    await scene.after_calls("/ready", 4)
+    assert scene.member.state == "serving"
+
+    def is_down_with_a_request_open(instance):
+        scene.membership.observe([RankActivity(("e", 0), open=1)], time.monotonic())
+        return instance.state == "down"
+
+    await scene.until(is_down_with_a_request_open)
 
 
 async def test_counters_that_fall_mean_a_restart(scene):
