@@ -138,6 +138,15 @@ def test_an_instance_that_wastes_slices_is_paused_and_tried_again_rarely(outcome
     assert rig.index.ranks[RANK].drift.blocks == 0
 
 
+def test_requests_that_the_engine_refuses_pause_nobody():
+    rig = Rig(instance("a")).learn()
+    for _ in range(2 * STRIKES):
+        rig.place(long(), "long")
+        rig.scheduler.slice_done("long", next_answer(rig), Outcome(False), rig.now)
+        rig.release("long", succeeded=False)
+    assert rig.scheduler.slice_statuses(rig.now) == [SliceStatus("a", sent=2 * STRIKES)]
+
+
 def test_a_request_that_has_begun_outlasts_the_bounds_of_the_queue():
     rig = Rig(instance("a"), max_queue_length=0, max_queue_seconds=2).learn()
     started = rig.now

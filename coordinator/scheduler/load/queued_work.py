@@ -13,6 +13,8 @@ class QueuedWork:
     def __init__(self, width: int) -> None:
         self.seconds = np.zeros(width)
         """The total by slot."""
+        self.deferred = 0
+        """How many other waiters there are."""
         self._rows: dict[Hashable, int] = {}
         self._keys: list[Hashable] = []
         self._row_slots = np.zeros(16, np.intp)

@@ -10,10 +10,8 @@ Order = Callable[[Waiter], SortKey]
 
 AGEING = 0.1
 """Each second waited counts as this many seconds less work, so a long prompt cannot starve."""
-DEFERRED_AGEING = 1.0
 
 
 def shortest_first(waiter: Waiter) -> SortKey:
     """By priority, then deferred waiters last, then by the prefill that is left, less a credit for the wait."""
-    ageing = DEFERRED_AGEING if waiter.deferred else AGEING
-    return waiter.request.priority, waiter.deferred, waiter.seconds + ageing * waiter.ageing_since
+    return waiter.request.priority, waiter.deferred, waiter.seconds + AGEING * waiter.ageing_since

@@ -16,6 +16,8 @@ from coordinator.scheduler.queue.waiter import Waiter
 
 LOOK_AHEAD = 32
 """How many of a model's most urgent waiters a rank considers besides its own."""
+DELAY_WEIGHT = 0.75
+"""The share of a prefill that each waiter behind it is taken to lose. Some of them will move to another rank."""
 
 
 class Entry(NamedTuple):
@@ -106,8 +108,7 @@ class Queue:
             if waiter.deferred:
                 saved += waiter.seconds
             elif not line.deferred:
-                # It delays those behind it, on either rank.
-                saved += waiter.seconds * (len(self._by_rank[home.rank]) - position - 1 - len(own))
+                saved += DELAY_WEIGHT * waiter.seconds * (len(self._by_rank[home.rank]) - position - 1 - len(own))
             slower = waiter.seconds * (state.sampler.slowdown.factor / home.sampler.slowdown.factor - 1)
             recomputed = (waiter.hits.planned.item(home.slot) - waiter.hits.planned.item(state.slot)) * state.speed.b
             if saved > slower + waiter.recompute_weight * recomputed:
@@ -137,7 +138,9 @@ class Queue:
         insort(line.entries, entry)
         insort(self._by_rank.setdefault(waiter.home.rank, []), entry)
         insort(self._by_prompt, (waiter.hashes, entry.serial, waiter))
-        if not waiter.deferred:
+        if waiter.deferred:
+            waiter.home.table.queued.deferred += 1
+        else:
             waiter.home.table.queued.add(waiter, waiter.home.slot, waiter.seconds)
 
     def unlist(self, waiter: Waiter) -> None:
@@ -150,7 +153,9 @@ class Queue:
         for entries in (line.entries, self._by_rank[home.rank]):
             del entries[bisect_left(entries, entry)]
         del self._by_prompt[bisect_left(self._by_prompt, (waiter.hashes, entry.serial))]
-        if not waiter.deferred:
+        if waiter.deferred:
+            home.table.queued.deferred -= 1
+        else:
             home.table.queued.remove(waiter)
         if not self._by_rank[home.rank]:
             del self._by_rank[home.rank]

@@ -16,7 +16,7 @@ from coordinator.scheduler.load.rank_state import Reservation
 from coordinator.scheduler.load.reservations import keys_for
 from coordinator.scheduler.policies.base import ScoredChoice
 from coordinator.scheduler.selection import Selector
-from coordinator.scheduler.slices.health import MAX_PAUSE_SECONDS, Fault, SliceHealth
+from coordinator.scheduler.slices.health import MAX_PAUSE_SECONDS, SliceHealth
 from coordinator.scheduler.slices.size import MAX_SLICES, slice_end, slice_seconds
 
 PATIENCE = 4.0
@@ -48,10 +48,15 @@ class SlicedPrefill:
     seconds: float = 0.0
     last_done: float = -math.inf
     stopped: bool = False
+    failed_on: RankId | None = None
     open: dict[Slice, tuple[Reservation, ExpectedReuse | None]] = field(default_factory=dict)
     planned: PendingPrompt | None = None
     last_reuse: ExpectedReuse | None = None
     """What the client's own request should find, once it has been placed."""
+
+    def stop(self) -> None:
+        """No more slices, and nothing is assumed of those that were sent."""
+        self.stopped, self.start, self.end, self.last_reuse = True, 0, 0, None
 
     def expected_reuse(self) -> ExpectedReuse | None:
         return ExpectedReuse(self.start, self.end, self.block_size, bool(self.open)) if self.end else None
@@ -132,7 +137,8 @@ class Slicer:
         reservation, reuse = prefill.open.pop(piece)
         prefill.last_done = now
         if not outcome.succeeded:
-            self._stop(prefill, piece.rank, "failed", now)
+            prefill.failed_on = piece.rank
+            prefill.stop()
         elif not self._check_reuse(prefill, piece.rank, reuse, outcome, now):
             reservation.timed = False
         # The engine's figure is kept from drift correction, which hears of this prompt once, from the request itself.
@@ -148,7 +154,7 @@ class Slicer:
         if prefill.open or now < prefill.last_done + GRACE_SECONDS:
             hits.raise_to(slot, prefill.end)
         else:
-            self._stop(prefill, prefill.before.rank, "not_reused", now)
+            self._not_reused(prefill, prefill.before.rank, now)
 
     def plan(self, key: Hashable, choice: ScoredChoice) -> None:
         """Lets other requests see that the rank will soon have this whole prompt."""
@@ -187,6 +193,9 @@ class Slicer:
         prefill = self.prefills.pop(key)
         if outcome.succeeded:
             self._check_reuse(prefill, prefill.before.rank, prefill.last_reuse, outcome, now)
+            # If the request failed too, the cause may be its own, such as a wrong key, and must not pause everyone.
+            if prefill.failed_on and (health := self._health.get(prefill.failed_on[0])):
+                health.strike("failed", now)
         for piece, (reservation, _) in prefill.open.items():
             self._close(key, piece, reservation, Outcome(succeeded=False), now)
         return [reservation for reservation, _ in prefill.open.values()]
@@ -218,13 +227,13 @@ class Slicer:
             # An engine that shares its steps among prompts starts a slice before the one before has ended.
             health.no_overlap_until = now + MAX_PAUSE_SECONDS
         if not reuse.overlapped or cached < reuse.start:
-            self._stop(prefill, rank, "not_reused", now)
+            self._not_reused(prefill, rank, now)
         return False
 
-    def _stop(self, prefill: SlicedPrefill, rank: RankId, fault: Fault, now: float) -> None:
+    def _not_reused(self, prefill: SlicedPrefill, rank: RankId, now: float) -> None:
         if not prefill.stopped and (health := self._health.get(rank[0])):
-            health.strike(fault, now)
-        prefill.stopped, prefill.start, prefill.end, prefill.last_reuse = True, 0, 0, None
+            health.strike("not_reused", now)
+        prefill.stop()
 
     def _close(self, key: Hashable, piece: Slice, reservation: Reservation, outcome: Outcome, now: float) -> None:
         del self._selector.ledger.reservations[key, piece]
