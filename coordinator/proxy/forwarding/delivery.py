@@ -128,10 +128,13 @@ class Delivery:
         if self.keep_alive is not None:
             self.keep_alive.correct_headers()
         early_usage = reply.held() if reply.api.has_early_usage else b""
+        # The head and the first events share a write, as does the end if it is already here.
+        self.exchange.gather()
         try:
             await relay.run()
             if reply.is_event_stream and not relay.refusal_status:
                 self._check_end(reply, relay)
+            self.exchange.end()
         except LegFailure as failure:
             try:
                 self._begin(StreamContinuation, relay.transcript(), served_by)
@@ -139,8 +142,9 @@ class Delivery:
                 said = f" ({relay.error_message})" if relay.error_message else ""
                 self._dead_end = f"the reply broke off: {failure.detail}{said}. It cannot be continued because {why}"
             raise
+        finally:
+            self.exchange.flush()
         self.context.record.status = relay.refusal_status
-        self.exchange.end()
         return early_usage + relay.tail()
 
     def _net_of_slices(self, reply: bytes) -> bytes:

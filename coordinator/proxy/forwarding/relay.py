@@ -83,6 +83,8 @@ class Relay:
                 reply.pause()
             if first:
                 take(first)
+            if not reply.complete:
+                exchange.flush()
             await reply.wait_complete()
         except LegFailure:
             if not (self.refusal_status or self._api.ends_stream(self.tail())):

@@ -70,6 +70,7 @@ class Exchange:
         self._transport = transport
         self._chunked = chunked
         self._probes_sent = 0
+        self._gathered: list[bytes] | None = None
 
     def normalize_target(self) -> None:
         """Takes a whole URL, as sent to a proxy, and the slashes that joining a base URL to a path leaves over."""
@@ -97,6 +98,15 @@ class Exchange:
 
     def write(self, data: bytes) -> None:
         self._send(self._framed(data))
+
+    def gather(self) -> None:
+        """Until `flush`, what is written is kept, to go out in one system call. Nothing may be awaited in between."""
+        self._gathered = []
+
+    def flush(self) -> None:
+        gathered, self._gathered = self._gathered, None
+        if gathered:
+            self._send(b"".join(gathered))
 
     def chunk_transport(self) -> asyncio.Transport | None:
         """For one who has whole chunks to write; None if the client takes none."""
@@ -160,7 +170,9 @@ class Exchange:
         return b"%x\r\n%b\r\n" % (len(data), data) if data and self._chunked else data
 
     def _send(self, data: bytes) -> None:
-        if not self._transport.is_closing():
+        if self._gathered is not None:
+            self._gathered.append(data)
+        elif not self._transport.is_closing():
             self._transport.write(data)
 
 

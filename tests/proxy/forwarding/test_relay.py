@@ -74,7 +74,9 @@ async def test_a_stream_arrives_whole_however_it_is_chunked_and_read(chunked):
 @pytest.mark.parametrize("streams", [1, 100_000])
 async def test_a_long_stream_is_kept_whole_however_often_it_was_packed(streams):
     written = []
-    exchange = SimpleNamespace(status=200, blocked=False, write=written.append, chunk_transport=lambda: None)
+    exchange = SimpleNamespace(
+        flush=lambda: None, status=200, blocked=False, write=written.append, chunk_transport=lambda: None
+    )
     reply = EngineResponse(("engine", 0), COMPLETIONS, True, math.inf)
     reply.status, reply.is_event_stream = 200, True
     relay = Relay(exchange, reply, streams, keep=True)
