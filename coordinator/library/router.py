@@ -91,6 +91,8 @@ class Router:
         if problem := await runner.core.tokenize(request):
             log.debug("a request is routed by load: %s", problem)
         async with runner.core.route(request, tuple((each.instance, each.dp_rank) for each in avoid)) as lease:
+            if self._runner is not runner:
+                raise RoutingError("no_instance", "the Router was closed while this request waited")
             placement = _open(runner, request, path, lease)
             lease.outcome = Outcome(succeeded=True)
             try:

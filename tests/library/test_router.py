@@ -252,3 +252,14 @@ async def test_requests_and_replies_are_read_as_the_proxy_reads_them(start, rout
         async with router.route({"prompt": "Hi"}) as placement:
             placement.usage({"usage": {"completion_tokens": 1, "prompt_tokens_details": None}})
             assert placement._lease.outcome == Outcome(True, 0, 1), "this release leaves out a count of zero"
+
+
+async def test_a_request_that_is_waiting_when_the_router_closes_is_refused(start, router_for):
+    async with router_for(start()) as router:
+        # With no message passed on, the conductor never answers.
+        router._runner.core.conductor.links.channel.send = lambda message: None
+        waiting = asyncio.create_task(send(router, {"prompt": [1, 2, 3]}))
+        while not router._runner.core.conductor.leases:
+            await asyncio.sleep(0)
+    with pytest.raises(RoutingError, match="was closed"):
+        await waiting
