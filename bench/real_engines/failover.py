@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from bench.real_engines.client import Json, Reply, new_text, request_body, send, streamed
-from bench.real_engines.engines import BLOCK_SIZE, CHAT, COMPLETIONS, GENERATE
+from bench.real_engines.engines import BLOCK_SIZE, CHAT, COMPLETIONS, GENERATE, RESPONSES
 from bench.real_engines.fleet import Serving, Setup, require, serve
 
 OUTPUT_TOKENS = 80
@@ -13,13 +13,20 @@ KILL_AFTER_EVENTS = 12
 
 def _story(route: str) -> Json:
     """A request whose reply runs to its limit, with a prompt that is worth a hand-off."""
-    opening = "Once upon a time, a lighthouse keeper" if route in (COMPLETIONS, GENERATE) else "Write a long story."
+    opening = (
+        "Once upon a time, a lighthouse keeper"
+        if route in (COMPLETIONS, GENERATE, RESPONSES)
+        else "Write a long story."
+    )
     return streamed(route, request_body(route, new_text(4 * BLOCK_SIZE), opening, OUTPUT_TOKENS))
 
 
 def _require_undisturbed(reply: Reply, expected: Reply) -> None:
     require(reply.succeeded, f"a stream broke: {reply}")
-    require(reply.text == expected.text, f"the text on {reply.route} differs:\n{reply.text!r}\n{expected.text!r}")
+    # SGLang stops two tokens short of max_output_tokens. A continued response runs to the limit.
+    shortfall = expected.usage.get("output_tokens") == OUTPUT_TOKENS - 2
+    text = reply.text[: len(expected.text)] if reply.route == RESPONSES and shortfall else reply.text
+    require(text == expected.text, f"the text on {reply.route} differs:\n{reply.text!r}\n{expected.text!r}")
     require(reply.prompt_tokens == expected.prompt_tokens, f"wrong usage: {reply}")
     if reply.route in (COMPLETIONS, CHAT):
         require(len({document["id"] for document in reply.documents}) == 1, f"the id changed: {reply}")
