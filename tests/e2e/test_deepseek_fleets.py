@@ -7,10 +7,15 @@ from tests.support.exchange import Fault
 from tests.support.traffic import CACHE_ALONE, Traffic
 from tests.support.waiting import eventually
 
+REPORTS_ZERO = "0.5.23"
+"""A release of SGLang that does not leave out a cached count of zero."""
+
 
 @pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
 def test_long_prefixes_return_to_their_rank_among_two_instances_of_sixteen(serve, sglang, dsv4_tokenizer, model, path):
-    engines = {e.id: e for e in (sglang(dsv4_tokenizer, dp_size=16, block_size=128) for _ in range(2))}
+    engines = {
+        e.id: e for e in (sglang(dsv4_tokenizer, version=REPORTS_ZERO, dp_size=16, block_size=128) for _ in range(2))
+    }
     coordinator = serve(*engines.values())
     prefixes = [prose(5000, seed) for seed in range(6)]
     for engine in engines.values():
@@ -60,7 +65,7 @@ def test_long_prefixes_reach_their_prefill_rank_through_the_room(serve, sglang, 
 
 
 def test_a_shortfall_on_a_hybrid_model_deletes_nothing(serve, sglang, dsv4_tokenizer):
-    engine = sglang(dsv4_tokenizer)
+    engine = sglang(dsv4_tokenizer, version=REPORTS_ZERO)
     coordinator = serve(engine)
     body = request_body(COMPLETIONS, engine.model, list(range(1000, 1129)), 1)
     engine.warm(0, body["prompt"])

@@ -10,7 +10,7 @@ from coordinator.core.fleet import Instance
 from coordinator.core.records import RankActivity
 from coordinator.fleet.liveness import Liveness
 from coordinator.fleet.member import Wanted
-from coordinator.fleet.membership import Conflict, Membership
+from coordinator.fleet.membership import MAX_LOST, Conflict, Membership
 from engine_adapters.discovery.facts import EngineFacts
 
 HEALTH = Health()
@@ -113,7 +113,8 @@ def test_instances_that_come_and_go_leave_nothing_behind():
         member = membership.add("admin", wanted(f"e:{number + 1}", f"model-{number}"))
         membership.remove(answer(membership, member.id))
     assert membership.view() == Membership(Config()).view()
-    assert not any(value for value in vars(membership).values() if isinstance(value, dict))
+    sizes = {name: len(value) for name, value in vars(membership).items() if value and isinstance(value, dict)}
+    assert sizes == {"lost": MAX_LOST}, "only the bounded list that the status page shows, and then empties"
 
 
 def test_two_failed_probes_change_nothing_and_three_mean_down():

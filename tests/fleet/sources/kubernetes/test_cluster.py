@@ -70,7 +70,8 @@ def test_pods_join_when_ready_and_drain_when_deleted(namespace, smol_tokenizer):
             namespace.set_ready("b", True)
             namespace.delete_pod("a", grace_seconds=600)
             wait_states(coordinator, {a: "draining", b: "serving"})
-            eventually(lambda: coordinator.post(COMPLETIONS, PROMPT).rank == (b, 0))
+            # The admin port knows before the front ends do, which for a moment may have no instance at all.
+            eventually(lambda: coordinator.post(COMPLETIONS, PROMPT).headers["x-kv-instance"] == b)
             first.release()
             assert call.finish().text == first.expected_text(CHAT, body, 4)
             assert {received.state for received in first.requests} == {"finished"}
