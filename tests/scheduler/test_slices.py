@@ -59,6 +59,13 @@ def test_a_hit_is_not_counted_as_sliced():
     assert (placement.reason, placement.cached_tokens - placement.sliced_tokens) == ("cache_hit", 30_000)
 
 
+def test_prefills_of_a_few_milliseconds_are_neither_sliced_nor_held():
+    rig = Rig(instance("a"))
+    for blocks in (1, 30, 5, 100, 2, 50, 10, 200) * 2:
+        rig.serve(fresh(blocks), lambda _, new_tokens: 2e-5 + 1e-6 * new_tokens)
+    assert [type(rig.place(long(30))) for _ in range(4)] == [Placement] * 4
+
+
 def test_a_million_tokens_are_sent_only_a_few_times_over():
     ends, _ = play(Rig(instance("a")).learn(), fresh(10_000))
     assert 5 < len(ends) <= MAX_SLICES

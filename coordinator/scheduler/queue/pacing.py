@@ -7,6 +7,8 @@ from coordinator.scheduler.load.rank_state import MAX_STEP_TOKENS, RankState
 LEAD_OVERHEADS = 1.0
 BATCH_OVERHEADS = 8.0
 SHORT_OVERHEADS = 4.0
+ALWAYS_SHORT_SECONDS = 0.005
+"""Prompts of one size do not show the fixed time, which can then be fitted far too small."""
 MAX_SHORT_PREFILLS = 32
 LATE_SLOWDOWN = 20.0
 """A rank that is late is still fed, but this many times more slowly, so no prediction can block it for good."""
@@ -14,7 +16,8 @@ LATE_SLOWDOWN = 20.0
 
 def all_short(state: RankState, seconds: float) -> bool:
     """Whether this prefill and those on the rank are so short that no order would be much better than another."""
-    short_seconds, running = SHORT_OVERHEADS * state.overhead_seconds, len(state.prefilling)
+    short_seconds = max(SHORT_OVERHEADS * state.overhead_seconds, ALWAYS_SHORT_SECONDS)
+    running = len(state.prefilling)
     if seconds > short_seconds or running >= MAX_SHORT_PREFILLS or state.prefill_tokens > MAX_STEP_TOKENS:
         return False
     return state.seconds_left() <= running * short_seconds

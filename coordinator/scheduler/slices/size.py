@@ -7,6 +7,8 @@ from coordinator.scheduler.load.rank_state import RankState
 
 SLICE_OVERHEADS = 20.0
 """A slice takes this many times the fixed time of a prefill, which is what it adds to the rank's work."""
+MIN_SLICE_SECONDS = 0.025
+"""A slice costs about a millisecond of CPU, whatever the engine's speed, and nobody notices a shorter wait."""
 MAX_DEFERRED_A_RANK = 4.0
 """More than this make slices no longer, since the warm requests must not wait long for them."""
 MIN_BLOCKS = 2
@@ -20,7 +22,7 @@ def slice_seconds(state: RankState) -> float:
     """The more requests wait, the more of them the added time delays, so slices grow with the backlog."""
     queued, ranks = state.table.queued, len(state.table.turn)
     waiters_a_rank = len(queued) / ranks + min(queued.deferred / ranks, MAX_DEFERRED_A_RANK)
-    return SLICE_OVERHEADS * state.own_overhead_seconds * math.sqrt(1 + waiters_a_rank)
+    return max(SLICE_OVERHEADS * state.own_overhead_seconds, MIN_SLICE_SECONDS) * math.sqrt(1 + waiters_a_rank)
 
 
 def slice_end(state: RankState, keys: PromptKeys, first: int, start: int, seconds: float) -> int | None:
