@@ -14,6 +14,7 @@ from jinja2.utils import Namespace
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset({"first", "last", "index", "index0", "length"})
+_MARKUP_FILTERS = frozenset({"safe", "e", "escape", "forceescape", "urlize", "xmlattr"})
 
 
 class _GenerationTag(Extension):
@@ -73,6 +74,32 @@ def _to_json(
 
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
+
+
+def print_sums_in_parts(tree: nodes.Template) -> None:
+    """Turns `{{ "a" + b + c }}` into `{{ "" + "a" }}{{ "" + b }}{{ "" + c }}`, which copies no message's text.
+
+    What is not a string fails as before. Markup would escape its neighbours, so a template that can make any is spared.
+    The turn of `bench.overhead` shows the gain, which is in cache misses and so hides in a tight loop.
+    """
+    if tree.find(nodes.EvalContextModifier) or any(map(_may_make_markup, tree.find_all(nodes.Filter))):
+        return
+    for output in list(tree.find_all(nodes.Output)):
+        output.nodes = [part for printed in output.nodes for part in _in_parts(printed)]
+
+
+def _may_make_markup(used: nodes.Filter) -> bool:
+    named = used.args[0] if used.name == "map" and used.args else nodes.Const(used.name)
+    return not isinstance(named, nodes.Const) or named.value in _MARKUP_FILTERS
+
+
+def _in_parts(printed: nodes.Expr) -> list[nodes.Expr]:
+    terms = [printed]
+    while isinstance(first := terms[0], nodes.Add):
+        terms[:1] = first.left, first.right
+    if len(terms) == 1 or not any(isinstance(term, nodes.Const) and isinstance(term.value, str) for term in terms[:2]):
+        return [printed]
+    return [nodes.Add(nodes.Const(""), term).set_lineno(printed.lineno) for term in terms]  # type: ignore[misc]
 
 
 def template_sandbox() -> ImmutableSandboxedEnvironment:

@@ -9,7 +9,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from engine_adapters.chat.content_format import loops_over_content, mentions_media
 from engine_adapters.chat.conversation import Chat, ContentStyle, merge_system, read_chat
 from engine_adapters.chat.errors import RenderError
-from engine_adapters.chat.sandbox import template_sandbox
+from engine_adapters.chat.sandbox import print_sums_in_parts, template_sandbox
 from engine_adapters.chat.tools import Json
 from engine_adapters.chat.traits import TemplateTraits
 from engine_adapters.engines.dialect import Dialect
@@ -37,7 +37,8 @@ class Template:
             tree = sandbox.parse(source)
             loops = loops_over_content(tree) if content_format == "auto" else content_format == "openai"
             self._keeps_parts = {"loops_over_content": loops, "mentions_media": mentions_media(source, tree)}
-            self._compiled = sandbox.from_string(source)
+            print_sums_in_parts(tree)
+            self._compiled = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
         except TemplateSyntaxError as error:
             raise RenderError(f"the chat template, line {error.lineno}: {error.message}") from None
         self._source = source
