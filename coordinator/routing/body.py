@@ -11,7 +11,13 @@ import msgspec
 
 from coordinator.config.schema import Listen
 from coordinator.routing.json_decoding import LENIENT_BYTES, StepDecoder, decode
-from coordinator.routing.json_outline import VALUES_PER_ITEM, find_outline, invalid_json, not_an_object
+from coordinator.routing.json_outline import (
+    VALUES_PER_ITEM,
+    find_outline,
+    invalid_json,
+    not_an_object,
+    values_if_mostly_text,
+)
 from engine_adapters.apis.fields import REMOVE, Edits
 
 Result = TypeVar("Result")
@@ -51,10 +57,12 @@ class JsonBody:
     def parse_in_steps(cls, raw: bytes, max_depth: int, max_values: int) -> Generator[None, None, "JsonBody"]:
         """As `parse`, yielding every few milliseconds."""
         text = _as_utf8(raw)
-        if len(text) <= min(SMALL_BYTES, max_values // VALUES_PER_ITEM) and _openings(text) <= max_depth:
+        is_small = len(text) <= min(SMALL_BYTES, max_values // VALUES_PER_ITEM) and _openings(text) <= max_depth
+        if (values := 0 if is_small else values_if_mostly_text(text, max_depth, max_values)) is not None:
             if not isinstance(fields := decode(text), dict):
                 raise not_an_object()
             body = cls(raw, fields)
+            body.values = values
         else:
             outline = yield from find_outline(text, max_depth, max_values)
             body = cls(raw, (yield from StepDecoder(text, outline).steps()))

@@ -5,6 +5,7 @@ parse is refused. It reads the bytes as the engine will get them, so nothing can
 """
 
 from collections.abc import Generator
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from coordinator.core.errors import RoutingError
 
 WINDOW_BYTES = 512 << 10
 """How much is read in one step."""
+MOSTLY_TEXT_BYTES = WINDOW_BYTES
 LONG_STRING_BYTES = 16 << 20
 MAX_MEMBERS = 4096
 VALUES_PER_ITEM = 8
@@ -28,6 +30,8 @@ _COMMA, _OPENING, _CLOSING = 1, 2, 3
 _KINDS = bytes(_COMMA if c in b"," else _OPENING if c in b"[{" else _CLOSING if c in b"]}" else 0 for c in range(256))
 _DEPTH_CHANGES = np.array([0, 0, 1, -1], np.int32)
 _USUAL_BACKSLASHES = 8
+_AS_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(c for c in range(256) if c not in b"[]{}")
 _FEW_QUOTES = 256
 
 Bytes = NDArray[np.uint8]
@@ -95,6 +99,26 @@ def find_outline(text: bytes, max_depth: int, max_values: int) -> Generator[None
     return Outline(np.concatenate(offsets), np.concatenate(comma_depths), bounds, long_strings, values)
 
 
+def values_if_mostly_text(text: bytes, max_depth: int, max_values: int) -> int | None:
+    """How many values a text has, if so little lies outside its strings that it is within every limit; else None.
+
+    This is the usual chat, and the answer costs a third of an outline.
+    """
+    if not 0 < len(text) <= MOSTLY_TEXT_BYTES:
+        return None
+    quotes = _unescaped_quotes(np.frombuffer(text, np.uint8))
+    if len(quotes) > MAX_MEMBERS:
+        return None
+    edges = [0, *quotes.tolist(), len(text)]
+    structure = b"".join([text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=False)])
+    if len(structure) > min(2 * FREE_CONTAINERS, max_values // VALUES_PER_ITEM):
+        return None
+    changes = structure.translate(_AS_DEPTH_CHANGES, _NOT_BRACKETS)
+    if max(accumulate(memoryview(changes).cast("b")), default=0) > max_depth:
+        return None
+    return changes.count(1) + structure.count(b",")
+
+
 def invalid_json(why: str) -> RoutingError:
     return RoutingError("invalid_json", f"the body is not valid JSON: {why}")
 
@@ -108,23 +132,17 @@ def too_large(what: str) -> RoutingError:
 
 
 def _unescaped_quotes(window: Bytes) -> Offsets:
-    """Those that follow an even number of backslashes. Most quotes in a prompt follow one, and are never listed."""
-    is_quote, is_backslash = window == _QUOTE, window == _BACKSLASH
-    follows_two = is_backslash[:-2] & is_backslash[1:-1]
-    follows_two &= is_quote[2:]
-    np.greater(is_quote[1:], is_backslash[:-1], out=is_quote[1:])
-    if follows_two.any():
-        undecided = follows_two.nonzero()[0] + 2
-        is_quote[undecided] = True
-        for distance in range(3, _USUAL_BACKSLASHES):
-            undecided = undecided[is_backslash.take(undecided - distance, mode="clip")]
-            if not len(undecided):
-                break
-            is_quote[undecided] = distance % 2 == 0
-        else:
-            return _unescaped_quotes(np.frombuffer(window.tobytes().replace(b"\\\\", b"__"), np.uint8))
-    quotes: Offsets = is_quote.nonzero()[0]
-    return quotes
+    """Those that follow an even number of backslashes."""
+    quotes: Offsets = (window == _QUOTE).nonzero()[0]
+    is_kept = np.ones(len(quotes), np.bool_)
+    undecided = np.arange(len(quotes))
+    for distance in range(1, _USUAL_BACKSLASHES):
+        before = quotes.take(undecided) - distance
+        undecided = undecided[(window.take(before, mode="clip") == _BACKSLASH) & (before >= 0)]
+        if not len(undecided):
+            return quotes[is_kept]
+        is_kept[undecided] = distance % 2 == 0
+    return _unescaped_quotes(np.frombuffer(window.tobytes().replace(b"\\\\", b"__"), np.uint8))
 
 
 def _ends_in_an_escape(window: Bytes) -> bool:

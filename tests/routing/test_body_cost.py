@@ -44,6 +44,7 @@ def shrink(monkeypatch):
 
     def shrink(rng):
         monkeypatch.setattr(body_module, "SMALL_BYTES", 0)
+        monkeypatch.setattr(json_outline, "MOSTLY_TEXT_BYTES", 0)
         monkeypatch.setattr(json_outline, "WINDOW_BYTES", rng.choice([7, 30, 1000]))
         monkeypatch.setattr(json_decoding, "STEP_MARKS", rng.choice([1, 2, 5, 20]))
         monkeypatch.setattr(json_decoding, "STEP_BYTES", rng.choice([3, 20, 1000]))
@@ -142,6 +143,7 @@ def test_short_numbers_take_less_than_ten_times_their_text(number):
 def test_brackets_in_the_strings_among_many_numbers_are_text(monkeypatch):
     rng = random.Random(3)
     monkeypatch.setattr(body_module, "SMALL_BYTES", 0)
+    monkeypatch.setattr(json_outline, "MOSTLY_TEXT_BYTES", 0)
     for _ in range(200):
         monkeypatch.setattr(json_outline, "WINDOW_BYTES", rng.randrange(20, 200))
         entries = [rng.choice(["[[,", "]]}", *TEXTS]) if rng.random() < 0.1 else 12345 for _ in range(50)]
@@ -153,6 +155,7 @@ def test_a_very_long_string_is_passed_on_unread_and_a_very_long_key_refused(monk
     for module in (json_outline, json_decoding):
         monkeypatch.setattr(module, "LONG_STRING_BYTES", 1000)
     monkeypatch.setattr(json_outline, "WINDOW_BYTES", 100)
+    monkeypatch.setattr(json_outline, "MOSTLY_TEXT_BYTES", 0)
     monkeypatch.setattr(json_decoding, "STEP_BYTES", 100)
     long = "x" * 20_000
     fields = {"a": [1, {"b": long}], "c": 2}
@@ -162,3 +165,18 @@ def test_a_very_long_string_is_passed_on_unread_and_a_very_long_key_refused(monk
     assert json.loads(JsonBody.of(body.fields).raw) == fields
     with pytest.raises(RoutingError, match="a key, a number or white space"):
         JsonBody.parse(json.dumps({long: 1}).encode(), 128)
+
+
+def test_a_body_that_is_mostly_text_is_held_to_the_same_depth_under_a_repeated_key():
+    rng = random.Random(7)
+    for _ in range(300):
+        text = json.dumps("".join(rng.choices('[]{}",\\ a', k=rng.randrange(40))))
+        depth = rng.randrange(1, 9)
+        nested = f"[{text}," * (depth - 1) + text + "]" * (depth - 1)
+        raw = f'{{"x":{nested},"pad":"{"[" * 20_000}","x":{text}}}'.encode()
+        assert (json_outline.values_if_mostly_text(raw, 4, 1 << 20) is not None) == (depth <= 4)
+        if depth <= 4:
+            assert JsonBody.parse(raw, 4).fields == json.loads(raw)
+        else:
+            with pytest.raises(RoutingError, match="more than 4 levels"):
+                JsonBody.parse(raw, 4)
