@@ -151,6 +151,8 @@ class ClientKey(Section, frozen=True, kw_only=True):
     burst: Count | None = None
     cache_salt: Text | None = None
     priority: int = 0
+    share: Annotated[float, Meta(ge=0.001, le=1_000_000)] = 1.0
+    """Its team's weight among the teams of one priority."""
 
 
 class Logging(Section, frozen=True, kw_only=True):
@@ -203,6 +205,8 @@ class InstanceSettings(Section, frozen=True, kw_only=True):
     role: Role | None = None
     dp_size: Annotated[int, Meta(ge=1, le=MAX_RANKS)] | None = None
     block_size: Annotated[int, Meta(ge=1, le=MAX_BLOCK_TOKENS)] | None = None
+    max_running: Annotated[int, Meta(ge=1, le=1 << 20)] | None = None
+    """How many sequences one rank runs at once. Default: learnt from its load reports."""
     kv_events: KvEvents = KvEvents()
     handoff: HandoffKind | None = None
     group: str = ""

@@ -59,6 +59,8 @@ class Instance(Struct, frozen=True, kw_only=True):
     max_model_len: int | None = None
     capacity_tokens: int | None = None
     """The device cache of one rank."""
+    max_running: int | None = None
+    """How many sequences one rank runs at once. If None, the scheduler learns it."""
     hybrid: bool = False
     """Whether a match is only an upper bound, as with sliding-window or state-space layers."""
     output_parsers: bool = False

@@ -55,6 +55,12 @@ class PlacementRequest(Struct, frozen=True, omit_defaults=True):
     """False if the request cannot be split between a prefill and a decode instance."""
     sliceable: bool = False
     """Whether its sender has the prompt's exact ids for every dialect in `keys`, and will send slices of them."""
+    team: str = ""
+    """The name of its key. Teams of one priority share a model's ranks fairly."""
+    share: float = 1.0
+    """Its team's weight."""
+    max_wait_seconds: float | None = None
+    """It is refused with `wait_too_long` rather than wait longer than this in the queue."""
 
 
 class Candidate(Struct, frozen=True):
@@ -96,9 +102,13 @@ class Slice(Struct, frozen=True, array_like=True):
 
 
 class Refusal(Struct, frozen=True):
-    """Why a request gets no rank. `queue_timeout` also comes at once when the wait is known to be too long."""
+    """Why a request gets no rank.
 
-    cause: Literal["no_instance", "queue_full", "queue_timeout"]
+    `queue_timeout` is for the scheduler's limit on waiting and `wait_too_long` for the request's own. Both come at once
+    when the wait is known to be too long.
+    """
+
+    cause: Literal["no_instance", "queue_full", "queue_timeout", "wait_too_long"]
     retry_after_seconds: float = 1.0
 
 
@@ -120,6 +130,20 @@ class RankLoad(Struct, frozen=True):
     kv_usage: float | None = None
     speed: tuple[float, float, float] | None = None
     """Learnt (a, b, c) of prefill seconds = a + b * new + c * new * (total + cached)."""
+    max_running: int | None = None
+    """How many sequences it runs at once, if that is configured or has been learnt."""
+
+
+class TeamQueue(Struct, frozen=True):
+    """One team's requests for one model, at one priority."""
+
+    model: str
+    team: str
+    priority: int
+    share: float
+    queued: int
+    running: int
+    longest_wait_seconds: float
 
 
 class WorkingSet(Struct, frozen=True):

@@ -15,6 +15,7 @@ from coordinator.core.placement import (
     Refusal,
     Slice,
     SliceStatus,
+    TeamQueue,
     WorkingSet,
 )
 from coordinator.ipc.channel import Call, Message, Reply
@@ -211,6 +212,8 @@ class Status(Reply):
     """Totals of the shadow policy, as `Scheduler.shadow_totals` gives them."""
     working_sets: list[WorkingSet] = msgspec.field(default_factory=list)
     slices: list[SliceStatus] = msgspec.field(default_factory=list)
+    teams: list[TeamQueue] = msgspec.field(default_factory=list)
+    """Those with a request queued or running."""
 
 
 Notice = ResponseHeld | KeyUsed

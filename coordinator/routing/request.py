@@ -37,6 +37,9 @@ class RouteRequest:
     adapter: str | None = None
     salt: str | None = None
     priority: int = 0
+    team: str = ""
+    share: float = 1.0
+    max_wait_seconds: float | None = None
     streamed: bool = False
     """Whether the sender will report the reply's first token."""
     handoff: bool = True
@@ -77,6 +80,9 @@ class RouteRequest:
             self.priority,
             handoff=self.handoff and api.generates and self.response_id is None,
             sliceable=sliceable,
+            team=self.team,
+            share=self.share,
+            max_wait_seconds=self.max_wait_seconds,
         )
 
     def edits_for(self, instance: Instance) -> Edits:
@@ -139,7 +145,7 @@ def read_request(
     request.edits = without_router_fields(fields)
     request.salt = text_field(fields, "cache_salt")
     if key is not None:
-        request.priority = key.priority
+        request.priority, request.team, request.share = key.priority, key.name, key.share
         request.make_ids_unique()
         if key.cache_salt is not None:
             # Older SGLang joins salt and extra key into one string, which could spell another tenant's salt.
