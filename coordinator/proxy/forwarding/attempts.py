@@ -56,7 +56,7 @@ class Forwarder:
     async def forward(self, exchange: Exchange, context: RequestContext, upstream: UpstreamRequest) -> None:
         """Answers the client, or raises ApiError or RoutingError."""
         self._budget.add(self._retries.budget_share, exchange.received_at)
-        plan = RetryPlan(self._retries, self._budget)
+        plan = self._new_plan()
         delivery = Delivery(
             exchange, context, upstream, self._core.prompts, self._metrics, self._retries.continue_streams
         )
@@ -69,6 +69,16 @@ class Forwarder:
                 self._streams.remove(stream)
             if plan.suspects:
                 self._blame.not_retried(plan.suspects)
+
+    def _new_plan(self) -> RetryPlan:
+        return RetryPlan(self._retries, self._budget)
+
+    def _new_legs(
+        self, lease: Lease, upstream: UpstreamRequest, plan: RetryPlan, delivery: Delivery, request_id: str
+    ) -> Legs:
+        on_comment = None if delivery.keep_alive is None else delivery.keep_alive.write
+        catalog = self._core.catalog
+        return Legs(catalog, self._engines, self._callbacks, upstream, request_id, lease.prefill_done, on_comment)
 
     async def _make_attempts(self, upstream: UpstreamRequest, plan: RetryPlan, delivery: Delivery) -> None:
         context = delivery.context
@@ -107,10 +117,7 @@ class Forwarder:
                 number = self._notes.placed(lease, plan, delivery)
                 # An engine refuses an id that is still in flight, as that of the attempt before may be.
                 request_id = exchange.request_id + (f"-{number}" if number > 1 else "")
-                on_comment = None if delivery.keep_alive is None else delivery.keep_alive.write
-                with Legs(
-                    core.catalog, self._engines, self._callbacks, upstream, request_id, lease.prefill_done, on_comment
-                ) as legs:
+                with self._new_legs(lease, upstream, plan, delivery, request_id) as legs:
                     reply = await legs.open(placement.rank, placement.decode_rank)
                     await self._deliver(reply, legs, lease, upstream, plan, delivery)
         except RoutingError as error:

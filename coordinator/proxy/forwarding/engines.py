@@ -97,19 +97,16 @@ class Engines:
     ) -> EngineResponse:
         """Returns once the reply is ready; the caller must then `close` it. Raises LegFailure."""
         pool = self.pool(rank)
-        timeouts = self._timeouts
-        seconds = timeouts.first_token_seconds if streamed or one_token else timeouts.whole_reply_seconds
         connection = pool.take_idle()
         while True:
             reused = connection is not None
-            connection = connection or await pool.connect(rank, timeouts.connect_seconds)
+            connection = connection or await pool.connect(rank, self._timeouts.connect_seconds)
             if rank[0] in self._down:
                 # It went down since the placement, as during the other leg. A frozen engine still takes connections.
                 connection.transport.abort()
                 raise LegFailure(rank, "down", _DOWN)
-            reply = EngineResponse(rank, api, streamed, time.monotonic() + seconds)
+            reply = self.expect(rank, api, streamed, one_token)
             reply.on_comment = on_comment
-            self._open.add(reply)
             try:
                 connection.send(request, reply)
                 await reply.wait_ready()
@@ -120,6 +117,14 @@ class Engines:
                 if not (went_stale and isinstance(error, LegFailure) and error.cause == "broken"):
                     raise
                 connection = None
+
+    def expect(self, rank: RankId, api: Api, streamed: bool, one_token: bool = False) -> EngineResponse:
+        """A reply that is yet to come. It is held to the timeouts until it is given to `close`."""
+        timeouts = self._timeouts
+        seconds = timeouts.first_token_seconds if streamed or one_token else timeouts.whole_reply_seconds
+        reply = EngineResponse(rank, api, streamed, time.monotonic() + seconds)
+        self._open.add(reply)
+        return reply
 
     async def local_address(self, rank: RankId) -> str:
         """Our address on the route to an instance."""

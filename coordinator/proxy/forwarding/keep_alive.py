@@ -29,7 +29,7 @@ class KeepAlive:
     def write(self, headers: bytes, comments: bytes) -> None:
         """`headers` start the reply, if nothing has yet."""
         exchange = self._exchange
-        if exchange.status is None:
+        if exchange.status is None and exchange.can_start:
             self._told_headers = exchange.added_headers
             exchange.start(200, headers, is_event_stream=True)
         if exchange.is_event_stream and not exchange.ended and not exchange.blocked:

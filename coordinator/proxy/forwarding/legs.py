@@ -134,23 +134,26 @@ class Legs:
             self._on_prefilled()
         return reply
 
-    async def _call(self, rank: RankId, edits: Edits, streamed: bool, is_prefill: bool = False) -> EngineResponse:
+    async def _send(self, rank: RankId, edits: Edits, streamed: bool, is_prefill: bool) -> EngineResponse:
         upstream, request = self._upstream, self._request
         headers = b"%bx-request-id: %b\r\n" % (upstream.headers, self._request_id.encode())
         body = request.body_for(self.instance(rank), self._catalog.pins[rank], edits)
         message = self._engines.request(rank, upstream.method, upstream.target, headers, body, request.credentials)
-        reply = await self._engines.call(
+        return await self._engines.call(
             rank, message, request.api, streamed, is_prefill, self._on_comment if streamed else None
         )
+
+    async def _call(self, rank: RankId, edits: Edits, streamed: bool, is_prefill: bool = False) -> EngineResponse:
+        request, reply = self._request, await self._send(rank, edits, streamed, is_prefill)
         self._replies.append(reply)
         if reply.error_status():
             if failure := reply.as_failure():
                 raise failure
         elif request.api.generates:
             if reply.complete and reply.was_cut_short():
-                raise LegFailure(rank, "broken", "the engine's reply ended early")
+                raise LegFailure(reply.rank, "broken", "the engine's reply ended early")
             if request.api.is_aborted(reply.held()):
-                raise LegFailure(rank, "aborted", "the engine aborted the request", reply)
+                raise LegFailure(reply.rank, "aborted", "the engine aborted the request", reply)
         return reply
 
     def _start(self, leg: Coroutine[Any, Any, EngineResponse]) -> "asyncio.Task[EngineResponse]":

@@ -176,19 +176,24 @@ class EngineConnection(asyncio.Protocol):
         self.answered = True
         if status < 200:
             return
-        by_name = dict(headers)
-        reply = self._reply
-        reply.status = status
-        reply.is_event_stream = by_name.get(b"content-type", b"").lower().startswith(b"text/event-stream")
-        reply.headers = b"".join(
-            [b"%b: %b\r\n" % pair for pair in headers if pair[0] not in HOP_HEADERS and pair[0][:5] != b"x-kv-"]
-        )
+        by_name = take_head(self._reply, status, headers)
         self._has_length = b"content-length" in by_name or b"transfer-encoding" in by_name
         self._keep_alive = self._parser.should_keep_alive()
 
     def on_message_complete(self) -> None:
         self._headers.clear()
         self._complete = self._reply is not None and self._reply.status != 0
+
+
+def take_head(reply: EngineResponse, status: int, headers: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
+    """Gives the reply its status, and the headers that its client may see. Returns all the headers by name."""
+    by_name = dict(headers)
+    reply.status = status
+    reply.is_event_stream = by_name.get(b"content-type", b"").lower().startswith(b"text/event-stream")
+    reply.headers = b"".join(
+        [b"%b: %b\r\n" % pair for pair in headers if pair[0] not in HOP_HEADERS and pair[0][:5] != b"x-kv-"]
+    )
+    return by_name
 
 
 def _own_shortage(error: OSError) -> str | None:

@@ -18,6 +18,7 @@ from coordinator.config.schema import Listen
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.http.connection_slots import ConnectionSlots
 from coordinator.proxy.http.exchange import Exchange
+from coordinator.proxy.http.http1_exchange import Http1Exchange
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +73,21 @@ class HttpServer:
             else:
                 connection.abort_if_gone()
 
+    def check_head(self, size: int) -> None:
+        if size > (limit := self.limits.max_header_bytes):
+            raise ApiError(431, "headers_too_large", f"the headers are over the limit of {limit} bytes")
+
+    def check_body(self, size: int) -> None:
+        if size > (limit := self.limits.max_body_bytes):
+            raise ApiError(413, "body_too_large", f"the body is over the limit of {limit} bytes")
+
+    def hold(self, piece_bytes: int, body_bytes: int) -> None:
+        """Counts one more piece of a body in `held_bytes`, even if it then raises ApiError."""
+        self.held_bytes += piece_bytes
+        self.check_body(body_bytes)
+        if self.held_bytes > max(HELD_BODIES * self.limits.max_body_bytes, MIN_HELD_BYTES):
+            raise ApiError(503, "overloaded", "too many large requests are in progress", retry_after_seconds=1)
+
     def await_turn(self, connection: "ClientConnection") -> None:
         if not self._awaiting_turn:
             asyncio.get_running_loop().call_soon(self._give_turns)
@@ -101,11 +117,11 @@ class ClientConnection(asyncio.Protocol):
         """The client will send no more, but may still be reading."""
         self._server = server
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
-        self._waiting: deque[Exchange] = deque()
-        self._active: Exchange | None = None
+        self._waiting: deque[Http1Exchange] = deque()
+        self._active: Http1Exchange | None = None
         self._blocked = False
         self._reading = False
-        self._incoming: Exchange | None = None
+        self._incoming: Http1Exchange | None = None
         self._target = b""
         self._headers: list[tuple[bytes, bytes]] = []
         self._head_bytes = self._body_bytes = self._content_length = self._chunks = 0
@@ -187,7 +203,7 @@ class ClientConnection(asyncio.Protocol):
             # The parser gathers an endless header or trailer by itself, without calling us.
             self._bytes_without_progress += len(data)
             parser.feed_data(data)
-            self._check_head(self._bytes_without_progress)
+            self._server.check_head(self._bytes_without_progress)
         except httptools.HttpParserUpgrade as upgrade:
             if head := self._decline_upgrade(parser.get_method()):
                 self._unparsed = memoryview(b"".join((head, data[upgrade.args[0] :], self._unparsed)))
@@ -211,7 +227,7 @@ class ClientConnection(asyncio.Protocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._head_bytes += len(name) + len(value) + 4
-        self._check_head(self._head_bytes)
+        self._server.check_head(self._head_bytes)
         if self._incoming is None:
             self._headers.append((name.lower(), value.rstrip()))
             if len(self._headers) > MAX_HEADERS:
@@ -220,11 +236,11 @@ class ClientConnection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         parser = self._parser
         assert parser is not None
-        self._check_head(self._head_bytes)
+        self._server.check_head(self._head_bytes)
         self._bytes_without_progress = 0
         if parser.should_upgrade():
             return
-        self._incoming = exchange = Exchange(
+        self._incoming = exchange = Http1Exchange(
             self._transport,
             parser.get_method(),
             self._target,
@@ -234,7 +250,7 @@ class ClientConnection(asyncio.Protocol):
         )
         self._server.screen(exchange)
         self._content_length = int(exchange.header(b"content-length", b"0"))
-        self._check_body(self._content_length)
+        self._server.check_body(self._content_length)
         if not (slots := self._server.slots).mark_busy(self):
             message = f"{slots.busy_limit} requests are in progress, which is all that the limit on open files allows"
             raise ApiError(503, "overloaded", message, retry_after_seconds=1)
@@ -248,15 +264,11 @@ class ClientConnection(asyncio.Protocol):
             raise ApiError(413, "body_too_large", f"the body comes in more than {MAX_CHUNKS} chunks")
 
     def on_body(self, piece: bytes) -> None:
-        server = self._server
         self._body.write(piece)
         self._bytes_without_progress = 0
         self._body_bytes += len(piece)
-        server.held_bytes += len(piece)
         self.deadline += len(piece) / UPLOAD_BYTES_PER_SECOND
-        self._check_body(self._body_bytes)
-        if server.held_bytes > max(HELD_BODIES * server.limits.max_body_bytes, MIN_HELD_BYTES):
-            raise ApiError(503, "overloaded", "too many large requests are in progress", retry_after_seconds=1)
+        self._server.hold(len(piece), self._body_bytes)
 
     def on_message_complete(self) -> None:
         if (exchange := self._incoming) is None:
@@ -286,14 +298,6 @@ class ClientConnection(asyncio.Protocol):
     def interrupt(self, error: ApiError) -> None:
         if self._active is not None:
             self._active.interrupt(error)
-
-    def _check_head(self, size: int) -> None:
-        if size > (limit := self._server.limits.max_header_bytes):
-            raise ApiError(431, "headers_too_large", f"the headers are over the limit of {limit} bytes")
-
-    def _check_body(self, size: int) -> None:
-        if size > (limit := self._server.limits.max_body_bytes):
-            raise ApiError(413, "body_too_large", f"the body is over the limit of {limit} bytes")
 
     def _decline_upgrade(self, method: bytes) -> bytes:
         """Java's client offers HTTP/2 on every request, and the parser stops before the body of such a one.
@@ -345,7 +349,7 @@ class ClientConnection(asyncio.Protocol):
             self._parse_some()
         elif (error := self._refusal) is not None:
             self._refusal = None
-            exchange = self._incoming or Exchange(self._transport, target=self._target[:200])
+            exchange = self._incoming or Http1Exchange(self._transport, target=self._target[:200])
             exchange.keep_alive = False
             exchange.fail(error)
             self._server.slots.mark_idle(self)

@@ -13,7 +13,7 @@ from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFail
 from coordinator.proxy.forwarding.relay import Relay
 from coordinator.proxy.http import sse
 from coordinator.proxy.http.client import ConnectionPool, EngineConnection
-from coordinator.proxy.http.exchange import Exchange
+from coordinator.proxy.http.http1_exchange import Http1Exchange
 from engine_adapters.apis import COMPLETIONS, PASS_THROUGH
 from tests.proxy.wire import END, STREAM_HEAD, chunk
 
@@ -59,7 +59,7 @@ async def test_a_stream_arrives_whole_however_it_is_chunked_and_read(chunked):
         connection.send((), reply := EngineResponse(("engine", 0), COMPLETIONS, True, math.inf))
         while not reply.ready:
             connection.data_received(reads.pop(0))
-        relay = Relay(exchange := Exchange(client, chunked=chunked), reply, 1, keep=True)
+        relay = Relay(exchange := Http1Exchange(client, chunked=chunked), reply, 1, keep=True)
         running = asyncio.create_task(relay.run())
         await asyncio.sleep(0)
         for data in reads:
@@ -99,7 +99,7 @@ async def test_large_events_do_not_pile_up_in_memory(keep):
     connection.connection_made(Wire())
     connection.send((), reply := EngineResponse(("engine", 0), PASS_THROUGH, True, math.inf))
     connection.data_received(STREAM_HEAD)
-    relay = Relay(Exchange(client), reply, 1, keep)
+    relay = Relay(Http1Exchange(client), reply, 1, keep)
     running = asyncio.create_task(relay.run())
     await asyncio.sleep(0)
     event = sse.data_event({"text": "tide " * 10_000})
