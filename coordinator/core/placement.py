@@ -51,6 +51,8 @@ class PlacementRequest(Struct, frozen=True, omit_defaults=True):
     avoid: tuple[RankId, ...] = ()
     """Ranks that have failed this request. Other instances come first, then their siblings, and they come last."""
     only_instance: str | None = None
+    among: tuple[str, ...] | None = None
+    """The only instances that its sender may use, if a gateway has named some."""
     handoff: bool = True
     """False if the request cannot be split between a prefill and a decode instance."""
     sliceable: bool = False

@@ -127,10 +127,7 @@ def _read(runner: InProcessRunner, given: Mapping[str, Any] | bytes, path: str |
     request = core.read_posted(path, body)
     # The caller need not report a first token, so the scheduler must not count on hearing of it.
     request.streamed = request.handoff = False
-    instances = core.catalog.by_model.get(request.model, ())
-    if instances and all(each.role != "mixed" for each in instances):
-        message = f"model {request.model!r} has only prefill and decode instances; only the proxy can pair them"
-        raise RoutingError("no_instance", message)
+    core.catalog.check_needs_no_pairing(request.model)
     return request, path
 
 

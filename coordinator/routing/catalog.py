@@ -70,6 +70,12 @@ class Catalog:
         fitting = [half for half in halves.values() if api.route in half.profile.split]
         return bool(fitting) and all(half.can_split(api.route, batch) for half in fitting)
 
+    def check_needs_no_pairing(self, model: str) -> None:
+        """For a front that makes only one call for a request. Raises RoutingError."""
+        if model in self._halves and all(each.role != "mixed" for each in self.by_model[model]):
+            message = f"model {model!r} has only prefill and decode instances; only the proxy can pair them"
+            raise RoutingError("no_instance", message)
+
     def check_fitness(self, request: PlacementRequest) -> None:
         """A request that none of the model's instances could ever serve is refused, and is no outage to wait out."""
         instances, model = self.by_model.get(request.model), request.model

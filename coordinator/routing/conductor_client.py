@@ -73,6 +73,10 @@ class Lease:
             self.prefilled = True
             self._client.prefill_done(self)
 
+    def move(self, rank: RankId) -> None:
+        """For a request that has gone to another rank than the one that was reserved."""
+        self._client.move(self, Placement(rank, "load"))
+
     def stop_slices(self) -> None:
         while self.slices:
             self.slices.pop().cancel()
@@ -136,6 +140,13 @@ class ConductorClient:
         self.send(PrefillDone(lease.number))
         self.fallback.prefill_done(lease.number, time.monotonic())
 
+    def move(self, lease: Lease, placement: Placement) -> None:
+        self.send(Release(lease.number, _FAILED))
+        self.fallback.release(lease.number, _FAILED, time.monotonic())
+        lease.placed = placement
+        self.send(Announce(lease.number, lease.request, placement, False))
+        self.fallback.placed_elsewhere(lease.number, lease.request, placement)
+
     def release(self, lease: Lease) -> None:
         del self.leases[lease.number]
         lease.stop_slices()
@@ -162,6 +173,8 @@ class ConductorClient:
             if rank not in catalog.pins or why_unfit(instance := catalog.instances[rank[0]], request):
                 return False
             if instance.state != "serving" and instance.id != request.only_instance:
+                return False
+            if request.among is not None and instance.id not in request.among:
                 return False
         return True
 

@@ -44,6 +44,8 @@ class RouteRequest:
     """Whether the sender will report the reply's first token."""
     handoff: bool = True
     """Whether it can be split between a prefill and a decode instance."""
+    among: tuple[str, ...] | None = None
+    """The only instances that it may go to, if a gateway has named some."""
     edits: Edits = field(default_factory=dict)
     """Changes to the body for every engine."""
     credentials: bytes = b""
@@ -80,6 +82,7 @@ class RouteRequest:
             self.priority,
             handoff=self.handoff and api.generates and self.response_id is None,
             sliceable=sliceable,
+            among=self.among,
             team=self.team,
             share=self.share,
             max_wait_seconds=self.max_wait_seconds,

@@ -81,6 +81,7 @@ class RankFilter:
             request.salt is None,
             request.handoff,
             request.only_instance,
+            request.among,
             request.avoid,
             bisect_left(self._limits, prompt_tokens + 1),
             bisect_left(self._limits, prompt_tokens + output_tokens),
@@ -96,6 +97,9 @@ class RankFilter:
     def _find(self, request: PlacementRequest, prompt_tokens: int, output_tokens: int) -> EligibleRanks | None:
         """If the only instances that could serve it are out of service, it gets none, and can be sent again later."""
         fit = [each for each in self._instances if each.model == request.model and not why_unfit(each, request)]
+        if request.among is not None:
+            allowed = frozenset(request.among)
+            fit = [each for each in fit if each.id in allowed]
         if request.adapter is not None:
             fit = [each for each in fit if request.adapter in each.adapters] or fit
         for wanted_output in (output_tokens, 1):
