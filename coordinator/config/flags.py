@@ -23,6 +23,7 @@ _SECTION_FLAGS = {
     "--host": ("listen", "host", "the address on which clients connect (default: 127.0.0.1)"),
     "--port": ("listen", "port", "the inference port (default: 8080)"),
     "--processes": ("listen", "processes", "front ends that share the inference port (default: 1)"),
+    "--drain-delay-seconds": ("listen", "drain_delay_seconds", "how long to go on serving after SIGTERM (default: 0)"),
     "--admin-port": ("admin", "port", "the port for metrics, probes and the admin API (default: 8081)"),
     "--policy": ("scheduler", "policy", f"{', '.join(get_args(Policy))} (default: the first)"),
     "--log-level": ("logging", "level", "debug, info, warning or error (default: info)"),

@@ -48,6 +48,8 @@ class Listen(Section, frozen=True, kw_only=True):
     max_batch_prompts: Count = 1 << 14
     upload_timeout_seconds: Seconds = 30.0
     idle_timeout_seconds: Seconds = 120.0
+    drain_delay_seconds: Annotated[float, Meta(ge=0, le=3600)] = 0.0
+    """After SIGTERM, /readyz fails at once, and new requests are still taken for this long."""
     shutdown_grace_seconds: Annotated[float, Meta(ge=0)] = 30.0
     callback_host: Text | None = None
     """This machine as decode engines reach it, for the layerwise hand-off. Default: the address they see us on."""
@@ -241,6 +243,16 @@ class Kubernetes(Section, frozen=True, kw_only=True):
     """For every pod, unless its labels or annotations say otherwise."""
 
 
+class Autoscaling(Section, frozen=True, kw_only=True):
+    """What the metric `desired_instances` aims at, and how long a request waits for a model's first instance."""
+
+    first_token_seconds: Seconds = 5.0
+    scale_down_seconds: Annotated[float, Meta(ge=0, le=86400)] = 300.0
+    """How long fewer instances must have been enough before the metric falls."""
+    wait_seconds: Annotated[float, Meta(ge=0, le=3600)] = 0.0
+    """How long a request waits when the model has no instance in service; 0 refuses it at once."""
+
+
 class ModelConfig(Section, frozen=True, kw_only=True):
     """One model: its name, its tokenizer and the instances that serve it."""
 
@@ -254,6 +266,7 @@ class ModelConfig(Section, frozen=True, kw_only=True):
     trust_remote_code: bool = False
     instances: tuple[InstanceConfig, ...] = ()
     kubernetes: Kubernetes | None = None
+    autoscaling: Autoscaling = Autoscaling()
 
 
 class Config(Section, frozen=True, kw_only=True):
