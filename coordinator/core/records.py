@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from coordinator.core.fleet import RankId
 from coordinator.core.placement import Candidate
+from coordinator.core.usage import UsageKind
 
 Fallback = Literal["no_conductor", "no_tokenizer", "tokenize_failed", "engine_tokenize_failed"]
 """Why a request was routed without full knowledge of the caches."""
@@ -75,6 +76,7 @@ class RequestRecord(Struct, kw_only=True):
     status: int | None = None
     error: str | None = None
     prompt_tokens: int | None = None
+    """Our own count, until the engine has given its."""
     predicted_cached_tokens: int | None = None
     reported_cached_tokens: int | None = None
     reason: str | None = None
@@ -85,3 +87,8 @@ class RequestRecord(Struct, kw_only=True):
     candidates: tuple[Candidate, ...] = ()
     sliced_tokens: int = 0
     """Prompt tokens that were computed ahead in slices. They do not count as cached."""
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    """With `prompt_tokens` and `cached_tokens`, the usage. None for a request that is open or is charged nothing."""
+    estimated: tuple[UsageKind, ...] = ()
+    """The parts of the usage that no engine reported."""

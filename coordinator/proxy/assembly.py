@@ -35,6 +35,7 @@ class Proxy:
         self.callbacks.configure(config.listen, message.index)
         self._forwarder.configure(config)
         self.metrics.keep_only(self.core.catalog.by_model)
+        self.metrics.teams.configure([key.name for key in config.api_keys], self.core.catalog.by_model)
         self._cors.configure(config.listen.cors_origins)
         self.http.limits = config.listen
 

@@ -33,7 +33,10 @@ COMPUTING = FORMS | frozenset(
 TOKENIZING = frozenset({"/tokenize", "/detokenize", "/v1/tokenize", "/v1/detokenize", "/v1/messages/count_tokens"})
 """Passed through by load. They use no accelerator, so they never wait in the queue."""
 
-POSTED = frozenset(GENERATION) | COMPUTING | TOKENIZING
+CHARGED = frozenset(GENERATION) | COMPUTING
+"""The requests that have usage, and count against a team's tokens and open requests."""
+
+POSTED = CHARGED | TOKENIZING
 
 stored_response = re.compile(r"/v1/responses/([\w-]{1,200})(/cancel|/input_items)?", re.ASCII).fullmatch
 

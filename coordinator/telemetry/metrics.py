@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from coordinator.core.placement import MissCause, Reason
 from coordinator.core.records import FailureCause, Fallback, MetricFamily
+from coordinator.telemetry.team_metrics import TeamMetrics
 
 Continued = Literal["continued", "unsafe", "failed"]
 
@@ -53,6 +54,7 @@ class FrontEndMetrics:
         self.retries = counter("retries", "Further attempts, by what ended the one before.", ["cause"])
         self.continued = counter("continued_streams", "Broken streams, by what became of them.", ["result"])
         self.open_requests = Gauge("kv_coordinator_open_requests", "Requests in progress.", registry=registry)
+        self.teams = TeamMetrics(registry, _SECONDS)
         self.by_model: dict[str, ModelMetrics] = {}
         # A series that first appears with a count above zero hides that count from rate().
         for metric, values in ((self.fallbacks, Fallback), (self.retries, FailureCause), (self.continued, Continued)):

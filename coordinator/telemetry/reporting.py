@@ -55,6 +55,7 @@ def _count(metrics: FrontEndMetrics, finished: Finished) -> None:
     series = metrics.by_model.get(record.model or "")
     route = record.path if record.path in paths.POSTED else "other"
     metrics.requests.labels(record.model if series else "", route, record.status).inc()
+    metrics.teams.count(record, record.model if series else None, finished.first_token_seconds)
     if series is None:
         return
     if finished.first_token_seconds is not None:
@@ -88,6 +89,9 @@ def _log(finished: Finished) -> None:
         "miss_cause": record.miss_cause,
         "fallback": finished.fallback,
         "prompt_tokens": record.prompt_tokens,
+        "cached_tokens": record.cached_tokens,
+        "output_tokens": record.output_tokens,
+        "estimated": ",".join(record.estimated) or None,
         "predicted_cached_tokens": record.predicted_cached_tokens,
         "reported_cached_tokens": record.reported_cached_tokens,
         "sliced_tokens": record.sliced_tokens or None,

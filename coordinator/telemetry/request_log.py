@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from coordinator.config.schema import Logging, Telemetry
 from coordinator.core.placement import PromptKeys
 from coordinator.core.records import Fallback, RequestRecord
+from coordinator.core.usage import Usage
 from coordinator.telemetry.metrics import FrontEndMetrics
 from coordinator.telemetry.reporting import Finished, Reporter
 from coordinator.telemetry.spans import Headers, Spans, open_spans
@@ -31,7 +32,6 @@ class RequestContext:
         self.record = RequestRecord(request_id=request_id, started_at=started_at, path=path[:256])
         self.cancel = cancel
         self.first_token_seconds: float | None = None
-        self.output_tokens: int | None = None
         self.fallback: Fallback | None = None
         self.prompt: tuple[PromptKeys, object] | None = None
         """For a recorded trace: its block hashes, and whatever keeps its cache apart from that of other prompts."""
@@ -44,6 +44,10 @@ class RequestContext:
         record.seconds[record.phase] = record.seconds.get(record.phase, 0.0) + now - self._phase_began
         record.phase, self._phase_began = phase, now
         return now - self._received_at
+
+    def charge(self, usage: Usage) -> None:
+        record = self.record
+        record.prompt_tokens, record.cached_tokens, record.output_tokens, record.estimated = usage
 
 
 class RequestLog:
@@ -94,14 +98,14 @@ class RequestLog:
         del self.open[context]
         record, seconds = context.record, context.enter("done")
         self._recent.append(record)
-        if context.output_tokens == 1 and context.first_token_seconds is None:
+        if record.output_tokens == 1 and context.first_token_seconds is None:
             context.first_token_seconds = seconds
         self.reporter.add(Finished(record, seconds, context.first_token_seconds, context.fallback))
         if context.span is not None:
             Spans.end(context.span, record)
         if self._recorder is not None and context.prompt is not None and record.status == 200:
             keys, scope = context.prompt
-            self._recorder.record(record.started_at, keys, context.output_tokens, scope=repr(scope))
+            self._recorder.record(record.started_at, keys, record.output_tokens, scope=repr(scope))
 
     def find(self, request_id: str | None, open_only: bool, limit: int) -> list[RequestRecord]:
         """Newest first, the open ones before the finished."""

@@ -10,7 +10,7 @@ import secrets
 from typing import Any, ClassVar
 
 from engine_adapters.apis import error_events
-from engine_adapters.apis.fields import REMOVE, Body, Edits, int_field
+from engine_adapters.apis.fields import REMOVE, Body, Edits, int_field, is_true
 from engine_adapters.chat.tools import Json
 from engine_adapters.chat.traits import TemplateTraits
 from engine_adapters.engines.dialect import Dialect
@@ -50,6 +50,14 @@ class Api:
     computed_tokens_keys: ClassVar[tuple[bytes, ...]] = (b'"created_cache_tokens"',)
     """Counts of prompt tokens that were not cached. The first that a reply has is the one that grows."""
     output_tokens_key: ClassVar[bytes] = b'"completion_tokens"'
+    output_event_marker: ClassVar[bytes] = b'"delta":'
+    """Occurs once in each event that has output. Where an engine gives no count, these are counted."""
+    empty_first_events: ClassVar[int] = 0
+    """How many events have that marker before any has output."""
+    counts_each_sequence: ClassVar[bool] = False
+    """Whether a reply of several sequences has usage for each, and none for the whole."""
+    streams_usage_on_request: ClassVar[bool] = False
+    """Whether a stream has usage only with `stream_options.include_usage`, and then in an event of its own."""
     has_early_usage: ClassVar[bool] = False
     """Whether a stream may give its cached count at its start, and not at its end."""
     names_events: ClassVar[bool] = False
@@ -122,6 +130,13 @@ class Api:
         if must_end_by_length or body.get("min_tokens"):
             edits["min_tokens"] = 1
         return edits
+
+    def stream_usage_edits(self, body: Body) -> Edits:
+        """Makes a streamed request end with its usage; empty if it will anyway."""
+        options = body.get("stream_options") or {}
+        if not self.streams_usage_on_request or not isinstance(options, dict) or is_true(options.get("include_usage")):
+            return {}
+        return {"stream_options": options | {"include_usage": True}}
 
     def shared_id_edits(self, body: Body, request_id: str) -> Edits:
         """Gives both legs of a hand-off one id, where the engine does not take it from X-Request-Id."""

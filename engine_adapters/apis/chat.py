@@ -11,6 +11,8 @@ class Chat(FinishReasonApi):
     path = "/v1/chat/completions"
     is_chat = True
     ids_key = "input_ids"
+    empty_first_events = 1
+    streams_usage_on_request = True
 
     def recognizes(self, body: Body) -> bool:
         return "messages" in body and "system" not in body

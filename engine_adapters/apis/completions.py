@@ -11,6 +11,8 @@ class Completions(FinishReasonApi):
     path = "/v1/completions"
     text_key = ids_key = "prompt"
     default_output_tokens = 16
+    output_event_marker = b'"text":'
+    streams_usage_on_request = True
 
     def batch_size(self, body: Body) -> int | None:
         size = batch_length(body.get("prompt"))

@@ -17,6 +17,8 @@ class Generate(FinishReasonApi):
     ids_key = "input_ids"
     media_keys = ("image_data", "video_data", "audio_data")
     default_output_tokens = 128
+    output_event_marker = b'"meta_info":'
+    counts_each_sequence = True
 
     def sampling(self, body: Body) -> Body:
         if not isinstance(settings := body.get("sampling_params"), dict):

@@ -1,5 +1,6 @@
 """Takes one request through its attempts: place, call, relay; and after a failure, retry or continue."""
 
+import asyncio
 import logging
 import time
 
@@ -19,6 +20,7 @@ from coordinator.proxy.forwarding.retries import RetryPlan, new_budget
 from coordinator.proxy.http import sse
 from coordinator.proxy.http.exchange import Exchange
 from coordinator.proxy.upstream import UpstreamRequest
+from coordinator.routing import paths
 from coordinator.routing.conductor_client import Lease
 from coordinator.routing.router import RoutingCore
 from coordinator.telemetry.metrics import FrontEndMetrics
@@ -62,9 +64,15 @@ class Forwarder:
         )
         if (stream := delivery.keep_alive) is not None:
             self._streams.add(stream)
+        was_stopped = False
         try:
             await self._make_attempts(upstream, plan, delivery)
+        except asyncio.CancelledError:
+            was_stopped = context.record.phase in ("prefill", "decode")
+            raise
         finally:
+            if (delivery.usage.is_complete or delivery.has_begun or was_stopped) and exchange.path in paths.CHARGED:
+                context.charge(delivery.usage.total(context.record, delivery.continuation))
             if stream is not None:
                 self._streams.remove(stream)
             if plan.suspects:
@@ -119,7 +127,11 @@ class Forwarder:
                 request_id = exchange.request_id + (f"-{number}" if number > 1 else "")
                 with self._new_legs(lease, upstream, plan, delivery, request_id) as legs:
                     reply = await legs.open(placement.rank, placement.decode_rank)
-                    await self._deliver(reply, legs, lease, upstream, plan, delivery)
+                    try:
+                        await self._deliver(reply, legs, lease, upstream, plan, delivery)
+                    except BaseException:
+                        lease.outcome = Outcome(False, None, delivery.usage.new_output(delivery.continuation))
+                        raise
         except RoutingError as error:
             # A busy fleet is news to the client. That no other rank is left says less than the failure before it.
             if not plan.failures or (error.code != "no_instance" and not delivery.has_begun):
@@ -161,15 +173,15 @@ class Forwarder:
             self._blame.served(reply.rank, plan.suspects)
         served_by = ServedBy(legs.instance(lease.placement.rank), legs.instance(reply.rank))
         usage = await delivery.send(reply, served_by, self._engines.open_calls)
+        delivery.usage.is_complete = not context.record.status
         self._blame.served(reply.rank, plan.suspects)
         self._engines.succeeded(reply.rank)
         cached = await legs.cached_tokens(reply.rank, usage)
         # The conductor holds this count against the one prompt whose hashes it was given.
         comparable = cached if request.batch_size is None else None
-        lease.outcome = Outcome(True, comparable, request.api.output_tokens(usage))
+        lease.outcome = Outcome(True, comparable, delivery.usage.new_output(delivery.continuation))
         if not is_continuation:
             context.record.reported_cached_tokens = cached and max(cached - context.record.sliced_tokens, 0)
-            context.output_tokens = lease.outcome.output_tokens
 
     def _give_up(self, failures: list[LegFailure], delivery: Delivery, model: str) -> None:
         last = failures[-1]

@@ -13,6 +13,7 @@ from coordinator.proxy.errors import ApiError
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.forwarding.keep_alive import KeepAlive
 from coordinator.proxy.forwarding.relay import Relay
+from coordinator.proxy.forwarding.request_usage import RequestUsage
 from coordinator.proxy.forwarding.sliced_usage import SlicedUsage
 from coordinator.proxy.http import sse
 from coordinator.proxy.http.exchange import Exchange
@@ -51,6 +52,7 @@ class Delivery:
         self.keep_alive = KeepAlive(exchange) if upstream.request.streamed else None
         self.sliced: SlicedUsage | None = None
         """For the attempt in progress."""
+        self.usage = RequestUsage(upstream.request)
         self._upstream = upstream
         self._request = upstream.request
         self._prompts = prompts
@@ -123,7 +125,7 @@ class Delivery:
         return replace(self._upstream, request=rest, target=COMPLETIONS.path.encode())
 
     async def _relay(self, reply: EngineResponse, served_by: ServedBy, streams: int) -> bytes:
-        relay = Relay(self.exchange, reply, streams, keep=self._continues_streams, sliced=self.sliced)
+        relay = Relay(self.exchange, reply, streams, keep=self._continues_streams, sliced=self.sliced, usage=self.usage)
         self.has_begun = True
         if self.keep_alive is not None:
             self.keep_alive.correct_headers()
@@ -175,6 +177,7 @@ class Delivery:
                 self._begin(WholeContinuation, body, served_by)
             raise _given_back(reply)
         self.pass_on(reply)
+        self.usage.meter.read_reply(body)
         return body
 
     def _begin(
@@ -202,6 +205,7 @@ class Delivery:
         self._max_model_len = served_by.decode.max_model_len
 
     def _finish(self, continuation: StreamContinuation | WholeContinuation) -> None:
+        self.usage.is_complete = True
         if isinstance(continuation, StreamContinuation):
             self._metrics.continued.labels("continued").inc()
             self.exchange.end(continuation.last_events())

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable
 
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure, cause_of_status
+from coordinator.proxy.forwarding.request_usage import USAGE_HINT, RequestUsage, without_usage_event
 from coordinator.proxy.forwarding.sliced_usage import SlicedUsage
 from coordinator.proxy.http import sse
 from coordinator.proxy.http.exchange import Exchange
@@ -38,6 +39,7 @@ class Relay:
         keep: bool,
         translate: Callable[[bytes], bytes] | None = None,
         sliced: SlicedUsage | None = None,
+        usage: RequestUsage | None = None,
     ) -> None:
         """`streams` is how many are open. With `keep`, relayed events stay available; `translate` rewrites them."""
         self.error_message = ""
@@ -50,7 +52,10 @@ class Relay:
         self._api = reply.api if reply.api.generates else api_under(exchange.path)
         self._translate = translate
         self._sliced = sliced
-        self._write = exchange.write if translate is None and sliced is None else self._write_rewritten
+        self._meter = None if usage is None else usage.meter
+        self._hides_usage = usage is not None and usage.hides_event
+        is_rewritten = translate is not None or sliced is not None or self._hides_usage
+        self._write = self._write_rewritten if is_rewritten else exchange.write
         self._pieces: list[bytes] = []
         self._packs: list[bytes] | None = [] if keep else None
         self._kept_bytes = self._parsed_bytes = 0
@@ -95,6 +100,8 @@ class Relay:
                 raise
         finally:
             exchange.source = None
+            if self._meter is not None:
+                self._meter.read_events(b"".join(self._pieces))
         # An engine that is shutting down, or a proxy in front of it, can end the HTTP body neatly in mid-reply.
         must_finish = reply.is_event_stream and (reply.ended_by_close or reply.api.generates)
         if must_finish and not (self.refusal_status or self._api.has_finished(self.tail())):
@@ -104,12 +111,16 @@ class Relay:
         """The per-token path: one HTTP chunk of whole, ordinary events goes on as it came, with no parser."""
         reply, pieces, most_pieces, bytes_after = self._reply, self._pieces, self._pieces_per_pack, _SMALL_CHUNKS.get
 
+        usage_hint = USAGE_HINT if self._hides_usage else self._sliced and self._sliced.api.cached_tokens_key
+
         def pass_chunk(data: bytes) -> bool:
             size, _, rest = data.partition(b"\r\n")
             if bytes_after(size) != len(rest) or not rest.endswith(b"\n\n\r\n"):
                 return False
             find = rest.find  # `may_break`, without the cost of a call.
             if rest[0] == _COLON or find(ERROR_HINT) >= 0 or find(RECOMPUTED_HINT) >= 0 or find(ABORTED_HINT) >= 0:
+                return False
+            if usage_hint and find(usage_hint) >= 0:
                 return False
             if len(pieces) >= most_pieces or client.is_closing() or reply.transport is None:
                 return False
@@ -118,10 +129,7 @@ class Relay:
             reply.moved = True
             return True
 
-        if self._sliced is None:
-            return pass_chunk
-        usage_key = self._sliced.api.cached_tokens_key
-        return lambda data: data.find(usage_key) < 0 and pass_chunk(data)
+        return pass_chunk
 
     def _take_events(self, events: bytes) -> None:
         if sse.only_comments(events):
@@ -137,6 +145,8 @@ class Relay:
             self._pack()
 
     def _write_rewritten(self, events: bytes) -> None:
+        if self._hides_usage and USAGE_HINT in events:
+            events = without_usage_event(events)
         if self._sliced is not None:
             events = self._sliced.in_events(events)
         if self._translate is not None:
@@ -168,8 +178,10 @@ class Relay:
     def _pack(self) -> None:
         """Events repeat almost all their bytes, so thousands of long streams fit in memory this way."""
         pieces = self._pieces
+        events = b"".join(pieces[:-TAIL_PIECES])
+        if self._meter is not None:
+            self._meter.read_events(events)
         if self._packs is not None:
-            events = b"".join(pieces[:-TAIL_PIECES])
             self._packs.append(zlib.compress(events, 1))
             self._kept_bytes += len(events)
             if self._kept_bytes > MAX_KEPT_BYTES:
