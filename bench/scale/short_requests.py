@@ -38,7 +38,7 @@ def serve(index: Index, work: Work) -> None:
     for rank, request, payload in work:
         keys = request.keys[0]
         index.match(request, keys)
-        index.was_evicted(request, keys, 0)
+        index.how_lost(request, keys, 0)
         index.routed(rank, request, keys, 1.0)
         index.apply(rank, decode_batch(payload).events, 1.0)
         index.match(request, keys)

@@ -1,6 +1,6 @@
 """What the scheduler is asked and what it answers. These values also travel between processes."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -17,6 +17,18 @@ Reason = Literal[
 """
 
 MissCause = Literal["new_prefix", "evicted", "traded_for_load", "silent_rank", "tokenizer_disagreement"]
+"""The causes that every release's front end can decode."""
+
+MissDetail = Literal["cordoned", "rank_down", "rank_removed", "cleared", "diverged"]
+"""Causes that the first release counts as `new_prefix`. Only a front end can find `diverged`."""
+
+AnyMissCause = Literal[MissCause, MissDetail]
+
+MISS_FIELDS: dict[AnyMissCause | None, tuple[MissCause | None, str | None]] = {
+    **{cause: (cause, None) for cause in (None, *get_args(MissCause))},
+    **{detail: ("new_prefix", detail) for detail in get_args(MissDetail)},
+}
+"""A placement's `miss_cause` and `miss_detail` for each cause."""
 
 
 class PromptKeys(Struct, frozen=True, array_like=True):
@@ -93,6 +105,12 @@ class Placement(Struct, frozen=True, omit_defaults=True):
     """The best few in a real placement; every rank that could take the prompt in an explanation."""
     sliced_tokens: int = 0
     """How many of `cached_tokens` the request's own slices computed. The other fields describe it before them."""
+    miss_detail: str | None = None
+    """A `MissDetail`, typed as text so that a later release's conductor may add to them."""
+
+    @property
+    def exact_miss_cause(self) -> str | None:
+        return self.miss_detail if self.miss_detail and self.miss_detail in MISS_FIELDS else self.miss_cause
 
 
 class Slice(Struct, frozen=True, array_like=True):

@@ -63,6 +63,19 @@ class AttemptRecord(Struct, kw_only=True):
     error: str | None = None
 
 
+class Divergence(Struct):
+    """Where a prompt first differs from an earlier one that it otherwise repeats."""
+
+    position: int
+    """Of the first token that differs from the earlier prompt."""
+    message_index: int | None
+    """In the request's own list of messages or input items."""
+    role: str
+    """That message's role; or "tools", "system" for a top-level system text, "prompt" for a plain one, or "unknown"."""
+    lost_tokens: int
+    """Tokens that both prompts have after that position, which the engine must compute again."""
+
+
 class RequestRecord(Struct, kw_only=True):
     """What is kept of a request. It holds no prompt text."""
 
@@ -81,6 +94,7 @@ class RequestRecord(Struct, kw_only=True):
     reported_cached_tokens: int | None = None
     reason: str | None = None
     miss_cause: str | None = None
+    divergence: Divergence | None = None
     seconds: dict[str, float] = {}
     """Time spent in each phase."""
     attempts: list[AttemptRecord] = []

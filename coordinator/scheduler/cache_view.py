@@ -1,7 +1,7 @@
 """What the scheduler needs to know about the ranks' caches. The conductor's index provides it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,9 @@ from coordinator.core.placement import PlacementRequest, PromptKeys
 
 Steps = Sequence[tuple[int, int]]
 """Pairs of (blocks matched, bit mask of slots), longest first. A slot is in at most one pair."""
+
+Loss = Literal["evicted", "cleared", "rank_removed"]
+"""How a block left a rank's device memory."""
 
 
 class Match(NamedTuple):
@@ -41,8 +44,11 @@ class CacheView(Protocol):
     def hybrid_slots(self) -> int:
         """A mask of the ranks whose engine may reuse less of a prompt than its blocks match."""
 
-    def was_evicted(self, request: PlacementRequest, keys: PromptKeys, block: int) -> bool:
-        """Whether some rank recently dropped this block of the prompt."""
+    def how_lost(self, request: PlacementRequest, keys: PromptKeys, block: int) -> Loss | None:
+        """The latest way in which some rank lost this block of the prompt, if one did so recently."""
+
+    def last_known_match(self, request: PlacementRequest, keys: PromptKeys, slots: int) -> Steps:
+        """How far these ranks' device blocks reach, even if their events have stopped."""
 
     def routed(self, rank: RankId, request: PlacementRequest, keys: PromptKeys, now: float) -> None:
         """The prompt is being sent to the rank: its blocks there are in use, and its stores can be anchored."""

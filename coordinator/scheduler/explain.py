@@ -1,8 +1,8 @@
-"""Says why a rank was chosen and why the rest of the prompt missed the cache."""
+"""Says why a rank was chosen, and what the other candidates offered."""
 
 from collections.abc import Iterable
 
-from coordinator.core.placement import Candidate, MissCause, PromptKeys, Reason
+from coordinator.core.placement import Candidate, Reason
 from coordinator.scheduler.cache_hits import CacheHits
 from coordinator.scheduler.cache_view import CacheView
 from coordinator.scheduler.filters import Floats
@@ -22,27 +22,6 @@ def reason(hits: CacheHits, slot: int, policy: Policy) -> Reason:
     if not longest:
         return "cold"
     return "cache_hit" if 2 * reach[slot] > longest else "load"
-
-
-def miss_cause(
-    hits: CacheHits, slot: int, keys: PromptKeys | None, ledger: Ledger, cache: CacheView
-) -> MissCause | None:
-    """The cause of the first block that the rank lacks. A hit that lacks only its own new tail has none."""
-    if keys is None:
-        instance = ledger.by_slot[slot].instance
-        distrusted = instance is not None and instance.token_source != "local" and hits.request.route != "other"
-        return "tokenizer_disagreement" if distrusted else None
-    cached = int(hits.cached[slot])
-    block = cached // keys.block_size
-    if block >= keys.max_hit_blocks:
-        return None
-    if hits.longest > hits.planned.item(slot):
-        return "traded_for_load"
-    if cache.was_evicted(hits.request, keys, block):
-        return "evicted"
-    if 2 * cached >= keys.tokens:
-        return None
-    return "silent_rank" if cache.approximate_slots() >> slot & 1 else "new_prefix"
 
 
 def candidates(

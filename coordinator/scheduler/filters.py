@@ -35,7 +35,7 @@ def pairing(instance: Instance) -> Pairing:
     return instance.handoff, instance.group
 
 
-def _has_room(instance: Instance, prompt_tokens: int, output_tokens: int) -> bool:
+def has_room(instance: Instance, prompt_tokens: int, output_tokens: int) -> bool:
     """Engines refuse a request whose prompt and `max_tokens` together are longer than the context."""
     if instance.role == "prefill" and instance.generates_alone:
         # It is asked for one token.
@@ -103,7 +103,7 @@ class RankFilter:
         if request.adapter is not None:
             fit = [each for each in fit if request.adapter in each.adapters] or fit
         for wanted_output in (output_tokens, 1):
-            roomy = [each for each in fit if _has_room(each, prompt_tokens, wanted_output)]
+            roomy = [each for each in fit if has_room(each, prompt_tokens, wanted_output)]
             if eligible := self._avoiding(_in_service(roomy, request), request):
                 return eligible
             if request.only_instance is None and self._by_role(roomy, request, frozenset()):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from coordinator.config.schema import Scheduling
 from coordinator.core.fleet import Instance, RankId
 from coordinator.core.placement import Outcome, Placement, PlacementRequest, PromptKeys, Refusal
-from coordinator.scheduler.cache_view import Match
+from coordinator.scheduler.cache_view import Loss, Match, Steps
 from coordinator.scheduler.policies.load_balance import LoadBalance
 from coordinator.scheduler.scheduler import Scheduler
 
@@ -45,8 +45,11 @@ class NoCache:
     def hybrid_slots(self) -> int:
         return 0
 
-    def was_evicted(self, request: PlacementRequest, keys: PromptKeys, block: int) -> bool:
-        return False
+    def how_lost(self, request: PlacementRequest, keys: PromptKeys, block: int) -> Loss | None:
+        return None
+
+    def last_known_match(self, request: PlacementRequest, keys: PromptKeys, slots: int) -> Steps:
+        return ()
 
     def routed(self, rank: RankId, request: PlacementRequest, keys: PromptKeys, now: float) -> None:
         pass

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 from coordinator.config.schema import Scheduling
 from coordinator.core.fleet import Instance
-from coordinator.core.placement import Placement, PlacementRequest
+from coordinator.core.placement import MISS_FIELDS, Placement, PlacementRequest
 from coordinator.scheduler import explain
 from coordinator.scheduler.cache_hits import CacheHits, look_up
 from coordinator.scheduler.cache_view import CacheView
@@ -12,6 +12,7 @@ from coordinator.scheduler.filters import EligibleRanks, RankFilter, pairing
 from coordinator.scheduler.load.ledger import Ledger
 from coordinator.scheduler.load.pending_blocks import PendingBlocks
 from coordinator.scheduler.load.reservations import Reservations, keys_for
+from coordinator.scheduler.miss_causes import MissCauses
 from coordinator.scheduler.policies import POLICIES
 from coordinator.scheduler.policies.base import Policy, ScoredChoice, ScoringContext
 from coordinator.scheduler.shadow import Shadow
@@ -26,6 +27,7 @@ class Selector:
     def __init__(self, settings: Scheduling, cache: CacheView, policy: Policy | None) -> None:
         self.ledger = Ledger()
         self.cache = cache
+        self._miss_causes = MissCauses(self.ledger, cache)
         self._pending = PendingBlocks()
         self.planned = PendingBlocks()
         """The whole prompts of the requests that are being sliced."""
@@ -53,6 +55,7 @@ class Selector:
         ranks = [(instance.id, rank.dp_rank) for instance in instances for rank in instance.ranks]
         slots = {rank: self.cache.slot(rank) for rank in ranks}
         self.ledger.set_fleet(instances, slots)
+        self._miss_causes.set_fleet(instances)
         self._contention = {model: self._contention.get(model, 0.0) for model in self.ledger.speeds}
         self._filter = RankFilter(instances, slots, self.ledger.width)
 
@@ -109,12 +112,15 @@ class Selector:
         slots = [state.slot, *(slot for slot in choice.best_slots if slot != state.slot)]
         reason = explain.reason(hits, state.slot, self.policy)
         keys = keys_for(state, hits.request, self.cache)
+        cause = None if reason == "no_conductor" else self._miss_causes.find(hits, state.slot, keys)
+        miss_cause, miss_detail = MISS_FIELDS[cause]
         return Placement(
             state.rank,
             reason,
             int(hits.cached.item(state.slot)),
             decode_rank,
-            None if reason == "no_conductor" else explain.miss_cause(hits, state.slot, keys, ledger, self.cache),
+            miss_cause,
             queued_seconds,
             explain.candidates(hits, choice.costs, slots, ledger, self.cache),
+            miss_detail=miss_detail,
         )

@@ -6,8 +6,8 @@ from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from coordinator.core.placement import MissCause, Reason
-from coordinator.core.records import FailureCause, Fallback, MetricFamily
+from coordinator.core.placement import AnyMissCause, Reason
+from coordinator.core.records import Divergence, FailureCause, Fallback, MetricFamily
 from coordinator.telemetry.team_metrics import TeamMetrics
 
 Continued = Literal["continued", "unsafe", "failed"]
@@ -27,7 +27,7 @@ class ModelMetrics:
         self.reported_cached = metrics.reported_cached.labels(model)
         self.reported_prompt = metrics.reported_prompt.labels(model)
         self.sliced = metrics.sliced.labels(model)
-        self.misses = {cause: metrics.misses.labels(model, cause) for cause in get_args(MissCause)}
+        self.misses = {cause: metrics.misses.labels(model, cause) for cause in get_args(AnyMissCause)}
         self.placements = {reason: metrics.placements.labels(model, reason) for reason in get_args(Reason)}
 
 
@@ -50,6 +50,9 @@ class FrontEndMetrics:
         self.sliced = counter("sliced_tokens", "Prompt tokens that were prefilled ahead in slices.", model)
         self.placements = counter("placements", "Attempts placed, by the reason for the choice.", ["model", "reason"])
         self.misses = counter("cache_misses", "Requests that missed the cache, by cause.", ["model", "cause"])
+        place = ["model", "key", "part"]
+        self.diverged = counter("diverged_requests", "Prompts that repeat a recent one after differing early.", place)
+        self.diverged_tokens = counter("diverged_tokens", "About how many cached tokens those prompts lost.", place)
         self.fallbacks = counter("fallbacks", "Requests routed without full knowledge of the caches.", ["reason"])
         self.retries = counter("retries", "Further attempts, by what ended the one before.", ["cause"])
         self.continued = counter("continued_streams", "Broken streams, by what became of them.", ["result"])
@@ -63,6 +66,12 @@ class FrontEndMetrics:
 
     def of(self, model: str) -> ModelMetrics:
         return self.by_model.get(model) or self.by_model.setdefault(model, ModelMetrics(self, model))
+
+    def count_divergence(self, model: str, team: str, divergence: Divergence) -> None:
+        if model in self.by_model:
+            key = self.teams.label(team)
+            self.diverged.labels(model, key, divergence.role).inc()
+            self.diverged_tokens.labels(model, key, divergence.role).inc(divergence.lost_tokens)
 
     def keep_only(self, models: Collection[str]) -> None:
         for model in models:

@@ -87,6 +87,8 @@ def _log(finished: Finished) -> None:
         "decode_dp_rank": last and last.decode_dp_rank,
         "reason": record.reason,
         "miss_cause": record.miss_cause,
+        "diverged_in": record.divergence and record.divergence.role,
+        "diverged_at": record.divergence and record.divergence.position,
         "fallback": finished.fallback,
         "prompt_tokens": record.prompt_tokens,
         "cached_tokens": record.cached_tokens,

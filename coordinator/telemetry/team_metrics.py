@@ -52,7 +52,7 @@ class TeamMetrics:
                 self._estimated.remove(team, model, kind)
         # A series that first appears with a count above zero hides that count from increase().
         for team in self._listed:
-            self._label(team)
+            self.label(team)
             for model in models if len(self._listed) * len(models) <= MAX_IDLE_PAIRS else ():
                 self._pair(team, model)
 
@@ -61,7 +61,7 @@ class TeamMetrics:
         refused = record.error in REFUSALS
         if record.output_tokens is None and not refused:
             return
-        team = self._label(record.key_name or "")
+        team = self.label(record.key_name or "")
         if refused:
             self._refusals.labels(team, record.error).inc()
         if first_token_seconds is not None:
@@ -74,7 +74,7 @@ class TeamMetrics:
                     if kind in record.estimated:
                         estimated.inc(tokens)
 
-    def _label(self, team: str) -> str:
+    def label(self, team: str) -> str:
         known = self._first_tokens
         if team not in known and team not in self._listed and len(known) >= len(self._listed) + MAX_UNLISTED_TEAMS:
             team = OTHERS

@@ -4,10 +4,9 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import msgspec
-
 from coordinator.config.schema import ModelConfig
 from coordinator.core.blocks import ID_BYTES, unpack_ids
+from coordinator.core.records import Divergence
 from coordinator.tokenizer.backend import TokenizerBackend
 from coordinator.tokenizer.cache import PieceCache
 from coordinator.tokenizer.divergence import RecentPrompts, find_divergence
@@ -34,19 +33,6 @@ _INLINE_ITEMS = 256
 _INLINE_NEW_CHARS = {"fastokens": 16_384, "tokenizers": 4096}
 
 _HUGE_BODY_BYTES = 1 << 20
-
-
-class Divergence(msgspec.Struct, frozen=True):
-    """Where a prompt first differs from an earlier one that it otherwise repeats."""
-
-    position: int
-    """Of the first token that differs from the earlier prompt."""
-    message_index: int | None
-    """In the request's own list of messages or input items."""
-    role: str
-    """That message's role; or "tools", "system" for a top-level system text, or "prompt" for a plain prompt."""
-    lost_tokens: int
-    """Tokens that both prompts have after that position, which the engine must compute again."""
 
 
 class ModelTokenizer:
@@ -134,13 +120,26 @@ class ModelTokenizer:
         if found is None:
             return None
         position, lost_tokens = found
-        origin = Origin(None, "prompt")
-        if route in CHAT_ROUTES and rendered.segments and rendered.kept is None:
-            shared = unpack_ids(ids[len(rendered.before) * ID_BYTES : position * ID_BYTES])
-            at = len(self._renderer.decode(shared, skip_special_tokens=False))
-            with contextlib.suppress(RenderError), malformed_requests():
-                origin = origin_of(body, rendered.text, at)
-        return Divergence(position, origin.message_index, origin.role, lost_tokens)
+        return Divergence(position, *self._origin(route, body, rendered, ids, position), lost_tokens)
+
+    async def origin(
+        self, route: Route, body: Body, dialect: str, prompt: Prompt, position: int, body_bytes: int
+    ) -> Origin:
+        """The part of the body from which one token of its prompt came. Raises TokenizeError."""
+
+        def job(pause: Callable[[], None]) -> Origin:
+            return self._origin(route, body, self._render(route, body, dialect)[0], prompt.packed_ids(), position)
+
+        return await (self._huge_thread if body_bytes > _HUGE_BODY_BYTES else self._long_thread).run(job, body_bytes)
+
+    def _origin(self, route: Route, body: Body, rendered: Rendered, ids: bytes, position: int) -> Origin:
+        if route not in CHAT_ROUTES or not rendered.segments or rendered.kept is not None:
+            return Origin(None, "prompt")
+        shared = unpack_ids(ids[len(rendered.before) * ID_BYTES : position * ID_BYTES])
+        at = len(self._renderer.decode(shared, skip_special_tokens=False))
+        with contextlib.suppress(RenderError), malformed_requests():
+            return origin_of(body, rendered.text, at)
+        return Origin(None, "unknown")
 
     def _render(self, route: Route, body: Body, dialect: str) -> list[Rendered]:
         try:

@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from coordinator.admin.documents import described, json_reply
+from coordinator.core.explanation import Explanation
 from coordinator.ipc.front_end import ExplainReply, ExplainRequest
 from coordinator.supervisor.runtime import Runtime
 
@@ -14,7 +15,7 @@ EXPLAIN_SECONDS = 60.0
 def router(runtime: Runtime) -> APIRouter:
     routes = APIRouter()
 
-    @routes.post("/explain", **described(dict[str, Any], 400, 404, 413, 503, body=dict[str, Any]))
+    @routes.post("/explain", **described(Explanation, 400, 404, 413, 503, body=dict[str, Any]))
     async def explain(request: Request, token_ids: bool = False) -> Response:
         """Takes a completion or chat body, and changes nothing."""
         call = ExplainRequest(0, await request.body(), token_ids)

@@ -17,7 +17,7 @@ from coordinator.conductor.index.tree import Path, Root, Tree, longest, reach, r
 from coordinator.core.blocks import HASH_BYTES
 from coordinator.core.fleet import Instance, RankId
 from coordinator.core.placement import PlacementRequest, PromptKeys
-from coordinator.scheduler.cache_view import Match, Steps
+from coordinator.scheduler.cache_view import Loss, Match, Steps
 from engine_adapters.events import DEVICE, DISK, HOST, Event
 from engine_adapters.profile import EventTraits
 
@@ -104,8 +104,8 @@ class Index:
 
     def remove_rank(self, rank: RankId) -> None:
         entry = self.ranks.pop(rank)
-        entry.cache.clear()
         entry.cache.retired = True
+        entry.cache.clear()
         entry.publishes, entry.trusted, entry.silent = True, True, False
         self._update_masks(entry)
         self._evicted_last_use[entry.cache.slot] = math.nan
@@ -203,14 +203,22 @@ class Index:
     def hybrid_slots(self) -> int:
         return self._hybrid_slots
 
-    def was_evicted(self, request: PlacementRequest, keys: PromptKeys, block: int) -> bool:
+    def how_lost(self, request: PlacementRequest, keys: PromptKeys, block: int) -> Loss | None:
         block_hash = keys.hashes[HASH_BYTES * block : HASH_BYTES * (block + 1)]
         if not block_hash:
-            return False
+            return None
         root = _root(request, keys)
         if root.adapter is None and root.salt is None:
-            return self._evicted.has(root, block, block_hash)
-        return any(self._evicted.has(seen, block, block_hash) for seen in self._as_announced(root))
+            return self._evicted.how_lost(root, block, block_hash)
+        losses = (self._evicted.how_lost(seen, block, block_hash) for seen in self._as_announced(root))
+        return next(filter(None, losses), None)
+
+    def last_known_match(self, request: PlacementRequest, keys: PromptKeys, slots: int) -> Steps:
+        root = _root(request, keys)
+        steps = list(reach(self._approximate_tree.walk(root, keys.hashes), DEVICE, slots))
+        for seen, its_slots in self._as_announced(root).items():
+            steps += reach(self.tree.walk(seen, keys.hashes), DEVICE, slots & its_slots)
+        return longest(steps)
 
     def routed(self, rank: RankId, request: PlacementRequest, keys: PromptKeys, now: float) -> None:
         entry = self._entry_for(rank, keys)

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_digest
 from coordinator.conductor.index.anchors import Anchors, SentPrompts
 from coordinator.conductor.index.evictions import EvictedBlocks
 from coordinator.conductor.index.layout import EVENTS_TO_SETTLE, MAX_TIER_BLOCKS, BlockLayout
-from coordinator.conductor.index.tier_blocks import RunBlocks, TierBlocks
+from coordinator.conductor.index.tier_blocks import RunBlocks, TierBlocks, held_ranges
 from coordinator.conductor.index.tree import Root, Run, Tree
 from coordinator.core.blocks import HASH_BYTES, block_hashes
 from coordinator.core.fleet import RankId
@@ -102,10 +102,13 @@ class RankCache:
         self.changes += 1
         self.clears += 1
         for tier in tiers:
-            self.tiers[tier].clear()
             if tier == DEVICE:
+                for run, part in self.device.by_run.items():
+                    for start, end in held_ranges(part.ids):
+                        self._evicted.add(run, start, end, "rank_removed" if self.retired else "cleared")
                 self.anchors = Anchors(self.device)
                 self.evicted_last_use = math.nan
+            self.tiers[tier].clear()
         if not any(self.tiers[HOST:OFFERED]):
             self.offload_in_doubt = False
 

@@ -11,6 +11,7 @@ from coordinator.proxy.errors import ApiError
 from coordinator.proxy.forwarding.blame import Blame
 from coordinator.proxy.forwarding.callbacks import Callbacks
 from coordinator.proxy.forwarding.delivery import Delivery, ServedBy
+from coordinator.proxy.forwarding.divergence_notes import DivergenceNotes
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.forwarding.engines import Engines
 from coordinator.proxy.forwarding.keep_alive import KeepAlive
@@ -40,6 +41,7 @@ class Forwarder:
         self._metrics = metrics
         self._budget = new_budget()
         self._blame = Blame(engines)
+        self._divergences = DivergenceNotes(core, metrics)
         self._streams: set[KeepAlive] = set()
         self.configure(Config())
 
@@ -123,6 +125,8 @@ class Forwarder:
                 if plan.is_futile(placement):
                     return False
                 number = self._notes.placed(lease, plan, delivery)
+                if number == 1:
+                    self._divergences.placed(upstream.request, context.record)
                 # An engine refuses an id that is still in flight, as that of the attempt before may be.
                 request_id = exchange.request_id + (f"-{number}" if number > 1 else "")
                 with self._new_legs(lease, upstream, plan, delivery, request_id) as legs:

@@ -41,7 +41,8 @@ class PlacementNotes:
             sliced = self._note_slices(lease, plan, delivery)
         if delivery.continuation is None:
             predicted, record.sliced_tokens = max(placement.cached_tokens - sliced, 0), sliced
-            record.reason, record.miss_cause, record.candidates = reason, placement.miss_cause, placement.candidates
+            record.reason, record.candidates = reason, placement.candidates
+            record.miss_cause = "diverged" if record.miss_cause == "diverged" else placement.exact_miss_cause
             record.prompt_tokens, record.predicted_cached_tokens = request.prompt_tokens, predicted
             delivery.exchange.added_headers = self._headers.lines(placement.rank, predicted, reason)
         return len(record.attempts)

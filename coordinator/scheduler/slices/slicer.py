@@ -182,6 +182,7 @@ class Slicer:
             placement,
             reason=before.reason,
             miss_cause=before.miss_cause,
+            miss_detail=before.miss_detail,
             candidates=before.candidates,
             queued_seconds=max(placement.queued_seconds - prefill.seconds, 0.0),
             sliced_tokens=max(min(prefill.computed_tokens, placement.cached_tokens - before.cached_tokens), 0),

@@ -183,7 +183,7 @@ def test_evicted_blocks_are_remembered_after_the_tree_forgets_them():
 
     def evicted(tokens, **fields):
         asked = demand(tokens, **fields)
-        return [block for block in range(7) if index.was_evicted(asked, asked.keys[0], block)]
+        return [block for block in range(7) if index.how_lost(asked, asked.keys[0], block) == "evicted"]
 
     assert (evicted(ONE), evicted(ONE, salt="x"), evicted(TWO + ONE)) == ([2, 3, 4, 5], [], [])
 
