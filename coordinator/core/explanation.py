@@ -32,4 +32,5 @@ class Explanation(Struct):
     decode: ChosenRank | UnsetType = UNSET
     fallback: NotTokenized | UnsetType = UNSET
     divergence: Divergence | UnsetType = UNSET
+    rendering_differs: str | UnsetType = UNSET
     token_ids: list[int] | UnsetType | None = UNSET

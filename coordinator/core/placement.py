@@ -5,14 +5,26 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from coordinator.core.blocks import HASH_BYTES
+from coordinator.core.content import Content
 from coordinator.core.fleet import RankId
 from engine_adapters.profile import Route
 
 Reason = Literal[
-    "cache_hit", "cold", "load", "round_robin", "previous_response", "no_tokens", "no_conductor", "unpinned"
+    "cache_hit",
+    "cold",
+    "load",
+    "round_robin",
+    "previous_response",
+    "no_tokens",
+    "no_conductor",
+    "unpinned",
+    "content_match",
+    "cache_key",
 ]
 """`cold`: no rank has the prefix. `load`: the rank was chosen for its load, not for its cache.
 
+`content_match`: the rank served a request that begins with the same content, further than our token ids show.
+`cache_key`: nothing matches, and the rank served the last request with this `prompt_cache_key`.
 `unpinned`: the engine picks the rank. It is what clients are told, and is never in a `Placement`.
 """
 
@@ -75,6 +87,22 @@ class PlacementRequest(Struct, frozen=True, omit_defaults=True):
     """Its team's weight."""
     max_wait_seconds: float | None = None
     """It is refused with `wait_too_long` rather than wait longer than this in the queue."""
+    content: Content | None = None
+    complete_ids: bool = False
+    """Whether `keys` are of the whole prompt, and are not cut short at an image."""
+
+    @property
+    def prefix_hashes(self) -> bytes:
+        """Eight bytes for each block, or for each part of the content if ids are lacking, to compare prompts by."""
+        if self.content is not None and not self.complete_ids:
+            return self.content.hashes
+        return self.keys[0].hashes if self.keys else b""
+
+    def prefix_tokens(self, hashes: int) -> int:
+        """The tokens that so many of `prefix_hashes` stand for."""
+        if self.content is not None and not self.complete_ids:
+            return int(self.prompt_tokens * self.content.share(hashes))
+        return hashes * self.keys[0].block_size
 
 
 class Candidate(Struct, frozen=True):
@@ -87,7 +115,7 @@ class Candidate(Struct, frozen=True):
     in_flight: int
     cost_seconds: float
     approximate: bool = False
-    """The rank publishes no events, so `cached_tokens` comes from our own earlier placements."""
+    """`cached_tokens` comes from our own earlier placements: the rank has no events, or the match is by content."""
 
 
 class Placement(Struct, frozen=True, omit_defaults=True):
@@ -107,6 +135,8 @@ class Placement(Struct, frozen=True, omit_defaults=True):
     """How many of `cached_tokens` the request's own slices computed. The other fields describe it before them."""
     miss_detail: str | None = None
     """A `MissDetail`, typed as text so that a later release's conductor may add to them."""
+    rendering_differs: str | None = None
+    """The feature that is blamed, if our ids for an earlier request like this one were not the engine's."""
 
     @property
     def exact_miss_cause(self) -> str | None:
@@ -138,6 +168,7 @@ class Outcome(Struct, frozen=True, array_like=True):
     succeeded: bool
     cached_tokens: int | None = None
     output_tokens: int | None = None
+    prompt_tokens: int | None = None
 
 
 class RankLoad(Struct, frozen=True):

@@ -95,6 +95,7 @@ class RequestRecord(Struct, kw_only=True):
     reason: str | None = None
     miss_cause: str | None = None
     divergence: Divergence | None = None
+    rendering_differs: str | None = None
     seconds: dict[str, float] = {}
     """Time spent in each phase."""
     attempts: list[AttemptRecord] = []

@@ -17,7 +17,7 @@ BYTES_PER_TOKEN = 4
 MAX_VISITED_VALUES = 8192
 """A few milliseconds' work. Of a larger prompt only a sample is read."""
 
-_CHAT_KEYS = {"messages": ("messages", "system"), "responses": ("input", "instructions")}
+CHAT_KEYS = {"messages": ("messages", "system"), "responses": ("input", "instructions")}
 _PASSED_THROUGH_KEYS = (
     *("input", "inputs", "messages", "prompt", "text", "texts", "input_ids", "query", "queries", "documents"),
     *("items", "text_1", "text_2", "data_1", "data_2", "data"),
@@ -67,7 +67,7 @@ def estimate_tokens(api: Api, body: Mapping[str, Any]) -> int:
 
 def _prompt_keys(api: Api) -> tuple[str, ...]:
     if api.is_chat:
-        return _CHAT_KEYS.get(api.route, ("messages",))
+        return CHAT_KEYS.get(api.route, ("messages",))
     return tuple({api.text_key or "", api.ids_key or ""} - {""}) if api.generates else _PASSED_THROUGH_KEYS
 
 

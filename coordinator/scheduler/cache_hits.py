@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from coordinator.core.placement import PlacementRequest, PromptKeys
-from coordinator.scheduler.cache_view import CacheView, Steps
+from coordinator.scheduler.cache_view import CacheView, EarlierTurn, Steps
 from coordinator.scheduler.filters import EligibleRanks, Floats
 from coordinator.scheduler.load.pending_blocks import PendingBlocks
 
@@ -30,10 +30,19 @@ class CacheHits:
     host: Floats | None = None
     """How far the host tier reaches, where that is further; likewise `disk`."""
     disk: Floats | None = None
+    earlier_turn: EarlierTurn | None = None
+    """The best match by content, if one reaches further than the ids. `cached` and `planned` include such matches."""
+    by_content: Floats | None = None
+    """The values of `cached` that come from them, and 0 for the other slots."""
+    key_slot: int | None = None
+    """The rank that last served the request's `prompt_cache_key`."""
 
     @property
     def tiered(self) -> bool:
         return self.host is not None or self.disk is not None
+
+    def matched_by_content(self, slot: int) -> int:
+        return 0 if self.by_content is None else int(self.by_content.item(slot))
 
     def raise_to(self, slot: int, tokens: int) -> None:
         self.cached[slot], self.planned[slot] = tokens, max(self.planned.item(slot), tokens)
@@ -61,13 +70,13 @@ def look_up(
         members = eligible.dialects[keys.dialect]
         match = cache.match(request, keys)
         hits.tokens = max(hits.tokens, keys.tokens)
-        hits.longest = max(hits.longest, _spread(announced, match.device, members, keys))
+        hits.longest = max(hits.longest, spread(announced, match.device, members, keys))
         if match.host:
             hits.host = np.zeros_like(announced) if hits.host is None else hits.host
-            _spread(hits.host, match.host, members, keys)
+            spread(hits.host, match.host, members, keys)
         if match.disk:
             hits.disk = np.zeros_like(announced) if hits.disk is None else hits.disk
-            _spread(hits.disk, match.disk, members, keys)
+            spread(hits.disk, match.disk, members, keys)
     hits.cached = hits.planned = announced.copy()
     for keys in usable:
         hits.longest = max(hits.longest, pending.extend(hits.cached, eligible.slots, request, keys))
@@ -79,7 +88,7 @@ def look_up(
     return hits
 
 
-def _spread(tokens_by_slot: Floats, steps: Steps, members: int, keys: PromptKeys) -> int:
+def spread(tokens_by_slot: Floats, steps: Steps, members: int, keys: PromptKeys) -> int:
     """Writes each step's tokens to its slots, and returns the most. An engine always computes the last token."""
     max_blocks = (keys.tokens - 1) // keys.block_size
     longest = 0

@@ -1,13 +1,14 @@
 """What the scheduler needs to know about the ranks' caches. The conductor's index provides it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from coordinator.core.fleet import RankId
-from coordinator.core.placement import PlacementRequest, PromptKeys
+from coordinator.core.content import Content
+from coordinator.core.fleet import Instance, RankId
+from coordinator.core.placement import Outcome, PlacementRequest, PromptKeys
 
 Steps = Sequence[tuple[int, int]]
 """Pairs of (blocks matched, bit mask of slots), longest first. A slot is in at most one pair."""
@@ -25,8 +26,49 @@ class Match(NamedTuple):
     disk: Steps = ()
 
 
+class EarlierTurn(NamedTuple):
+    """An earlier request whose content begins as a new one's does."""
+
+    rank: RankId
+    tokens: int
+    """Of the start that they share, in whole blocks."""
+    prompt_tokens: int
+    """Of the new request, going by what the engine counted for the earlier one."""
+    keys: PromptKeys | None
+    """The shared blocks as the engine announced them, which any rank may hold. If None, `rank` is taken to."""
+    differs: str | None
+    """The feature that is blamed, if our ids for it were wrong."""
+
+
+class ConversationView(Protocol):
+    """Where earlier requests went, by their content. `key` names an attempt."""
+
+    def earlier_turns(self, request: PlacementRequest, content: Content) -> list[EarlierTurn]:
+        """The longest first, and only those that reach further than the request's own ids."""
+
+    def rank_of_key(self, request: PlacementRequest, cache_key: int) -> RankId | None: ...
+
+    def sent(
+        self,
+        key: Hashable,
+        rank: RankId,
+        instance: Instance,
+        request: PlacementRequest,
+        keys: PromptKeys | None,
+        cached_tokens: int,
+        now: float,
+    ) -> None: ...
+
+    def prefilled(self, key: Hashable, now: float) -> None: ...
+
+    def ended(self, key: Hashable, outcome: Outcome, now: float) -> None: ...
+
+
 class CacheView(Protocol):
     """The ranks' caches, as the scheduler reads them and reports to them."""
+
+    @property
+    def conversations(self) -> ConversationView | None: ...
 
     def slot(self, rank: RankId) -> int:
         """The rank's bit in masks and its position in arrays. Small, and reused after a rank leaves."""

@@ -15,13 +15,13 @@ def reason(hits: CacheHits, slot: int, policy: Policy) -> Reason:
         return "previous_response"
     if not policy.uses_cache:
         return policy.blind_reason
-    if not hits.request.keys:
-        return "no_tokens"
     reach = hits.weighted(1.0, 1.0, 1.0)
     longest = hits.longest if reach is hits.planned else reach.max()
     if not longest:
-        return "cold"
-    return "cache_hit" if 2 * reach[slot] > longest else "load"
+        return "cache_key" if slot == hits.key_slot else "cold" if hits.request.keys else "no_tokens"
+    if 2 * reach[slot] <= longest:
+        return "load"
+    return "content_match" if hits.matched_by_content(slot) or not hits.request.keys else "cache_hit"
 
 
 def candidates(
@@ -31,5 +31,7 @@ def candidates(
     for slot in slots:
         state, cached_tokens = ledger.by_slot[slot], int(hits.announced.item(slot))
         approximate = silent >> slot & 1 == 1
+        if by_content := hits.matched_by_content(slot):
+            cached_tokens, approximate = by_content, True
         listed.append(Candidate(*state.rank, cached_tokens, state.in_flight, costs.item(slot), approximate))
     return tuple(listed)

@@ -17,6 +17,8 @@ from coordinator.scheduler.scheduler import Scheduler
 class NoCache:
     """A cache view in which no rank holds anything."""
 
+    conversations = None
+
     def __init__(self) -> None:
         self._slots: dict[RankId, int] = {}
         self._block_sizes: dict[str, int] = {}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from coordinator.core.fleet import Instance
 from coordinator.core.placement import AnyMissCause, PromptKeys
 from coordinator.scheduler.cache_hits import CacheHits
-from coordinator.scheduler.cache_view import CacheView
+from coordinator.scheduler.cache_view import CacheView, EarlierTurn
 from coordinator.scheduler.load.ledger import Ledger
 
 
@@ -30,6 +30,8 @@ class MissCauses:
 
     def find(self, hits: CacheHits, slot: int, keys: PromptKeys | None) -> AnyMissCause | None:
         """The cause of the first block that the rank lacks. A hit that lacks only its own new tail has none."""
+        if hits.earlier_turn is not None and hits.earlier_turn.tokens > hits.announced.max():
+            return self._by_content(hits, slot, hits.earlier_turn)
         if keys is None:
             instance = self._ledger.by_slot[slot].instance
             distrusted = instance is not None and instance.token_source != "local" and hits.request.route != "other"
@@ -47,6 +49,16 @@ class MissCauses:
         if 2 * cached >= keys.tokens:
             return None
         return "silent_rank" if self._cache.approximate_slots() >> slot & 1 else "new_prefix"
+
+    def _by_content(self, hits: CacheHits, slot: int, earlier: EarlierTurn) -> AnyMissCause | None:
+        cached, keys = int(hits.cached[slot]), earlier.keys
+        if keys is not None and (cause := self._out_of_service(hits, keys)):
+            return cause
+        if hits.longest > hits.planned.item(slot):
+            return "traded_for_load"
+        if keys is not None and (loss := self._cache.how_lost(hits.request, keys, cached // keys.block_size)):
+            return loss
+        return None if 2 * cached >= hits.tokens else "new_prefix"
 
     def _out_of_service(self, hits: CacheHits, keys: PromptKeys) -> AnyMissCause | None:
         """If a rank that could not be chosen has more of the prompt than any that could."""

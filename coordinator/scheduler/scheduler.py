@@ -24,6 +24,7 @@ class Scheduler:
     ) -> None:
         """`policy` stands in for the one that the settings name."""
         self._selector = Selector(settings, cache, policy)
+        self._conversations = cache.conversations
         self._ledger = self._selector.ledger
         self._reservations = self._selector.reservations
         self._dispatcher = Dispatcher(self._selector, order)
@@ -64,6 +65,8 @@ class Scheduler:
     def prefill_done(self, key: Hashable, now: float) -> None:
         if reservation := self._ledger.reservations.get(key):
             self._reservations.prefilled(reservation, now, seen=True)
+            if reservation.request.content is not None and self._conversations is not None:
+                self._conversations.prefilled(key, now)
             self._dispatcher.wake(reservation.state, now)
 
     def release(self, key: Hashable, outcome: Outcome, now: float) -> None:
@@ -72,6 +75,8 @@ class Scheduler:
         if reservation := self._ledger.reservations.pop(key, None):
             frees_rank = reservation.tokens_left
             self._reservations.close(reservation, outcome, now)
+            if reservation.request.content is not None and self._conversations is not None:
+                self._conversations.ended(key, outcome, now)
             if frees_rank:
                 self._dispatcher.wake(reservation.state, now)
 
@@ -85,6 +90,7 @@ class Scheduler:
         if reservation is None:
             reservation = self._reservations.open(key, request, placement, placement.cached_tokens, now)
             reservation.timed = False
+            self._selector.remember(key, reservation, placement)
         if prefilled:
             self._reservations.prefilled(reservation, now, seen=False)
 

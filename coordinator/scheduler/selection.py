@@ -8,9 +8,11 @@ from coordinator.core.placement import MISS_FIELDS, Placement, PlacementRequest
 from coordinator.scheduler import explain
 from coordinator.scheduler.cache_hits import CacheHits, look_up
 from coordinator.scheduler.cache_view import CacheView
+from coordinator.scheduler.content_hits import add_content_hits, follow_cache_key
 from coordinator.scheduler.filters import EligibleRanks, RankFilter, pairing
 from coordinator.scheduler.load.ledger import Ledger
 from coordinator.scheduler.load.pending_blocks import PendingBlocks
+from coordinator.scheduler.load.rank_state import Reservation
 from coordinator.scheduler.load.reservations import Reservations, keys_for
 from coordinator.scheduler.miss_causes import MissCauses
 from coordinator.scheduler.policies import POLICIES
@@ -66,7 +68,12 @@ class Selector:
     def look_up(self, request: PlacementRequest) -> CacheHits | None:
         """None if no rank can take the request."""
         eligible = self._filter.for_request(request)
-        return None if eligible is None else self.look_up_among(request, eligible)
+        if eligible is None:
+            return None
+        hits = self.look_up_among(request, eligible)
+        if request.content is not None and (conversations := self.cache.conversations) is not None:
+            add_content_hits(hits, request.content, self.cache, conversations)
+        return hits
 
     def look_up_among(self, request: PlacementRequest, eligible: EligibleRanks) -> CacheHits:
         return look_up(request, eligible, self.cache, self._pending, self.planned)
@@ -78,6 +85,8 @@ class Selector:
         best_slots = table.cheapest(costs, min(listed, len(hits.eligible.slots)))
         choice = ScoredChoice(hits, context, costs, best_slots, ledger.by_slot[best_slots[0]])
         choice.state = self.policy.pick(choice)
+        if hits.key_slot is not None and self.policy.uses_cache:
+            follow_cache_key(choice, hits.key_slot)
         return choice
 
     def may_hold(self, choice: ScoredChoice) -> bool:
@@ -99,8 +108,19 @@ class Selector:
         placement = self.describe(choice, queued_seconds)
         credit_tokens = placement.cached_tokens if self.policy.uses_cache else 0
         reservation = self.reservations.open(key, choice.hits.request, placement, credit_tokens, choice.context.now)
-        reservation.promised_tokens = placement.candidates[0].cached_tokens
+        reservation.promised_tokens = int(choice.hits.announced.item(choice.state.slot))
+        if choice.hits.earlier_turn is not None:
+            # The rank will not announce the blocks that we have hashes for, or not as the prompt's last.
+            reservation.watched = False
+        self.remember(key, reservation, placement)
         return placement
+
+    def remember(self, key: Hashable, reservation: Reservation, placement: Placement) -> None:
+        """Lets the requests that extend this one find its rank."""
+        request, instance = reservation.request, reservation.state.instance
+        if request.content is not None and instance is not None and (conversations := self.cache.conversations):
+            keys, now = reservation.keys, reservation.sent
+            conversations.sent(key, placement.rank, instance, request, keys, placement.cached_tokens, now)
 
     def describe(self, choice: ScoredChoice, queued_seconds: float) -> Placement:
         ledger, hits, state = self.ledger, choice.hits, choice.state
@@ -123,4 +143,5 @@ class Selector:
             queued_seconds,
             explain.candidates(hits, choice.costs, slots, ledger, self.cache),
             miss_detail=miss_detail,
+            rendering_differs=hits.earlier_turn.differs if hits.earlier_turn else None,
         )

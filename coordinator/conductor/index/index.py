@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from coordinator.conductor.conversations.memory import Conversations
 from coordinator.conductor.index.approximate import ApproximateCache
 from coordinator.conductor.index.drift import Drift, Shortfall
 from coordinator.conductor.index.evictions import EvictedBlocks
@@ -63,6 +64,7 @@ class Index:
         self._members: dict[str, dict[int, RankEntry]] = {}
         self._approximate_tree = Tree()
         self._evicted = EvictedBlocks()
+        self.conversations = Conversations(self._evicted)
         self._evicted_last_use = np.full(16, math.nan)
         self._free_slots: list[int] = []
         self._shortfalls: dict[str, Shortfall] = {}
@@ -83,6 +85,7 @@ class Index:
                 self._update(instance, before.get(instance.id))
         models = {instance.model for instance in instances}
         self._shortfalls = {model: self._shortfalls.get(model) or Shortfall() for model in models}
+        self.conversations.set_fleet(self._instances, {rank: entry.cache for rank, entry in self.ranks.items()})
         self._group_slots()
 
     def add_rank(self, layout: BlockLayout, dp_rank: int) -> RankEntry:
@@ -162,6 +165,7 @@ class Index:
         """Call about once a second."""
         entry = self.ranks[rank]
         entry.cache.prompts.expire(now)
+        self.conversations.tick(now)
         if entry.unanswered:
             self._judge_silence(entry, now)
 

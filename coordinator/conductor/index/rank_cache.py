@@ -4,6 +4,7 @@ import logging
 import math
 import struct
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
@@ -25,6 +26,7 @@ OFFERED = 3
 TIER_NAMES = ("npu", "cpu", "disk")
 EVENT_KINDS = ("stored", "removed", "cleared", "garbled", "unplaced", "anchored")
 _MAX_GROUPS = 256
+_MAX_LONG_STORES = 512
 _MAX_TOKEN_ID = (1 << 32) - 1
 _SURPLUS_STEP_BLOCKS = 1024
 
@@ -52,6 +54,8 @@ class RankCache:
         self.device = self.tiers[DEVICE]
         self.anchors = Anchors(self.device)
         self.prompts = SentPrompts()
+        self.long_stores: deque[tuple[float, int | None, int, int]] = deque(maxlen=_MAX_LONG_STORES)
+        """The latest device stores of several blocks, as prefills make: when, the parent, the last id, how many."""
         self.counts = dict.fromkeys(EVENT_KINDS, 0)
         """Of blocks, except `cleared` and `garbled`, which count events."""
         self.block_size = layout.block_size
@@ -213,6 +217,8 @@ class RankCache:
                 return False
             blocks.put(self.tree.grow(*place, hashes), ids, now)
         self.counts["stored"] += len(ids)
+        if len(ids) > 1 and blocks is self.device:
+            self.long_stores.append((now, event.parent, ids[-1], len(ids)))
         if len(blocks.by_id) > self.max_blocks[event.tier]:
             self.keep_within_limit(event.tier)
         return True

@@ -205,6 +205,9 @@ class Slicer:
         selector, state, instance = self._selector, choice.state, choice.state.instance
         if instance is None or not selector.settings.slice_prefill or not selector.may_hold(choice):
             return False
+        if choice.hits.earlier_turn is not None:
+            # Its ids have been wrong before, and slices of wrong ids are wasted.
+            return False
         # Such an instance refuses a request that names no decode peer.
         needs_peer = instance.role == "prefill" and instance.handoff == "bootstrap"
         if needs_peer or instance.role == "decode" or not instance.can_pin("completions"):

@@ -1,0 +1,238 @@
+"""Remembers where each request went, and tells the scheduler what a request that extends it will find there.
+
+A turn is tied to the blocks that the rank's events announced for it. The tree then says which ranks hold them, and
+so when they are gone. A turn whose blocks the events do not show counts as held until its rank is cleared, evicts
+something newer, or has computed a cache's worth of other tokens.
+"""
+
+import math
+from collections import deque
+from collections.abc import Hashable, Mapping
+from itertools import count
+
+from coordinator.conductor.conversations.own_blocks import find_own_blocks
+from coordinator.conductor.conversations.renderings import Renderings
+from coordinator.conductor.conversations.turns import Scope, Turn, Turns
+from coordinator.conductor.index.approximate import DEFAULT_CAPACITY_TOKENS
+from coordinator.conductor.index.evictions import EvictedBlocks
+from coordinator.conductor.index.rank_cache import RankCache
+from coordinator.conductor.index.tree import reach
+from coordinator.core.blocks import HASH_BYTES
+from coordinator.core.content import TEMPLATE, Content
+from coordinator.core.fleet import Instance, RankId
+from coordinator.core.placement import Outcome, PlacementRequest, PromptKeys
+from coordinator.scheduler.cache_view import EarlierTurn
+from coordinator.scheduler.load.pending_blocks import GRACE_SECONDS, shared_blocks
+from engine_adapters.events import DEVICE
+
+BYTES_PER_TOKEN = 4
+MAX_UNSETTLED = 16_384
+LEAST_REUSE = 0.05
+"""Enough to keep the conversation on its rank, so that a change for the better is seen."""
+
+
+class Conversations:
+    """The turns of all conversations, joined to the ranks' caches."""
+
+    def __init__(self, evicted: EvictedBlocks) -> None:
+        self.turns = Turns()
+        self.renderings = Renderings()
+        self._evicted = evicted
+        self._caches: Mapping[RankId, RankCache] = {}
+        self._computed: dict[RankId, int] = {}
+        """The uncached tokens of all the turns that each rank was sent."""
+        self._open: dict[Hashable, Turn] = {}
+        self._unsettled: deque[tuple[float, Turn]] = deque()
+        self._serials = count()
+
+    def set_fleet(self, instances: Mapping[str, Instance], caches: Mapping[RankId, RankCache]) -> None:
+        if any(caches.get(rank) is not cache for rank, cache in self._caches.items()):
+            self.turns.remove_retired()
+        self._caches = caches
+        self._computed = {rank: self._computed.get(rank, 0) for rank in caches}
+        self.renderings.keep_only(instances, {(each.model, each.dialect) for each in instances.values()})
+
+    def tick(self, now: float) -> None:
+        """Settles the turns whose events have had time to arrive."""
+        unsettled = self._unsettled
+        while unsettled and (unsettled[0][0] <= now or len(unsettled) > MAX_UNSETTLED):
+            if (turn := unsettled.popleft()[1]).outcome is not None and turn in self.turns:
+                self._examine(turn, last_time=True)
+
+    # ConversationView
+
+    def earlier_turns(self, request: PlacementRequest, content: Content) -> list[EarlierTurn]:
+        """Leaves out the turns of which the request's own ids say as much."""
+        found = []
+        for turn in self.turns.near(_scope(request), content.hashes):
+            if turn.outcome is not None and turn.checked_changes != turn.cache.changes and turn in self.turns:
+                self._examine(turn, last_time=False)
+            parts_with_ids = _parts_with_right_ids(request, content, turn)
+            if parts_with_ids == content.parts:
+                continue
+            if (parts := shared_blocks(turn.content.hashes, content.hashes)) <= parts_with_ids:
+                continue
+            size, tokens = turn.cache.block_size, _tokens_in(turn, parts)
+            blocks, keys = int(tokens * turn.reuse) // size, None
+            prompt_tokens = tokens + max(round(request.prompt_tokens * (1 - content.share(parts))), 0)
+            if turn.blocks:
+                keys = PromptKeys(turn.dialect, size, prompt_tokens, turn.blocks[: blocks * HASH_BYTES])
+            elif self._is_gone(turn):
+                self.turns.remove(turn)
+                continue
+            if blocks := min(blocks, (prompt_tokens - 1) // size):
+                found.append(EarlierTurn(turn.cache.rank, blocks * size, prompt_tokens, keys, turn.differs))
+        # Of equals the newest comes first, since it has the latest of what was learnt.
+        return sorted(reversed(found), key=lambda each: -each.tokens)
+
+    def rank_of_key(self, request: PlacementRequest, cache_key: int) -> RankId | None:
+        turn = self.turns.with_key(_scope(request), cache_key)
+        return None if turn is None or self._is_gone(turn) else turn.cache.rank
+
+    def sent(
+        self,
+        key: Hashable,
+        rank: RankId,
+        instance: Instance,
+        request: PlacementRequest,
+        keys: PromptKeys | None,
+        cached_tokens: int,
+        now: float,
+    ) -> None:
+        content, cache = request.content, self._caches.get(rank)
+        if content is None or cache is None or not instance.prefix_caching:
+            return
+        turn = self._open[key] = Turn(
+            next(self._serials),
+            _scope(request),
+            content,
+            cache,
+            instance.dialect,
+            keys if request.complete_ids else None,
+            request.prompt_tokens,
+            now,
+            instance.can_pin(request.route),
+            cache.clears,
+            self._computed[rank],
+        )
+        self._computed[rank] += max(request.prompt_tokens - cached_tokens, 0)
+        earlier = next((each for each in self.earlier_turns(request, content) if each.keys), None)
+        if earlier and earlier.keys and (earlier.keys.dialect, earlier.keys.block_size) == _layout(turn):
+            turn.expected, turn.differs = earlier.keys.hashes, earlier.differs
+            cache.device.touch(cache.tree.walk(cache.root(request.adapter, request.salt or None), turn.expected), now)
+        self.turns.add(turn)
+
+    def prefilled(self, key: Hashable, now: float) -> None:
+        if turn := self._open.get(key):
+            turn.prefilled_at = min(turn.prefilled_at, now)
+
+    def ended(self, key: Hashable, outcome: Outcome, now: float) -> None:
+        if (turn := self._open.pop(key, None)) is None or turn not in self.turns:
+            return
+        if not outcome.succeeded and turn.prefilled_at > now:
+            self.turns.remove(turn)
+            return
+        turn.outcome, turn.tokens = outcome, outcome.prompt_tokens or turn.tokens
+        turn.prefilled_at, turn.ended_at = min(turn.prefilled_at, now), now
+        self._examine(turn, last_time=False)
+        if turn.outcome is not None:
+            self._unsettled.append((now + GRACE_SECONDS, turn))
+        self.tick(now)
+
+    # What became of a turn
+
+    def _examine(self, turn: Turn, last_time: bool) -> None:
+        """Ties the turn to its blocks, as far as the events so far allow, and compares those with our own."""
+        outcome, ours = turn.outcome, turn.ours
+        assert outcome is not None
+        turn.checked_changes = turn.cache.changes
+        wrong_length = ours is not None and outcome.prompt_tokens not in (None, ours.tokens)
+        if ours is not None and self._was_stored(turn, ours):
+            turn.exact, turn.blocks, turn.differs, turn.certain = True, ours.hashes, None, True
+        elif turn.pinned and (own := find_own_blocks(turn, outcome)):
+            turn.blocks, turn.certain = own
+        elif not turn.blocks and turn.tokens // turn.cache.block_size - len(turn.expected) // HASH_BYTES <= 2:
+            # A turn that adds so little has no store that can be told from those of replies.
+            turn.blocks = turn.expected
+        evidence = None if ours is None or (turn.exact and not wrong_length) else self._compare(turn, ours)
+        # Where only the events speak against our ids, the store that would bear them out may yet come.
+        if last_time or (turn.certain and (ours is None or wrong_length or turn.exact)):
+            if evidence and turn.differs:
+                self.renderings.was_wrong(turn, turn.differs, evidence)
+            elif turn.exact:
+                self.renderings.was_right(turn)
+            self._settle(turn)
+
+    def _compare(self, turn: Turn, ours: PromptKeys) -> str:
+        """Says how the engine's prompt differs from ours, if it does, and blames a feature."""
+        evidence, right_share = [], None
+        if turn.tokens != ours.tokens and turn.outcome and turn.outcome.prompt_tokens:
+            evidence.append(f"the prompt has {ours.tokens} tokens here and {turn.tokens} there")
+        same = shared_blocks(ours.hashes, turn.blocks)
+        if (evidence or turn.certain) and same < min(len(ours.hashes), len(turn.blocks)) // HASH_BYTES:
+            right_share = (same + 1) * ours.block_size / ours.tokens
+            evidence.append(f"its events part from our ids in the block at token {same * ours.block_size}")
+        if evidence:
+            turn.differs = self.renderings.blame(turn, right_share)
+        return ", and ".join(evidence)
+
+    def _was_stored(self, turn: Turn, ours: PromptKeys) -> bool:
+        """Whether the rank has these blocks, or had them a moment ago."""
+        cache = turn.cache
+        root = cache.root(turn.scope[2], turn.scope[3] or None)
+        steps = reach(cache.tree.walk(root, ours.hashes), DEVICE, cache.bit)
+        held = steps[0][0] if steps else 0
+        if held >= ours.max_hit_blocks:
+            return True
+        return bool(self._evicted.how_lost(root, held, ours.hashes[HASH_BYTES * held : HASH_BYTES * (held + 1)]))
+
+    def _settle(self, turn: Turn) -> None:
+        """Nothing more will be learnt of the turn, and it stands for those that it extends on its rank."""
+        hashes, outcome = turn.content.hashes, turn.outcome
+        if outcome and turn.expected and turn.blocks and outcome.cached_tokens is not None:
+            # Either sign alone can be an eviction, or another request's blocks.
+            kept = max(shared_blocks(turn.expected, turn.blocks), outcome.cached_tokens // turn.cache.block_size)
+            if 2 * kept < len(turn.expected) // HASH_BYTES:
+                turn.reuse = max(kept * HASH_BYTES / len(turn.expected), LEAST_REUSE)
+        turn.outcome, turn.ours, turn.expected = None, None, b""
+        for other in self.turns.near(turn.scope, hashes):
+            if other.cache is turn.cache and other.serial < turn.serial and hashes.startswith(other.content.hashes):
+                if other.outcome is None and other.content.cache_key in (None, turn.content.cache_key):
+                    self.turns.remove(other)
+        self.turns.charge(turn)
+
+    def _is_gone(self, turn: Turn) -> bool:
+        cache = turn.cache
+        capacity_tokens = cache.layout.capacity_tokens or DEFAULT_CAPACITY_TOKENS
+        if cache.clears != turn.clears or cache.retired or cache.evicted_last_use > turn.ended_at:
+            return True
+        return turn.ended_at < math.inf and self._computed[cache.rank] - turn.computed_before > capacity_tokens
+
+
+def _scope(request: PlacementRequest) -> Scope:
+    return request.model, request.route, request.adapter, request.salt
+
+
+def _layout(turn: Turn) -> tuple[str, int]:
+    return turn.dialect, turn.cache.block_size
+
+
+def _parts_with_right_ids(request: PlacementRequest, content: Content, turn: Turn) -> int:
+    """How many of the request's leading parts its own ids cover on the turn's rank."""
+    if turn.differs and not turn.exact:
+        if turn.differs == TEMPLATE or turn.differs in content.features or turn.content.opening == content.opening:
+            return 0
+    for keys in request.keys:
+        if keys.dialect == turn.dialect:
+            return content.parts if request.complete_ids else content.media[0] if content.media else 0
+    return 0
+
+
+def _tokens_in(turn: Turn, parts: int) -> int:
+    """How many of the turn's tokens its leading parts make."""
+    content = turn.content
+    tokens = int(turn.tokens * content.share(parts))
+    if content.media and content.media[-1] >= parts:
+        # An image that is not shared may be far longer than its estimate, and must not add to the match.
+        return min(tokens, content.size(parts) // BYTES_PER_TOKEN)
+    return tokens
