@@ -28,7 +28,9 @@ MAX_CUTS = 32
 FRAME_BYTES = 16
 """Stands for what a template puts around a part."""
 
-_SEEDS = {"system": 1, "developer": 2, "user": 3, "assistant": 4, "tool": 5}
+_TALKERS = {"user": 1, "assistant": 2}
+_SEEDS = {**_TALKERS, "system": 3, "developer": 4, "tool": 5}
+"""A text's hash is seeded by its role."""
 _OPENING_KINDS = ("system", "developer", "user", "additional_tools")
 _TEXT_TYPES = frozenset({"text", "input_text", "output_text"})
 _MEDIA_TYPES = frozenset(
@@ -106,10 +108,11 @@ class _Reader:
         hashes, sizes, in_opening = self._hashes, self._sizes, True
         for item in [{"role": "user", "content": items}] if isinstance(items, str) else items[:MAX_PARTS]:
             # Most messages of a long chat are a role and a text, and take this short way to the same result.
-            if not in_opening and len(item) == 2 and type(text := item.get("content")) is str and text.isascii():
-                if text and (seed := _SEEDS.get(item.get("role"), 0)) > _SEEDS["developer"]:
-                    hashes.append(xxh3_64_digest(text.encode(), seed))
-                    sizes.append(len(text) + FRAME_BYTES)
+            if not in_opening and len(item) == 2 and (seed := _TALKERS.get(item.get("role", ""))):
+                text = item.get("content")
+                if text and type(text) is str:
+                    hashes.append(xxh3_64_digest(data := text.encode("utf-8", "surrogatepass"), seed))
+                    sizes.append(len(data) + FRAME_BYTES)
                     continue
             self._message(item)
             in_opening = self._opening is None

@@ -82,8 +82,7 @@ class Conversations:
                 continue
             if blocks := min(blocks, (prompt_tokens - 1) // size):
                 found.append(EarlierTurn(turn.cache.rank, blocks * size, prompt_tokens, keys, turn.differs))
-        # Of equals the newest comes first, since it has the latest of what was learnt.
-        return sorted(reversed(found), key=lambda each: -each.tokens)
+        return sorted(found, key=lambda each: -each.tokens)
 
     def rank_of_key(self, request: PlacementRequest, cache_key: int) -> RankId | None:
         turn = self.turns.with_key(_scope(request), cache_key)
@@ -196,9 +195,10 @@ class Conversations:
                 turn.reuse = max(kept * HASH_BYTES / len(turn.expected), LEAST_REUSE)
         turn.outcome, turn.ours, turn.expected = None, None, b""
         for other in self.turns.near(turn.scope, hashes):
-            if other.cache is turn.cache and other.serial < turn.serial and hashes.startswith(other.content.hashes):
-                if other.outcome is None and other.content.cache_key in (None, turn.content.cache_key):
-                    self.turns.remove(other)
+            extended = other.serial < turn.serial and hashes.startswith(other.content.hashes)
+            same_key = other.content.cache_key in (None, turn.content.cache_key)
+            if extended and same_key and other.cache is turn.cache and other.outcome is None:
+                self.turns.remove(other)
         self.turns.charge(turn)
 
     def _is_gone(self, turn: Turn) -> bool:
@@ -219,9 +219,9 @@ def _layout(turn: Turn) -> tuple[str, int]:
 
 def _parts_with_right_ids(request: PlacementRequest, content: Content, turn: Turn) -> int:
     """How many of the request's leading parts its own ids cover on the turn's rank."""
-    if turn.differs and not turn.exact:
-        if turn.differs == TEMPLATE or turn.differs in content.features or turn.content.opening == content.opening:
-            return 0
+    wrong = None if turn.exact else turn.differs
+    if wrong and (wrong == TEMPLATE or wrong in content.features or turn.content.opening == content.opening):
+        return 0
     for keys in request.keys:
         if keys.dialect == turn.dialect:
             return content.parts if request.complete_ids else content.media[0] if content.media else 0
