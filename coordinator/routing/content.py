@@ -5,6 +5,7 @@ ids, the billing header, and whether a lone text is a string or a list. Media co
 is never fetched.
 """
 
+import asyncio
 import struct
 from itertools import accumulate
 from typing import Any
@@ -14,6 +15,7 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from coordinator.core.content import Content
 from coordinator.routing.prompt_size import BYTES_PER_TOKEN, CHAT_KEYS
+from coordinator.routing.request import RouteRequest
 from engine_adapters.apis import Api
 from engine_adapters.apis.fields import Body
 from engine_adapters.chat.conversation import BILLING_HEADER
@@ -28,6 +30,8 @@ MAX_CUTS = 32
 FRAME_BYTES = 16
 """Stands for what a template puts around a part."""
 
+_INLINE_BYTES = 2 << 20
+_INLINE_VALUES = 16_384
 _TALKERS = {"user": 1, "assistant": 2}
 _SEEDS = {**_TALKERS, "system": 3, "developer": 4, "tool": 5}
 """A text's hash is seeded by its role."""
@@ -51,6 +55,18 @@ _SETTING_FEATURES = {
     "continue_final_message": "continued_reply",
 }
 _pack = msgspec.msgpack.Encoder().encode
+
+
+async def content_of(request: RouteRequest) -> Content | None:
+    """For a request that tokenizing has been tried on. None where content could add nothing to its ids."""
+    api, body = request.api, request.body
+    if not api.is_chat and request.has_all_ids and "prompt_cache_key" not in body.fields:
+        return None
+    if api.cache_limit(body.fields) is not None:
+        return None
+    if len(body.raw) <= _INLINE_BYTES and body.values <= _INLINE_VALUES:
+        return read_content(api, body.fields)
+    return await asyncio.to_thread(read_content, api, body.fields)
 
 
 def read_content(api: Api, body: Body) -> Content | None:
