@@ -7,6 +7,7 @@ from typing import Any
 
 from coordinator.core.placement import Outcome
 from coordinator.routing.conductor_client import Lease
+from engine_adapters.apis.usage import read_counts
 
 
 @dataclass(slots=True, eq=False)
@@ -54,11 +55,19 @@ class OpenPlacement:
             # Some engines leave out a zero, so a stream's last event reads as 0 even if its first gave the count.
             cached_tokens=_first_known(cached_tokens, cached or None, earlier.cached_tokens, cached),
             output_tokens=_first_known(output_tokens, output, earlier.output_tokens),
+            prompt_tokens=_prompt_tokens(raw) or earlier.prompt_tokens,
         )
 
     def failed(self) -> None:
         """Says that the engine could not be reached or broke off. Its health is checked at once."""
         self.has_failed = True
+
+
+def _prompt_tokens(reply: bytes) -> int | None:
+    """From a whole reply, an event or a bare `usage`."""
+    document = reply.strip().removeprefix(b"data:")
+    counts = read_counts(document) or read_counts(b'{"usage":%b}' % document)
+    return counts[0].prompt if 0 in counts else None
 
 
 def _first_known(*counts: int | None) -> int | None:

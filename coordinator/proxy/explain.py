@@ -46,6 +46,8 @@ async def _explanation(core: RoutingCore, call: ExplainRequest) -> Explanation:
     )
     if placement.decode_rank is not None:
         explanation.decode = ChosenRank(*placement.decode_rank)
+    if placement.rendering_differs is not None:
+        explanation.rendering_differs = placement.rendering_differs
     if problem is not None:
         explanation.fallback = NotTokenized(problem.reason, str(problem))
     if (

@@ -89,6 +89,7 @@ def _log(finished: Finished) -> None:
         "miss_cause": record.miss_cause,
         "diverged_in": record.divergence and record.divergence.role,
         "diverged_at": record.divergence and record.divergence.position,
+        "rendering_differs": record.rendering_differs,
         "fallback": finished.fallback,
         "prompt_tokens": record.prompt_tokens,
         "cached_tokens": record.cached_tokens,

@@ -183,7 +183,8 @@ class Forwarder:
         cached = await legs.cached_tokens(reply.rank, usage)
         # The conductor holds this count against the one prompt whose hashes it was given.
         comparable = cached if request.batch_size is None else None
-        lease.outcome = Outcome(True, comparable, delivery.usage.new_output(delivery.continuation))
+        prompt_tokens = None if is_continuation else delivery.usage.meter.counts().prompt or None
+        lease.outcome = Outcome(True, comparable, delivery.usage.new_output(delivery.continuation), prompt_tokens)
         if not is_continuation:
             context.record.reported_cached_tokens = cached and max(cached - context.record.sliced_tokens, 0)
 

@@ -44,7 +44,8 @@ class PlacementNotes:
             record.reason, record.candidates = reason, placement.candidates
             record.miss_cause = "diverged" if record.miss_cause == "diverged" else placement.exact_miss_cause
             record.prompt_tokens, record.predicted_cached_tokens = request.prompt_tokens, predicted
-            delivery.exchange.added_headers = self._headers.lines(placement.rank, predicted, reason)
+            record.rendering_differs = differs = placement.rendering_differs
+            delivery.exchange.added_headers = self._headers.lines(placement.rank, predicted, reason, differs)
         return len(record.attempts)
 
     def _note_slices(self, lease: Lease, plan: RetryPlan, delivery: Delivery) -> int:

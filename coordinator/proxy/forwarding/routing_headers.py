@@ -22,8 +22,10 @@ class RoutingHeaders:
             each.profile.events.shows_salt for each in instances
         )
 
-    def lines(self, rank: RankId, cached_tokens: int, reason: str) -> bytes:
+    def lines(self, rank: RankId, cached_tokens: int, reason: str, differs: str | None = None) -> bytes:
         if not self._enabled:
             return b""
         hit = "" if self._hides_hits else _HIT % (cached_tokens, reason)
+        if hit and differs:
+            hit += f"x-kv-rendering-differs: {_in_header(differs)}\r\n"
         return (_RANK % (_in_header(rank[0]), rank[1], hit)).encode()
