@@ -27,10 +27,19 @@ class Configure(Message):
     instances: list[Instance]
     access: dict[str, EngineAccess]
     """By instance id."""
+    accepting: bool = True
+    """False while the `serve` that this one is to replace still takes all connections."""
+
+
+class Leaving(Message):
+    """The coordinator will stop, so clients should be asked to close their connections."""
+
+    replaced: bool = False
+    """Another `serve` now accepts on our sockets. The front end stops at once, and gives clients longer to move."""
 
 
 class Listening(Message):
-    """A front end has bound the inference port, or says why it could not."""
+    """A front end serves the inference port, or will as soon as it may; or it says why it cannot."""
 
     error: str | None = None
 
@@ -131,7 +140,9 @@ class Requests(Reply):
     records: list[RequestRecord]
 
 
-ToFrontEnd = Configure | ModelsSearched | GetMetrics | ExplainRequest | Tokenize | Probe | GetRequests | CancelRequest
+ToFrontEnd = (
+    Configure | Leaving | ModelsSearched | GetMetrics | ExplainRequest | Tokenize | Probe | GetRequests | CancelRequest
+)
 FromFrontEnd = Listening | Heartbeat | SearchModels | Metrics | ExplainReply | Tokenized | Probed | Requests
 
 to_front_end = msgspec.msgpack.Decoder(ToFrontEnd)

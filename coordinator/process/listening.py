@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import socket
+from collections.abc import Iterable
 
 BOTH_FAMILIES = "::"
 """The host that stands for every IPv4 and IPv6 address."""
@@ -38,3 +39,13 @@ def shared_sockets(host: str, port: int) -> list[socket.socket]:
     if not sockets:
         raise failure
     return sockets
+
+
+def bound_to(sockets: Iterable[socket.socket], host: str, port: int) -> list[socket.socket]:
+    """Those of the sockets that have this port, on one of the addresses of `host`."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    except OSError:
+        return []
+    addresses = {address[:2] for *_, address in found}
+    return [each for each in sockets if each.getsockname()[:2] in addresses]

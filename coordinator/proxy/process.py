@@ -8,13 +8,12 @@ import socket
 import ssl
 import sys
 import time
-from collections.abc import Awaitable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
 from coordinator.config.schema import Listen, Logging, Tls
 from coordinator.ipc import front_end
 from coordinator.ipc.channel import Channel, Reply
-from coordinator.process.listening import BOTH_FAMILIES, listening_socket
 from coordinator.process.logs import configure_logging
 from coordinator.proxy.assembly import Proxy
 from coordinator.proxy.errors import ApiError
@@ -31,6 +30,11 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.25
 BACKLOG = 4096
 FLUSH_SECONDS = 1.0
+LINGER_SECONDS = 1.0
+"""While it drains, a connection stays open until it has been idle this long, in case a request is on its way."""
+REPLACED_LINGER_SECONDS = 30.0
+"""The same after a takeover, when nobody is waiting for this process to end."""
+CHECK_SECONDS = 0.02
 SWITCH_SECONDS = 0.0005
 """While a tokenizer's thread runs Python, each callback of the event loop waits this long for the GIL."""
 
@@ -39,7 +43,7 @@ class FrontEnd:
     """A proxy in a process of its own, run by the supervisor."""
 
     def __init__(self, own: Sequence[socket.socket] = (), siblings: Sequence[socket.socket] = ()) -> None:
-        """With no sockets of its `own`, it is the only front end, and binds the port itself."""
+        """`own` are bound to the inference port, and need not be listening yet."""
         self._own_sockets = own
         self._siblings = SiblingSockets(siblings)
         self._proxy = Proxy()
@@ -50,7 +54,8 @@ class FrontEnd:
         self._tls: ssl.SSLContext | None = None
         self._logging: Logging | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._heartbeat_is_due = False
+        self._heartbeat_is_due = self._accepts = False
+        self._linger_seconds = LINGER_SECONDS
         self._proxy.engines.on_failure = self._heartbeat_soon
         self._proxy.app.model_search.ask = lambda: self._supervisor.send(front_end.SearchModels())
 
@@ -71,6 +76,11 @@ class FrontEnd:
         match message:
             case front_end.Configure():
                 self._configure(message)
+            case front_end.Leaving(replaced=False):
+                proxy.http.end_keep_alive()
+            case front_end.Leaving():
+                self._linger_seconds = REPLACED_LINGER_SECONDS
+                self._stop.set()
             case front_end.ModelsSearched():
                 proxy.app.model_search.done()
             case front_end.GetMetrics():
@@ -98,16 +108,19 @@ class FrontEnd:
             self._logging = config.logging
             configure_logging(f"front-end-{message.index}", config.logging)
         self._proxy.configure(message)
-        if is_first:
+        if message.accepting and not self._accepts:
+            self._accepts = True
             self._spawn(self._listen(config.listen))
+        elif is_first:
+            self._supervisor.send(front_end.Listening())
         elif self._tls is not None and config.listen.tls is not None:
             self._renew_certificate(self._tls, config.listen.tls)
 
     async def _listen(self, listen: Listen) -> None:
         try:
             self._tls = server_context(listen.tls.cert_file, listen.tls.key_file) if listen.tls else None
-            for address in [{"sock": each} for each in self._own_sockets] or [_address(listen)]:
-                server = await asyncio.get_running_loop().create_server(self._protocol, **address, backlog=BACKLOG)
+            for each in self._own_sockets:
+                server = await asyncio.get_running_loop().create_server(self._protocol, sock=each, backlog=BACKLOG)
                 self._listeners.append(server)
         except OSError as error:
             self._supervisor.send(
@@ -166,21 +179,22 @@ class FrontEnd:
         self._siblings.close()
         for listener in self._listeners or self._own_sockets:
             listener.close()
-        self._proxy.http.drain()
-        await self._connections_closed(self._proxy.core.config.listen.shutdown_grace_seconds)
-        for connection in list(self._proxy.http.connections):
+        http, grace_seconds = self._proxy.http, self._proxy.core.config.listen.shutdown_grace_seconds
+        deadline = time.monotonic() + grace_seconds
+        http.end_keep_alive()
+        # A connection that has just been accepted shows late, and with TLS only among the slots.
+        await asyncio.sleep(CHECK_SECONDS)
+        http.drain(self._linger_seconds)
+        await _wait_until(lambda: http.slots.is_empty, min(LINGER_SECONDS, grace_seconds))
+        await _wait_until(lambda: not http.connections, deadline - time.monotonic())
+        http.drain(linger_seconds=0)
+        for connection in list(http.connections):
             connection.interrupt(ApiError(503, "shutting_down", "the coordinator is shutting down", 1))
-        await self._connections_closed(FLUSH_SECONDS)
-
-    async def _connections_closed(self, timeout_seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout_seconds):
-                while self._proxy.http.connections:
-                    await asyncio.sleep(0.02)
+        await _wait_until(lambda: not http.connections, FLUSH_SECONDS)
 
 
-def _address(listen: Listen) -> dict[str, Any]:
-    """Arguments for `create_server`, which binds every address of a name, but would take only IPv6 on `::`."""
-    if listen.host == BOTH_FAMILIES:
-        return {"sock": listening_socket(listen.host, listen.port, backlog=BACKLOG)}
-    return {"host": listen.host, "port": listen.port}
+async def _wait_until(condition: Callable[[], bool], timeout_seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_seconds):
+            while not condition():
+                await asyncio.sleep(CHECK_SECONDS)

@@ -7,7 +7,7 @@ import itertools
 import logging
 import socket
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -51,7 +51,7 @@ class FrontEndProcess(Child):
         self.quiet_checks = 0
         self.heartbeats = 0
         self.sockets: list[socket.socket] = []
-        """Its share of the inference port, if there are several front ends. They outlive its restarts."""
+        """Its share of the inference port. They outlive its restarts."""
         self._front_ends = front_ends
 
     @property
@@ -78,7 +78,7 @@ class FrontEndProcess(Child):
 
     def configure(self) -> None:
         if self.channel is not None and self._front_ends.state is not None:
-            self.channel.send(replace(self._front_ends.state, index=self.index))
+            self.channel.send(replace(self._front_ends.state, index=self.index, accepting=self._front_ends.accepting))
 
     def exited(self) -> None:
         if self.channel is not None:
@@ -131,6 +131,8 @@ class FrontEnds:
         self.on_unknown_model: Callable[[], None] = lambda: None
         self.state: Configure | None = None
         self.retired: list[MetricFamily] = []
+        self.accepting = True
+        """False while the `serve` that we are to replace still takes all connections."""
         self.has_listened = False
         self.was_busy = False
         self.finished: Counter[RankId] = Counter()
@@ -147,11 +149,18 @@ class FrontEnds:
     def _channels(self) -> list[Channel]:
         return [one.channel for one in self.all if one.is_answering and one.channel is not None]
 
-    def share_port(self, listen: Listen) -> None:
-        """Binds the inference port for them, so that each can take the connections of one that has stopped."""
+    def share_port(self, listen: Listen, inherited: Sequence[socket.socket] = ()) -> None:
+        """Binds the inference port for them, so that each can take the connections of one that has stopped.
+
+        All `inherited` sockets are put to use, since closing one would reset the connections that wait on it.
+        """
+        by_address: dict[object, list[socket.socket]] = {}
+        for each in inherited:
+            by_address.setdefault(each.getsockname(), []).append(each)
         try:
-            for front_end in self.all if len(self.all) > 1 else ():
-                front_end.sockets = shared_sockets(listen.host, listen.port)
+            for front_end in self.all:
+                share = [each for alike in by_address.values() for each in alike[front_end.index :: len(self.all)]]
+                front_end.sockets = share or shared_sockets(listen.host, listen.port)
         except OSError as error:
             self.on_fatal(f"cannot listen on {host_port(listen.host, listen.port)}: {error}")
 
@@ -160,6 +169,11 @@ class FrontEnds:
             self.state = state
             for front_end in self.all:
                 front_end.configure()
+
+    def start_accepting(self) -> None:
+        self.accepting = True
+        for front_end in self.all:
+            front_end.configure()
 
     def send(self, message: Message) -> None:
         for channel in self._channels:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import secrets
 import socket
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -26,12 +27,26 @@ class ClaimedPorts(NamedTuple):
     admin_socket: socket.socket
 
 
-def claim_ports(config: Config) -> ClaimedPorts:
+class InheritedPorts(NamedTuple):
+    """Sockets that we share with the `serve` that we are to replace."""
+
+    inference: Sequence[socket.socket] = ()
+    admin: socket.socket | None = None
+
+
+NOTHING_INHERITED = InheritedPorts()
+
+
+def claim_ports(config: Config, inherited: InheritedPorts = NOTHING_INHERITED) -> ClaimedPorts:
     listen, conductor = config.listen, config.conductor
     with contextlib.ExitStack() as held:
         # Front ends bind with SO_REUSEPORT, which would let a second coordinator share the port unnoticed.
-        inference = held.enter_context(_bind(listen.host, listen.port, "listen.port (--port)"))
-        admin = held.enter_context(_bind(config.admin.host, config.admin.port, "admin.port (--admin-port)"))
+        if not inherited.inference:
+            inference = held.enter_context(_bind(listen.host, listen.port, "listen.port (--port)"))
+            listen = replace(listen, port=inference.getsockname()[1])
+        admin = inherited.admin or held.enter_context(
+            _bind(config.admin.host, config.admin.port, "admin.port (--admin-port)")
+        )
         if config.admin.api_key and admin_key_guards_conductor(config):
             # Only a chosen port can have callers from outside. Otherwise front ends need not learn the admin key.
             conductor = replace(conductor, api_key=config.admin.api_key if conductor.port else secrets.token_hex(16))
@@ -40,11 +55,11 @@ def claim_ports(config: Config) -> ClaimedPorts:
             conductor = replace(conductor, port=port, urls=(listener_url(conductor.host, port),))
         config = replace(
             config,
-            listen=replace(listen, port=inference.getsockname()[1]),
+            listen=listen,
             admin=replace(config.admin, port=admin.getsockname()[1]),
             conductor=conductor,
         )
-        return ClaimedPorts(config, admin.dup())
+        return ClaimedPorts(config, inherited.admin or admin.dup())
 
 
 def listener_url(host: str, port: int, tls: bool = False) -> str:

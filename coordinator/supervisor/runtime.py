@@ -1,7 +1,8 @@
 """The running coordinator as the admin API and the sources of instances see it."""
 
 import asyncio
-from collections.abc import Callable
+import socket
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -35,8 +36,8 @@ class Runtime(FleetRunner):
         self.stopping = False
         self.reload_failed = False
 
-    def start_children(self) -> None:
-        self.front_ends.share_port(self.config.listen)
+    def start_children(self, inherited: Sequence[socket.socket] = ()) -> None:
+        self.front_ends.share_port(self.config.listen, inherited)
         for child in self.children:
             self.spawn(child.keep_running())
 

@@ -32,6 +32,10 @@ class ConnectionSlots:
         self.limit = max(8, min(fitting, MAX_CONNECTIONS))
 
     @property
+    def is_empty(self) -> bool:
+        return not (self._busy or self._idle)
+
+    @property
     def busy_limit(self) -> int:
         return int(self.limit * BUSY_SHARE)
 

@@ -60,6 +60,7 @@ class HttpServer:
         self.slots = ConnectionSlots()
         self.held_bytes = 0
         self.draining = False
+        self._linger_seconds: float | None = None
         self._awaiting_turn: deque[ClientConnection] = deque()
 
     def protocol(self) -> "ClientConnection":
@@ -72,6 +73,7 @@ class HttpServer:
                 connection.time_out()
             else:
                 connection.abort_if_gone()
+        self._close_idle(now)
 
     def check_head(self, size: int) -> None:
         if size > (limit := self.limits.max_header_bytes):
@@ -101,18 +103,30 @@ class HttpServer:
         for connection in connections:
             connection.take_turn()
 
-    def drain(self) -> None:
-        """Each connection closes once its request has been answered."""
+    def end_keep_alive(self) -> None:
+        """Every reply that has not begun tells its client that the connection closes after it."""
         self.draining = True
-        for connection in list(self.connections):
-            connection.close_when_idle()
+        for connection in self.connections:
+            connection.end_keep_alive()
+
+    def drain(self, linger_seconds: float) -> None:
+        """Also closes connections once they have been idle this long. Until then a request may be on its way."""
+        self.end_keep_alive()
+        self._linger_seconds = linger_seconds
+        self._close_idle(time.monotonic())
+
+    def _close_idle(self, now: float) -> None:
+        if self._linger_seconds is not None:
+            for connection in list(self.connections):
+                connection.close_if_idle_since(now - self._linger_seconds)
 
 
 class ClientConnection(asyncio.Protocol):
     """Reads a client's requests within the limits, and has them answered one at a time."""
 
     def __init__(self, server: HttpServer) -> None:
-        self.deadline = time.monotonic() + server.limits.idle_timeout_seconds
+        self._idle_since = time.monotonic()
+        self.deadline = self._idle_since + server.limits.idle_timeout_seconds
         self.input_ended = False
         """The client will send no more, but may still be reading."""
         self._server = server
@@ -289,10 +303,12 @@ class ClientConnection(asyncio.Protocol):
         else:
             self._transport.abort()
 
-    def close_when_idle(self) -> None:
-        if self._active is not None:
+    def end_keep_alive(self) -> None:
+        if self._active is not None and self._active.status is None:
             self._active.keep_alive = False
-        elif not self._reading:
+
+    def close_if_idle_since(self, moment: float) -> None:
+        if self._active is None and not self._reading and self._idle_since <= moment:
             self._transport.close()
 
     def interrupt(self, error: ApiError) -> None:
@@ -366,8 +382,8 @@ class ClientConnection(asyncio.Protocol):
         self._server.held_bytes -= len(exchange.body)
         if self._incoming is None:
             self._server.slots.mark_idle(self)
-        limits = self._server.limits
-        self.deadline = time.monotonic() + (
+        limits, self._idle_since = self._server.limits, time.monotonic()
+        self.deadline = self._idle_since + (
             limits.upload_timeout_seconds if self._reading else limits.idle_timeout_seconds
         )
         if task.cancelled():
