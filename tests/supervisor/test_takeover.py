@@ -1,0 +1,133 @@
+"""Replacing `serve`, with real processes under load."""
+
+import http.client
+import json
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from coordinator.demo.launch import Server, free_ports
+from tests.support.client import CHAT, Call, request_body
+from tests.support.exchange import Fault
+from tests.support.serving import Coordinator, model_of
+from tests.support.traffic import Traffic
+from tests.support.vllm import Vllm
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a takeover needs Linux")
+
+BODY = request_body(CHAT, "model", "Hello", stream=True)
+FIRST_RELEASE = "f582958"
+
+
+@pytest.fixture(scope="module")
+def engines(smol_tokenizer):
+    both = [Vllm(smol_tokenizer).start() for _ in range(2)]
+    yield both
+    for engine in both:
+        engine.kill()
+
+
+@pytest.fixture(scope="module")
+def coordinator(engines):
+    """Its `server` is whichever process holds the ports now."""
+    with Coordinator(models=[model_of(engines[0])], listen={"drain_delay_seconds": 3600}) as coordinator:
+        yield coordinator.wait_serving(engines[0])
+        coordinator.server.stop(0)
+
+
+def serve(config_file, *flags):
+    return Server.module("coordinator", "serve", "--config", config_file, *flags)
+
+
+def test_a_second_serve_is_told_who_holds_the_port_and_how_to_replace_it(coordinator):
+    pid = coordinator.server.process.pid
+    for flags, advice in [
+        (("--admin-port", free_ports()), f"in use by another serve (process {pid}); change listen.port (--port), or"),
+        (("--take-over", pid + 1), f"the port is held by process {pid}"),
+    ]:
+        with serve(coordinator.config_file, *flags) as second:
+            assert second.process.wait(60) == 1
+            assert advice in second.output() and "Traceback" not in second.output()
+    assert coordinator.post(CHAT, BODY).status == 200
+
+
+def test_a_serve_that_reaches_no_engine_leaves_the_old_one_serving(coordinator, engines, tmp_path):
+    config = yaml.safe_load(coordinator.config_file.read_text())
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        config["models"][0]["instances"] = [{"url": f"http://127.0.0.1:{closed.getsockname()[1]}"}]
+        (tmp_path / "wrong.yaml").write_text(yaml.safe_dump(config))
+        with Traffic(coordinator, engines[0], clients=1), serve(tmp_path / "wrong.yaml", "--take-over") as second:
+            assert second.process.wait(120) == 1
+            assert "goes on serving: no instance of model is serving" in second.output()
+    assert coordinator.probe("/readyz") == coordinator.post(CHAT, BODY).status == 200
+
+
+def test_a_takeover_fails_no_request_and_keeps_what_the_admin_api_was_told(coordinator, engines):
+    listed, added = engines
+    assert coordinator.admin.post("/instances", json=added.config()).status_code == 201
+    coordinator.wait_serving(added)
+    assert coordinator.admin.post(f"/instances/{listed.id}/cordon").status_code == 200
+    added.script(Fault(hold_at=2))
+    stream = coordinator.open(CHAT, BODY).first_token()
+    idle = http.client.HTTPConnection(coordinator.url.removeprefix("http://"), timeout=60)
+    idle.connect()
+
+    with coordinator.server as old, Traffic(coordinator, added) as traffic:
+        coordinator.server = serve(coordinator.config_file, "--take-over", "--processes", 2)
+        eventually(lambda: "stopping;" in old.output(), 120)
+        traffic.wait_for(20)
+        idle.request("POST", CHAT, json.dumps(BODY), {"content-type": "application/json"})
+        with idle.getresponse() as reply:
+            assert (reply.status, reply.headers["connection"]) == (200, "close") and b"[DONE]" in reply.read()
+        added.release()
+        assert stream.finish().text == added.expected_text(CHAT, BODY, 4)
+        assert old.process.wait(60) == 0
+        traffic.wait_for(20)
+    assert {reply.rank[0] for reply in traffic.completed} == {added.id}
+    assert (coordinator.state(listed), coordinator.report(added)["source"]) == ("cordoned", "admin")
+
+
+def test_after_sigterm_it_serves_on_unready_until_a_plain_serve_takes_the_ports(coordinator, engines):
+    with coordinator.server as old, Traffic(coordinator, *engines) as traffic:
+        old.process.terminate()
+        eventually(lambda: coordinator.probe("/readyz") == 503)
+        traffic.wait_for(10)
+        assert traffic.completed[-1].headers["connection"] == "close"
+        coordinator.server = serve(coordinator.config_file)
+        assert old.process.wait(120) == 0
+        traffic.wait_for(10)
+    assert coordinator.probe("/readyz") == 200
+
+    coordinator.reload(listen={"drain_delay_seconds": 0.2})
+    coordinator.server.process.terminate()
+    assert coordinator.server.process.wait(60) == 0
+
+
+def test_a_serve_of_the_first_release_is_replaced_by_its_process_id(engines, tmp_path):
+    archive = ["git", "-C", Path(__file__).parents[2], "archive", FIRST_RELEASE, "coordinator", "engine_adapters"]
+    if not shutil.which("git") or (files := subprocess.run(archive, capture_output=True)).returncode:
+        pytest.skip("this checkout has no history")
+    subprocess.run(["tar", "-xC", tmp_path], input=files.stdout, check=True)
+    url, admin_port = f"http://127.0.0.1:{(port := free_ports())}", free_ports()
+    flags = ["serve", "--engine", engines[0].url, "--port", port, "--admin-port", admin_port]
+    client = SimpleNamespace(post=lambda path, body: Call(url, path, body).finish())
+    with Server("env", "-C", tmp_path, f"PYTHONPATH={tmp_path}", sys.executable, "-m", "coordinator", *flags) as old:
+        old.wait_ready(f"http://127.0.0.1:{admin_port}/readyz")
+        with (
+            Server.module("coordinator", *flags, "--take-over", old.process.pid) as new,
+            Traffic(client, engines[0]) as traffic,
+        ):
+            eventually(lambda: old.process.poll() is not None or new.process.poll() is not None, 120)
+            if "the right to trace it" in new.output():
+                pytest.skip("this user may not trace its own processes")
+            assert old.process.poll() == 0, new.output()
+            traffic.wait_for(10)
+            new.wait_ready(f"http://127.0.0.1:{admin_port}/readyz")
