@@ -165,6 +165,7 @@ class Supervisor:
         runtime = self._runtime
         try:
             config, deferred = plan_reload(self._at_start, runtime.config, self._read_config())
+            runtime.membership.check_config(config)
         except ConfigError as error:
             runtime.reload_failed = True
             for fault in str(error).splitlines():

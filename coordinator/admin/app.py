@@ -10,12 +10,23 @@ from starlette.routing import Match
 
 from coordinator.admin.documents import error_reply, named_schemas
 from coordinator.admin.guard import Guard
-from coordinator.admin.routes import doctor, explain, instances, metrics, motor, probes, requests, speeds, worker_link
+from coordinator.admin.routes import (
+    doctor,
+    explain,
+    instances,
+    metrics,
+    motor,
+    probes,
+    replicas,
+    requests,
+    speeds,
+    worker_link,
+)
 from coordinator.admin.status_page import route as status_page
 from coordinator.supervisor.runtime import Runtime
 
-ROUTERS = (probes, metrics, motor, instances, explain, requests, speeds, worker_link, doctor, status_page)
-_METHODS = ("GET", "POST", "DELETE")
+ROUTERS = (probes, metrics, motor, instances, replicas, explain, requests, speeds, worker_link, doctor, status_page)
+_METHODS = ("GET", "POST", "PATCH", "DELETE")
 
 
 class _App(FastAPI):

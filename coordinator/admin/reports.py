@@ -1,5 +1,6 @@
 """An instance as the admin API shows it: membership, discovery and the conductor's account together, with no secret."""
 
+import time
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -38,6 +39,9 @@ class InstanceReport(Struct, kw_only=True):
     warnings: tuple[str, ...]
     open_requests: int
     model: str | None
+    traffic_share: float | None = None
+    labels: dict[str, str] = {}
+    drain_seconds_left: float | None = None
     role: Role | None = None
     engine: Engine | None = None
     version: str | None = None
@@ -82,12 +86,15 @@ def _report(member: Member, view: FleetView, open_requests: int, ranks: dict[Ran
         id=member.id,
         url=base_url(member.wanted.instance.url),
         source=member.source,
-        state="draining" if member.draining else member.state,
+        state="draining" if member.draining else member.shown_state,
         cordoned=member.cordoned,
         error=member.error,
         warnings=view.warnings.get(member.id, ()),
         open_requests=open_requests,
         model=member.model,
+        traffic_share=member.traffic_share,
+        labels=member.labels,
+        drain_seconds_left=member.drain_ends and round(max(member.drain_ends - time.time(), 0.0), 1),
         role=member.wanted.instance.role,
     )
     instance = view.instances.get(member.id)

@@ -56,6 +56,8 @@ class Binder:
             if isinstance(kind, inspect.DictType):
                 if not isinstance(node.value, dict):
                     raise _Mismatch('expected "key: value" pairs')
+                if isinstance(kind.value_type, inspect.StrType):
+                    return {key: _scalar(child, kind.value_type, None) for key, child in node.value.items()}
                 return _untyped(node)
             value = _scalar(node, kind, units_of(path[-1]))
             return self._located(value, path[-1], node) if isinstance(value, str) else value

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
+from coordinator.config.canaries import labels_fault, shares_fault
 from coordinator.config.errors import KeyPath, Problem, quoted
 from coordinator.config.schema import Config, InstanceConfig, Kubernetes, ModelConfig, Tls
 from coordinator.config.urls import base_url, engine_url_fault, instance_id, url_fault, url_host
@@ -55,6 +56,8 @@ def instance_problems(instance: InstanceConfig, path: KeyPath = ()) -> Iterator[
     yield from _key(instance.api_key, (*path, "api_key"))
     yield from _authority(instance.ca_file, (*path, "ca_file"))
     yield from _host(instance.bootstrap_host, (*path, "bootstrap_host"))
+    if fault := labels_fault(instance.labels):
+        yield Problem((*path, "labels"), fault)
     problems = list(_event_settings(instance, (*path, "kv_events")))
     yield from problems or _own_event_ports(instance, path)
 
@@ -112,6 +115,8 @@ def _client_keys(config: Config) -> Iterator[Problem]:
 
 def _model(model: ModelConfig, path: KeyPath) -> Iterator[Problem]:
     yield from _readable(model.chat_template, (*path, "chat_template"))
+    if fault := shares_fault({f"instances[{i}]": each.traffic_share for i, each in enumerate(model.instances)}):
+        yield Problem((*path, "instances"), fault)
     if model.kubernetes is not None:
         yield from _kubernetes(model.kubernetes, (*path, "kubernetes"))
         if model.name is None:

@@ -16,6 +16,7 @@ Index = Annotated[int, Meta(ge=0)]
 RankNumber = Annotated[int, Meta(ge=0, le=MAX_RANKS - 1)]
 Seconds = Annotated[float, Meta(gt=0)]
 Weight = Annotated[float, Meta(ge=0)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 Text = Annotated[str, Meta(min_length=1)]
 
 LOOPBACK = "127.0.0.1"
@@ -218,6 +219,8 @@ class InstanceSettings(Section, frozen=True, kw_only=True):
     """Whether the engine parses reasoning out of its output, which rules out continuing a broken chat stream."""
     api_key: Text | None = None
     ca_file: Text | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    """Shown with the instance, and in the metric `instance_label`. They do not affect routing."""
 
 
 class InstanceConfig(InstanceSettings, frozen=True, kw_only=True):
@@ -225,6 +228,8 @@ class InstanceConfig(InstanceSettings, frozen=True, kw_only=True):
 
     url: Text
     id: Text | None = None
+    traffic_share: Share | None = None
+    """Makes it a canary, which gets this share of the model's new conversations."""
 
 
 class Kubernetes(Section, frozen=True, kw_only=True):

@@ -78,6 +78,10 @@ class Instance(Struct, frozen=True, kw_only=True):
     """Whether sampling defaults come from the model's generation_config.json."""
     parses_tools: bool = True
     """False if the engine says that it has no tool parser, and would return a tool call as plain text."""
+    traffic_share: float | None = None
+    """A canary's share of the model's new conversations."""
+    drain_ends: float | None = None
+    """When its gradual drain ends: a Unix time, but by the scheduler's own clock there. Until then it is `serving`."""
 
     @property
     def profile(self) -> EngineProfile:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from coordinator.config.schema import InstanceConfig, ModelConfig
 from coordinator.core.fleet import Instance, InstanceState
+from coordinator.core.overrides import CORDON, DRAIN, LABELS, TRAFFIC_SHARE, Overrides
 from coordinator.fleet.breaker import Breaker
 from coordinator.fleet.liveness import Liveness
 from coordinator.fleet.resolve import Resolution
@@ -24,6 +25,8 @@ class Wanted(NamedTuple):
     """If absent, it joins the model that the engine serves."""
     settings: ModelConfig | None = None
     """The config's entry under which it was listed."""
+    drain_ends: float | None = None
+    """The Unix time by which it must have drained, if its source is about to stop it."""
 
 
 @dataclass(eq=False)
@@ -46,6 +49,10 @@ class Member:
     """The engine's own names for its model, as they were when we last took it to serve `wanted.model`."""
     cordoned: bool = False
     draining: bool = False
+    drain_ends: float | None = None
+    """The Unix time at which its gradual drain ends, and it becomes `draining`."""
+    traffic_share: float | None = None
+    labels: dict[str, str] = field(default_factory=dict)
     asleep: bool = False
     settled: bool = False
     """False until its first probe fails; and from each time that it comes up until its token comparison ends."""
@@ -83,6 +90,32 @@ class Member:
             return "cordoned"
         return "tripped" if self.liveness.state == "failing" or self.breaker.whole.is_open else "serving"
 
+    @property
+    def is_leaving(self) -> bool:
+        return self.draining or self.drain_ends is not None
+
+    @property
+    def shown_state(self) -> MemberState:
+        """In a gradual drain it still serves its conversations, but operators are told that it is draining."""
+        state = self.state
+        return "draining" if state == "serving" and self.is_leaving else state
+
+    def accept_names(self) -> None:
+        """From now on, the names that the engine gives count as those of its model."""
+        self.accepted_names = self.served_names or self.accepted_names
+
+    def take_overrides(self, overrides: Overrides) -> None:
+        """Sets what operators can change, from their changes and from what its source asks for."""
+        name, settings = self.id, self.wanted.instance
+        self.cordoned = bool(overrides.get(CORDON, name, bool))
+        ends = filter(None, (overrides.get(DRAIN, name, float), self.wanted.drain_ends))
+        self.drain_ends = min(ends, default=None)
+        # A change holds only while the source has the value that it replaced, so that a new file wins.
+        share = overrides.get(TRAFFIC_SHARE, name, tuple[float | None, float | None])
+        self.traffic_share = share[0] if share and share[1] == settings.traffic_share else settings.traffic_share
+        labels = overrides.get(LABELS, name, tuple[dict[str, str], dict[str, str]])
+        self.labels = labels[0] if labels and labels[1] == settings.labels else settings.labels
+
     def published(self) -> Instance | None:
         if self.resolution is None:
             return None
@@ -97,4 +130,6 @@ class Member:
             token_source=self.tokens.source,
             hybrid=instance.hybrid or self.hybrid_model,
             started=self.restarted_at if instance.started is None else instance.started,
+            traffic_share=self.traffic_share,
+            drain_ends=self.drain_ends,
         )

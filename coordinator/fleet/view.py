@@ -88,6 +88,12 @@ def describe_changes(old: FleetView, new: FleetView) -> Iterator[tuple[int, str]
         before = old.instances.get(name)
         if before is None or _summary(before) != _summary(instance):
             yield logging.INFO, f"{name} {'joined' if before is None else 'changed'}: {_summary(instance)}"
+        if instance.traffic_share != (before.traffic_share if before else None):
+            share = instance.traffic_share
+            part = "its usual part" if share is None else f"{100 * share:g}%"
+            yield logging.INFO, f"{name} takes {part} of the new conversations"
+        if instance.drain_ends != (before.drain_ends if before else None):
+            yield logging.INFO, f"{name} {'is draining gradually' if instance.drain_ends else 'no longer drains'}"
         if before is None:
             continue
         was, now = ("sleeping" if name in view.asleep else view.instances[name].state for view in (old, new))

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from coordinator.config.schema import Scheduling
 from coordinator.core.fleet import EngineLoad, Instance, RankId
+from coordinator.core.overrides import Override
 from coordinator.core.placement import (
     Outcome,
     Placement,
@@ -112,6 +113,8 @@ class Layouts(Message):
     """By model, the (dialect, block size) pairs in use. Sent after Welcome and whenever they change."""
 
     models: dict[str, list[tuple[str, int]]]
+    serving: dict[str, list[RankId]] = msgspec.field(default_factory=dict)
+    """By model, the ranks in service, which with several supervisors may be more than one front end can use."""
 
 
 class Explain(Call):
@@ -149,6 +152,31 @@ class SetFleet(Message):
 
     instances: list[Instance]
     scheduling: Scheduling
+    replica: str | None = None
+    """The supervisor's name. One of the first release has none, and is sent no Agreement."""
+    overrides: list[Override] = msgspec.field(default_factory=list)
+
+
+class SettingConflict(Struct, frozen=True):
+    """A setting that differs between the replicas of one conductor."""
+
+    setting: str
+    values: dict[str, str]
+    """By replica."""
+    in_force: str | None = None
+    """For a setting of the scheduler, the value that the conductor uses."""
+
+    def describe(self) -> str:
+        values = ", ".join(f"{value} on {replica}" for replica, value in self.values.items())
+        return f"replicas differ on {self.setting}: {values}" + (f"; {self.in_force} is in force" * bool(self.in_force))
+
+
+class Agreement(Message):
+    """What a conductor's supervisors have in common, and where they differ. Sent to them whenever it changes."""
+
+    replicas: list[str]
+    overrides: list[Override]
+    conflicts: list[SettingConflict]
 
 
 class ReportLoad(Message):
@@ -232,7 +260,7 @@ ToConductor = (
     | Resync
     | GetStatus
 )
-FromConductor = Welcome | Done | Placed | Refused | SendSlice | Layouts | Explained | Notice | Status
+FromConductor = Welcome | Done | Placed | Refused | SendSlice | Layouts | Explained | Notice | Status | Agreement
 
 to_conductor = msgspec.msgpack.Decoder(ToConductor)
 from_conductor = msgspec.msgpack.Decoder(FromConductor)

@@ -27,6 +27,7 @@ from coordinator.ipc.dial import Dial
 from coordinator.routing.catalog import Catalog
 from coordinator.routing.conductor_links import SILENCE_SECONDS, ConductorLinks
 from coordinator.routing.fallback import LoadFallback
+from coordinator.routing.foreign_ranks import ForeignRanks
 from coordinator.routing.slices import SliceSender
 
 _FAILED = Outcome(succeeded=False)
@@ -93,13 +94,15 @@ class ConductorClient:
         self._on_notice = on_notice
         self._catalog = Catalog()
         self._numbers = itertools.count(1)
+        self._foreign: ForeignRanks | None = None
 
     def set_catalog(self, catalog: Catalog) -> None:
         self._catalog = catalog
+        self._foreign = None
         self.fallback.set_fleet(catalog.instances.values(), time.monotonic())
 
     def lease(self, request: PlacementRequest, sender: SliceSender | None) -> Lease:
-        return Lease(self, next(self._numbers), request, sender)
+        return Lease(self, next(self._numbers), self._avoiding_foreign(request), sender)
 
     async def place(self, lease: Lease) -> None:
         """The wait is bounded by the conductor's queue limit, and by its heartbeat."""
@@ -128,7 +131,9 @@ class ConductorClient:
         if (channel := self.links.channel) is None:
             raise RoutingError("no_conductor", "no conductor is answering, so requests are routed by load")
         try:
-            placement = (await channel.call(Explain(0, request), Explained, SILENCE_SECONDS * 2)).placement
+            placement = (
+                await channel.call(Explain(0, self._avoiding_foreign(request)), Explained, SILENCE_SECONDS * 2)
+            ).placement
         except OSError as error:
             raise RoutingError("no_conductor", "the conductor did not answer") from error
         if placement is None:
@@ -163,6 +168,11 @@ class ConductorClient:
                 yield placement.rank
                 if placement.decode_rank is not None:
                     yield placement.decode_rank
+
+    def _avoiding_foreign(self, request: PlacementRequest) -> PlacementRequest:
+        if self._foreign is None or self._foreign.serving is not self.links.serving:
+            self._foreign = ForeignRanks(self.links.serving, self._catalog)
+        return self._foreign.avoided_by(request)
 
     def _is_usable(self, placement: Placement, request: PlacementRequest) -> bool:
         """The conductor's view of the fleet can be behind ours, another supervisor's, or an older release's."""

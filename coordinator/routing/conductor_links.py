@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from coordinator.config.schema import Conductor
+from coordinator.core.fleet import RankId
 from coordinator.ipc.channel import Channel
 from coordinator.ipc.conductor import Done, Layouts, Ping
 from coordinator.ipc.dial import Dial
@@ -27,6 +28,7 @@ class LinkState:
         self.url = url
         self.channel: Channel | None = None
         self.layouts: dict[str, list[tuple[str, int]]] = {}
+        self.serving: dict[str, list[RankId]] = {}
         self.heard_at = 0.0
         self.preferred_from = 0.0
 
@@ -40,6 +42,7 @@ class ConductorLinks:
         """`on_switch` is given the channel that was in charge until now."""
         self.channel: Channel | None = None
         self.layouts: dict[str, list[tuple[str, int]]] = {}
+        self.serving: dict[str, list[RankId]] = {}
         self._on_message = on_message
         self._on_switch = on_switch
         self._dial = dial
@@ -80,7 +83,7 @@ class ConductorLinks:
         def receive(message: Any) -> None:
             link.heard_at = time.monotonic()
             if isinstance(message, Layouts):
-                link.layouts = message.models
+                link.layouts, link.serving = message.models, message.serving
                 self._choose()
             elif link.channel is self.channel:
                 self._on_message(message)
@@ -111,7 +114,7 @@ class ConductorLinks:
         healthy = [link for link in self._links if link.channel is not None and link.channel.is_open]
         settled = [link for link in healthy if link.preferred_from <= now or link.channel is self.channel]
         chosen = next(iter(settled or healthy), None)
-        self.layouts = chosen.layouts if chosen else {}
+        self.layouts, self.serving = (chosen.layouts, chosen.serving) if chosen else ({}, {})
         previous, self.channel = self.channel, chosen.channel if chosen else None
         if self.channel is not previous:
             if chosen:

@@ -5,11 +5,12 @@ import contextlib
 import logging
 import os
 import time
+from collections.abc import Callable
 
 from coordinator.config.schema import Conductor, Config
 from coordinator.core.fleet import RankId
 from coordinator.ipc.channel import Channel, Message
-from coordinator.ipc.conductor import Done, GetStatus, Ping, Resync, SetFleet, Status
+from coordinator.ipc.conductor import Agreement, Done, GetStatus, Ping, Resync, SetFleet, Status
 from coordinator.ipc.dial import KEY_VARIABLE, Dial, dial
 from coordinator.supervisor.child import Child
 
@@ -70,6 +71,8 @@ class ConductorLink:
         self.is_up = False
         self.was_tried = asyncio.Event()
         self.fleet: SetFleet | None = None
+        self.agreement: Agreement | None = None
+        self.on_agreement: Callable[[Agreement], None] = lambda agreement: None
         self._settings = settings
         self._process = process
         self._dial = dial
@@ -79,7 +82,7 @@ class ConductorLink:
         while True:
             closed = asyncio.Event()
             try:
-                channel = await self._dial(self.url, self._settings, lambda _: None, closed.set, front_end=False)
+                channel = await self._dial(self.url, self._settings, self._receive, closed.set, front_end=False)
             except OSError as error:
                 failed_dials += 1
                 if self._process is None:
@@ -94,9 +97,14 @@ class ConductorLink:
             try:
                 await self._serve(channel, closed)
             finally:
-                self.channel, self.is_up = None, False
+                self.channel, self.is_up, self.agreement = None, False, None
                 channel.abort()
             await asyncio.sleep(0.1)
+
+    def _receive(self, message: Message) -> None:
+        if isinstance(message, Agreement):
+            self.agreement = message
+            self.on_agreement(message)
 
     async def _serve(self, channel: Channel, closed: asyncio.Event) -> None:
         self.channel, self.is_up = channel, True

@@ -20,6 +20,7 @@ from coordinator.ipc.conductor import ReportLoad, SetFleet
 from coordinator.ipc.front_end import Tokenize, Tokenized
 from coordinator.routing.model_search import SEARCH_INTERVAL_SECONDS, SEARCH_SECONDS
 from coordinator.supervisor.conductors import Conductors
+from coordinator.supervisor.replica_view import ReplicaView
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ CONDUCTOR_START_SECONDS = 20.0
 TOKENIZER_LOAD_SECONDS = 60.0
 POD_LIST_SECONDS = 15.0
 STREAMS_SECONDS = 2.0
+DRAIN_END_CHECK_SECONDS = 0.5
 
 
 class FleetRunner(ABC):
@@ -39,6 +41,7 @@ class FleetRunner(ABC):
         self.membership = Membership(config, self._dirty.set)
         self.pods = PodDiscovery(self.membership, self.spawn)
         self.conductors = conductors
+        self.replicas = ReplicaView(self.membership, conductors)
         self.started = False
         """Whether the first round of contacts is over."""
         self._on_fatal = on_fatal
@@ -84,6 +87,7 @@ class FleetRunner(ABC):
             self.spawn(link.run())
         self.spawn(self._run())
         self.spawn(self._search_models())
+        self.spawn(self._end_drains())
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Runs until `close`. An exception in it stops the coordinator, rather than leave it half working."""
@@ -166,6 +170,11 @@ class FleetRunner(ABC):
             self._models_searched()
             await asyncio.sleep(next_at - time.monotonic())
 
+    async def _end_drains(self) -> None:
+        while True:
+            await asyncio.sleep(DRAIN_END_CHECK_SECONDS)
+            self.membership.end_drains(time.time())
+
     async def _run(self) -> None:
         self._follow_members()
         # Front ends are configured only now, so that their first call to the conductor succeeds.
@@ -199,7 +208,8 @@ class FleetRunner(ABC):
             log.log(level, "%s", line)
         self._published = view
         # A conductor hears first: it must know an instance before a front end asks for a place on it.
-        self.conductors.set_fleet(SetFleet(list(view.instances.values()), self.config.scheduler))
+        instances, overrides = list(view.instances.values()), self.membership.overrides.entries()
+        self.conductors.set_fleet(SetFleet(instances, self.config.scheduler, self.replicas.name, overrides))
         self._configure_front_ends(view)
         self._follow_members()
 

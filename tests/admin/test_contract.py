@@ -39,7 +39,9 @@ def api():
 def test_replies_match_the_document(api, route):
     method, path = route.split()
     operation = api[path][method]
-    modes = list(GenerationMode) if method == "POST" or route == "GET /requests" else [GenerationMode.POSITIVE]
+    modes = (
+        list(GenerationMode) if method in ("POST", "PATCH") or route == "GET /requests" else [GenerationMode.POSITIVE]
+    )
 
     @given(st.one_of([operation.as_strategy(generation_mode=mode) for mode in modes]))
     @settings(max_examples=25, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
@@ -53,4 +55,4 @@ def test_replies_match_the_document(api, route):
 
 
 def test_every_route_is_on_the_page():
-    assert set(ROUTES) <= set(re.findall(r"`((?:GET|POST|DELETE) /[^`?]*)", (DOCS / "admin-api.md").read_text()))
+    assert set(ROUTES) <= set(re.findall(r"`((?:GET|POST|PATCH|DELETE) /[^`?]*)", (DOCS / "admin-api.md").read_text()))

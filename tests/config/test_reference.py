@@ -18,6 +18,7 @@ from tests.support.config import load_config
 
 PAGE = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
 EXAMPLES = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
+OF_ONE_INSTANCE = {"url", "id", "traffic_share"}
 HEADINGS = {
     "Scheduling": "scheduler",
     "KvAffinity": "scheduler.kv_affinity",
@@ -51,7 +52,7 @@ def test_every_key_is_described_with_its_default():
     for section in others:
         name = section.cls.__name__
         rows = rows_under(HEADINGS.get(name, name.lower()))
-        assert rows.keys() - {"url", "id"} == {field.name for field in section.fields} - {"url", "id"}, name
+        assert rows.keys() - OF_ONE_INSTANCE == {field.name for field in section.fields} - OF_ONE_INSTANCE, name
         for field in section.fields:
             if isinstance(field.default, bool | int | float | str) and field.default != "":
                 assert yaml.safe_load(rows[field.name].split("`")[1]) == field.default, field.name

@@ -80,7 +80,7 @@ def test_an_added_engine_joins_its_peers_under_the_name_that_clients_use():
 def test_a_source_changes_only_its_own_instances():
     membership, (kept, dropped) = fleet(2)
     added = membership.add("admin", wanted("x:1"))
-    membership.cordon(kept, True)
+    membership.cordon(kept, True, 0.0)
     assert membership.set_source("pods", [wanted("p:1"), wanted("x:1", id="twin")]) != []
     membership.configure(config_of("e0:1"))
     assert list(membership.members) == ["e0:1", "e1:1", "x:1", "p:1"]
@@ -189,7 +189,7 @@ def test_a_tripped_instance_returns_when_it_becomes_the_last():
     fail(membership, tripped, times=5)
     fail(membership, other, times=50, now=1.0)
     assert (tripped.state, other.state) == ("tripped", "serving")
-    membership.cordon(other, True)
+    membership.cordon(other, True, 0.0)
     assert tripped.state == "serving"
 
 
@@ -225,7 +225,7 @@ def test_an_engine_that_comes_back_as_another_model_takes_nothing_until_that_is_
     assert answer(membership, "a:1", served_names=("llama",)).state == "serving"
 
     answer(membership, "a:1", served_names=("llama-v2",))
-    membership.cordon(first, False)
+    membership.cordon(first, False, 0.0)
     assert first.state == answer(membership, "b:1", served_names=("llama-v2",)).state == "serving"
     assert answer(membership, "b:1", served_names=("chat",)).state == "serving"
 

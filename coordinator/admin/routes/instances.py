@@ -1,26 +1,39 @@
-"""Listing, adding, cordoning, draining and resynchronising instances."""
+"""Listing, adding, changing, cordoning, draining and resynchronising instances."""
 
-from fastapi import APIRouter, HTTPException, Request, Response
-from msgspec import Struct
+import time
+from typing import Annotated
+
+from fastapi import APIRouter, HTTPException, Query, Request, Response
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict
 
 from coordinator.admin.documents import described, json_reply, read_json
 from coordinator.admin.reports import InstanceReport, report_instances
 from coordinator.admin.routes.probes import Ok
+from coordinator.config.canaries import labels_fault
 from coordinator.config.checks import instance_problems
 from coordinator.config.errors import quoted
-from coordinator.config.schema import InstanceConfig, Text
+from coordinator.config.schema import InstanceConfig, Share, Text
 from coordinator.fleet.member import Member, Wanted
 from coordinator.fleet.membership import ADMIN_SOURCE, Conflict
+from coordinator.fleet.shares import BadShare
 from coordinator.supervisor.runtime import Runtime
 
 FIRST_CONTACT_SECONDS = 2.0
+MAX_DRAIN_SECONDS = 86_400
 
 
 class NewInstance(InstanceConfig, frozen=True, kw_only=True):
     """An instance to add: the keys of an instance in the config file, and its model."""
 
     model: Text | None = None
+
+
+class InstanceChange(Struct, forbid_unknown_fields=True):
+    """What to change in an instance. A key that is left out stays as it is, and null removes its value."""
+
+    traffic_share: Share | UnsetType | None = UNSET
+    labels: dict[str, str] | UnsetType | None = UNSET
 
 
 class InstanceList(Struct):
@@ -64,18 +77,20 @@ def router(runtime: Runtime) -> APIRouter:
             member = membership.add(ADMIN_SOURCE, checked(Wanted(InstanceConfig(**keys), model)))
         except Conflict as conflict:
             raise HTTPException(409, str(conflict)) from None
+        except BadShare as fault:
+            raise HTTPException(400, f"traffic_share: {fault}") from None
         await runtime.settle([member], FIRST_CONTACT_SECONDS)
         return await reply(member, 201)
 
     @routes.post("/instances/{id:path}/cordon", **described(InstanceReport, 404))
     async def cordon(id: str) -> Response:
         """It takes no new requests, and keeps its index."""
-        membership.cordon(member := find(id), True)
+        membership.cordon(member := find(id), True, time.time())
         return await reply(member)
 
     @routes.post("/instances/{id:path}/uncordon", **described(InstanceReport, 404))
     async def uncordon(id: str) -> Response:
-        membership.cordon(member := find(id), False)
+        membership.cordon(member := find(id), False, time.time())
         return await reply(member)
 
     @routes.post("/instances/{id:path}/ranks/{rank}/resync", **described(Ok, 400, 404, 409, 503))
@@ -94,10 +109,36 @@ def router(runtime: Runtime) -> APIRouter:
     async def get_instance(id: str) -> Response:
         return await reply(find(id))
 
-    @routes.delete("/instances/{id:path}", **described(InstanceReport, 404, status=202))
-    async def drain(id: str) -> Response:
-        """It takes no new requests, and is removed when its open ones have ended."""
-        membership.drain(member := find(id))
+    @routes.patch("/instances/{id:path}", **described(InstanceReport, 400, 404, 413, body=InstanceChange))
+    async def change_instance(id: str, request: Request) -> Response:
+        """Sets its `traffic_share`, or replaces its `labels`, on every replica."""
+        change = await read_json(request, InstanceChange)
+        member = find(id)
+        if change.labels is not UNSET and (bad_labels := labels_fault(change.labels or {})):
+            raise HTTPException(400, f"labels: {bad_labels}")
+        if change.traffic_share is not UNSET:
+            try:
+                membership.set_share(member, change.traffic_share, time.time())
+            except BadShare as fault:
+                raise HTTPException(400, f"traffic_share: {fault}") from None
+        if change.labels is not UNSET:
+            membership.set_labels(member, change.labels or {}, time.time())
+        return await reply(member)
+
+    @routes.delete("/instances/{id:path}", **described(InstanceReport, 400, 404, status=202))
+    async def drain(
+        id: str, over_seconds: Annotated[float, Query(ge=0, le=MAX_DRAIN_SECONDS, allow_inf_nan=False)] = 0
+    ) -> Response:
+        """It takes no new requests, and is removed when its open ones have ended.
+
+        Before that, for `over_seconds`, it takes no new conversations and those that it holds move away evenly.
+        """
+        member, now = find(id), time.time()
+        if over_seconds or member.drain_ends is not None:
+            membership.drain_gradually(member, now + over_seconds, now)
+            membership.end_drains(now)
+        else:
+            membership.drain(member)
         return await reply(member, 202)
 
     return routes

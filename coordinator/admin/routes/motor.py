@@ -1,5 +1,6 @@
 """MindIE-Motor's management routes, so that its controller and its probes work unchanged."""
 
+import time
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
@@ -41,7 +42,7 @@ def _apply(membership: Membership, message: Refresh) -> None:
     if message.event in ("pause", "resume"):
         for member in _ours(membership):
             if member.id.startswith(named):
-                membership.cordon(member, message.event == "pause")
+                membership.cordon(member, message.event == "pause", time.time())
         return
     wanted = [] if message.event == "set" else [one.wanted for one in _ours(membership) if not one.id.startswith(named)]
     try:

@@ -57,5 +57,7 @@ def _more_available(first: Instance, second: Instance) -> Instance:
     if first.state == second.state == "serving":
         available = {rank.dp_rank for rank in second.ranks if rank.available}
         ranks = tuple(replace(rank, available=True) if rank.dp_rank in available else rank for rank in first.ranks)
-        return replace(first, ranks=ranks)
+        # A replica that knows of no canary or drain is behind the one that does, or is of the first release.
+        share = second.traffic_share if first.traffic_share is None else first.traffic_share
+        return replace(first, ranks=ranks, traffic_share=share, drain_ends=first.drain_ends or second.drain_ends)
     return second if second.state == "serving" or (first.state == "down" and second.state != "down") else first

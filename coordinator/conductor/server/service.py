@@ -4,8 +4,10 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from time import monotonic
+from time import monotonic, time
 from typing import Any, cast
+
+from msgspec.structs import replace
 
 from coordinator.conductor.events.health import stream_status
 from coordinator.conductor.events.ingest import Ingest
@@ -13,9 +15,11 @@ from coordinator.conductor.events.rank_ingest import rank_name
 from coordinator.conductor.server.fleet_sync import FleetSync
 from coordinator.conductor.server.fleet_union import FleetUnion
 from coordinator.conductor.server.link import ClientLink
+from coordinator.conductor.server.replica_sync import ReplicaSync
+from coordinator.conductor.server.replicas import Replicas
 from coordinator.conductor.state import ConductorState
 from coordinator.config.schema import Scheduling
-from coordinator.core.fleet import RankId
+from coordinator.core.fleet import Instance, RankId
 from coordinator.core.placement import Outcome, Placement, Refusal, Slice
 from coordinator.ipc import conductor as m
 from coordinator.ipc.channel import Call
@@ -44,6 +48,8 @@ class ConductorService:
         self._stopped = False
         self._loop = asyncio.get_running_loop()
         self._fleets = FleetUnion()
+        self.replicas = Replicas()
+        self._replica_sync = ReplicaSync(self.replicas, snapshot_file)
         self._links: set[ClientLink] = set()
         self._front_ends: set[ClientLink] = set()
         self._layouts = m.Layouts({})
@@ -75,6 +81,7 @@ class ConductorService:
                     self._fleet_changed()
                 self._poll()
                 self._warn_of_paused_slices()
+                self._replica_sync.publish(monotonic())
                 await self.fleet_sync.tick()
             except Exception:
                 log.exception("periodic work failed")
@@ -105,6 +112,7 @@ class ConductorService:
             except Exception:
                 log.exception("could not release a closed link's request")
         if self._fleets.depart(link, monotonic()):
+            self.replicas.depart(link, monotonic())
             self._fleet_changed()
         self._poll()
 
@@ -167,7 +175,7 @@ class ConductorService:
 
     def _set_fleet(self, link: ClientLink, fleet: m.SetFleet) -> None:
         self._fleets.set(link, fleet.instances)
-        self.scheduler.configure(fleet.scheduling)
+        self.replicas.hear(link, fleet, monotonic())
         self._fleet_changed()
 
     def _resync(self, link: ClientLink, resync: m.Resync) -> None:
@@ -213,7 +221,10 @@ class ConductorService:
             self._poll()
 
     def _fleet_changed(self) -> None:
-        instances = [instance for instance in self._fleets.union() if instance.ranks and instance.block_size > 0]
+        self.scheduler.configure(self.replicas.scheduling)
+        self._replica_sync.publish(monotonic())
+        union = self.replicas.with_cordons(self._fleets.union())
+        instances = [instance for instance in union if instance.ranks and instance.block_size > 0]
         self.before_fleet_change({instance.id for instance in instances})
         self.fleet_sync.set_fleet(instances, monotonic())
         self._tell_of_fleet()
@@ -221,14 +232,18 @@ class ConductorService:
     def _tell_of_fleet(self) -> None:
         self._block_size_changes = self.index.block_size_changes
         instances = list(self.fleet_sync.instances.values())
-        self._state.set_fleet(instances, monotonic())
+        self._state.set_fleet(map(_by_our_clock, instances), monotonic())
         prefilling = [instance for instance in instances if instance.role != "decode"]
         up = {instance.model for instance in prefilling if instance.state != "down"}
         models: dict[str, set[tuple[str, int]]] = {}
         for instance in prefilling:
             if instance.state != "down" or instance.model not in up:
                 models.setdefault(instance.model, set()).add((instance.dialect, self.index.block_size(instance.id)))
-        layouts = m.Layouts({model: sorted(pairs) for model, pairs in models.items()})
+        serving: dict[str, list[RankId]] = {}
+        for instance in instances:
+            if instance.state == "serving":
+                serving.setdefault(instance.model, []).extend((instance.id, rank.dp_rank) for rank in instance.ranks)
+        layouts = m.Layouts({model: sorted(pairs) for model, pairs in models.items()}, serving)
         if layouts != self._layouts:
             self._layouts = layouts
             for link in self._front_ends:
@@ -259,3 +274,9 @@ class ConductorService:
         for instance in paused.keys() - self._paused_slices:
             log.warning("%s: long prompts are sent whole for a while, since %s", instance, _PAUSES[paused[instance]])
         self._paused_slices = set(paused)
+
+
+def _by_our_clock(instance: Instance) -> Instance:
+    if instance.drain_ends is None:
+        return instance
+    return replace(instance, drain_ends=instance.drain_ends - time() + monotonic())
