@@ -40,7 +40,11 @@ class Supervisor:
     """The main process of `serve`: it starts the children and the admin port, and handles signals."""
 
     def __init__(
-        self, at_start: Config, claim: ClaimedPorts, read_config: Callable[[], Config], predecessor: Predecessor | None
+        self,
+        at_start: Config,
+        claim: ClaimedPorts,
+        read_config: Callable[[Config], Config],
+        predecessor: Predecessor | None,
     ) -> None:
         self._predecessor = predecessor
         self._at_start = at_start
@@ -164,7 +168,7 @@ class Supervisor:
     def _reload(self) -> None:
         runtime = self._runtime
         try:
-            config, deferred = plan_reload(self._at_start, runtime.config, self._read_config())
+            config, deferred = plan_reload(self._at_start, runtime.config, self._read_config(runtime.config))
             runtime.membership.check_config(config)
         except ConfigError as error:
             runtime.reload_failed = True
@@ -221,4 +225,4 @@ def run(args: argparse.Namespace) -> int:
     except PortError as error:
         log.error("%s", error)
         return 1
-    return uvloop.run(Supervisor(config, claim, lambda: config_from_args(args), predecessor).run())
+    return uvloop.run(Supervisor(config, claim, lambda running: config_from_args(args, running), predecessor).run())

@@ -8,6 +8,7 @@ from typing import get_args
 from coordinator.config.document import Node, read_document
 from coordinator.config.errors import ConfigError
 from coordinator.config.load import checked_config, read_file
+from coordinator.config.reload import refuse_lost_fleet
 from coordinator.config.schema import Config, Policy
 
 _INSTANCE_FLAGS = {
@@ -41,8 +42,11 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, metavar=key.upper(), help=description)
 
 
-def config_from_args(args: argparse.Namespace) -> Config:
-    """Reads the file afresh on each call. Raises ConfigError, which the command line turns into exit status 2."""
+def config_from_args(args: argparse.Namespace, running: Config | None = None) -> Config:
+    """Reads the file afresh on each call. Raises ConfigError, which the command line turns into exit status 2.
+
+    `running` is the config that this one is to replace, in a reload.
+    """
     given = {f"--{name.replace('_', '-')}": value for name, value in vars(args).items() if value is not None}
     root, folder = Node({}, "flags"), Path.cwd()
     if args.config is not None:
@@ -60,7 +64,10 @@ def config_from_args(args: argparse.Namespace) -> Config:
             _items(_child(_only_model(root, flag), "instances", flag)).append(
                 Node({"url": Node(url, flag)} | role, flag)
             )
-    return checked_config(root, folder)
+    config = checked_config(root, folder)
+    if running is not None:
+        refuse_lost_fleet(running, config, root)
+    return config
 
 
 def _only_model(root: Node, flag: str) -> Node:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from coordinator.config.checks import exposure_problems
+from coordinator.config.document import Node
 from coordinator.config.errors import ConfigError
 from coordinator.config.schema import Conductor, Config, Telemetry
 
@@ -45,6 +46,23 @@ def admin_key_guards_conductor(config: Config) -> bool:
     """Whether we run a conductor for which the settings name no key, and do not ask that it be open either."""
     conductor = config.conductor
     return not (conductor.urls or conductor.api_key or conductor.allow_unauthenticated)
+
+
+def refuse_lost_fleet(running: Config, new: Config, document: Node) -> None:
+    """A file that was cut short must not drain every instance. One that means to says so with an empty list."""
+    models = _list_at(document, "models")
+    if running.models and models is None:
+        raise ConfigError("models is gone, which would drain the whole fleet; put it back, or write models: []")
+    if not models or any(model.kubernetes for model in new.models):
+        return
+    had_instances = any(model.instances for model in running.models)
+    if had_instances and all(_list_at(model, "instances") is None for model in models):
+        raise ConfigError("every model's instances are gone, and would drain; put them back, or write instances: []")
+
+
+def _list_at(section: Node, key: str) -> list[Node] | None:
+    node = section.value.get(key) if isinstance(section.value, dict) else None
+    return node.value if node is not None and isinstance(node.value, list) else None
 
 
 def _refuse_lost_keys(running: Config, new: Config) -> None:
