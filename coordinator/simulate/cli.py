@@ -15,7 +15,13 @@ _SUFFIXES = {"k": 1000, "m": 1_000_000}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("trace", type=Path, metavar="TRACE", help="JSON Lines in Mooncake's format, or one we recorded")
+    parser.add_argument(
+        "traces",
+        type=Path,
+        nargs="+",
+        metavar="TRACE",
+        help="JSON Lines in Mooncake's format, or our recordings; several are read as one",
+    )
 
     add = parser.add_argument_group("sweep", "Each takes several values; every combination is run.").add_argument
     add("--policy", **_several(_policy), help=f"of {', '.join(get_args(Policy))} (default: all)")
@@ -38,11 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--long-prefill-token-threshold", type=_tokens, metavar="N", help="a prompt's most in a step, as in vLLM")
 
     add = parser.add_argument_group("traffic").add_argument
+    add("--model", metavar="NAME", help="use only the requests that were recorded for this model")
+    add("--default-output-tokens", type=_tokens, metavar="N", help="for requests with no output length (1)")
     add("--limit", type=_tokens, metavar="N", help="use only the first N requests")
     add("--max-output-tokens", type=_tokens, metavar="N", help="cut replies short; 1 models prefill alone, quickly")
     add("--jitter-seconds", type=_positive, metavar="S", help="delay arrivals at random, for a trace's coarse clock")
     add("--seed", type=int, default=0, help="for the jitter and the agents")
     add("--trace-block-tokens", type=_tokens, default=512, metavar="N", help="tokens for each id in the trace (512)")
+    add("--trace-time-unit", choices=("s", "ms", "us", "ns"), help="of the trace's timestamps (ms)")
 
     add = parser.add_argument_group("targets", "The smallest fleet that meets them is named.").add_argument
     add("--target-mean-seconds", type=_positive, metavar="S", help="to first token")

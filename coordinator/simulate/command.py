@@ -18,7 +18,7 @@ from coordinator.simulate.agents import ClosedLoop
 from coordinator.simulate.engine import RankSpec
 from coordinator.simulate.speeds import Speed, SpeedsError, read_speeds
 from coordinator.simulate.sweep import Result, Setup, Sweep, Targets, decode_ranks
-from coordinator.simulate.trace import TraceError, read_trace
+from coordinator.simulate.trace import Trace, TraceError, TraceRequest, read_traces
 from engine_adapters.extras import install_advice
 from engine_adapters.npu_worker.core.cost import CostModel
 
@@ -38,14 +38,18 @@ def simulate(args: argparse.Namespace) -> int:
     targets = Targets(args.target_mean_seconds, args.target_p99_seconds, args.target_output_token_seconds)
     try:
         _check_outputs(args)
-        sweep = _sweep(args)
-        results = _run(sweep, _setups(args, sweep))
+        loop, (requests, warnings) = _loop(args), _trace(args)
+        sweep = _sweep(args, requests, loop)
+        setups = _setups(args, sweep)
+        for warning in warnings:
+            print(f"warning: {warning}", file=sys.stderr)
+        results = _run(sweep, setups)
         if args.json == "-":
-            sys.stdout.write(report.as_json(results, targets).decode())
+            sys.stdout.write(report.as_json(results, targets, warnings).decode())
         else:
             _show(results, targets)
             if args.json:
-                Path(args.json).write_bytes(report.as_json(results, targets))
+                Path(args.json).write_bytes(report.as_json(results, targets, warnings))
         if args.plot:
             report.plot(results, targets, args.plot)
     except (TraceError, SpeedsError, UsageError, OSError) as error:
@@ -56,7 +60,7 @@ def simulate(args: argparse.Namespace) -> int:
 
 def _check_outputs(args: argparse.Namespace) -> None:
     """Before the work, which can take minutes."""
-    inputs = [path.resolve() for path in (args.trace, args.speeds) if path]
+    inputs = [path.resolve() for path in (*args.traces, args.speeds) if path]
     for path in (Path(name) for name in (args.json, args.plot) if name not in (None, "-")):
         if path.is_dir() or not path.parent.is_dir():
             raise UsageError(f"{path}: give a file in a folder that exists")
@@ -68,9 +72,15 @@ def _check_outputs(args: argparse.Namespace) -> None:
         raise UsageError(f"--plot needs matplotlib; {install_advice('plot')}")
 
 
-def _sweep(args: argparse.Namespace) -> Sweep:
-    loop = _loop(args)
-    requests = read_trace(args.trace, args.trace_block_tokens)[: args.limit]
+def _trace(args: argparse.Namespace) -> Trace:
+    # Agents pause for the tokens that are cut off, so for them a missing length matters even then.
+    lengths_unused = args.max_output_tokens == 1 and not args.agents
+    default_output_tokens = args.default_output_tokens or (1 if lengths_unused else None)
+    return read_traces(args.traces, args.trace_block_tokens, args.model, args.trace_time_unit, default_output_tokens)
+
+
+def _sweep(args: argparse.Namespace, requests: list[TraceRequest], loop: ClosedLoop) -> Sweep:
+    requests = requests[: args.limit]
     if args.max_output_tokens and not args.agents:
         requests = [each._replace(output_tokens=min(each.output_tokens, args.max_output_tokens)) for each in requests]
     usual = CostModel()

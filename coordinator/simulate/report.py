@@ -70,8 +70,8 @@ def advice(results: Sequence[Result], targets: Targets) -> list[str]:
     ]
 
 
-def as_json(results: Sequence[Result], targets: Targets) -> bytes:
-    document: dict[str, object] = {"version": RESULTS_VERSION, "results": results}
+def as_json(results: Sequence[Result], targets: Targets, warnings: Sequence[str]) -> bytes:
+    document: dict[str, object] = {"version": RESULTS_VERSION, "results": results, "warnings": warnings}
     if targets != Targets():
         document["targets"] = targets
         document["smallest"] = [

@@ -105,7 +105,7 @@ class RequestLog:
             Spans.end(context.span, record)
         if self._recorder is not None and context.prompt is not None and record.status == 200:
             keys, scope = context.prompt
-            self._recorder.record(record.started_at, keys, record.output_tokens, scope=repr(scope))
+            self._recorder.record(record, keys, scope=repr(scope))
 
     def find(self, request_id: str | None, open_only: bool, limit: int) -> list[RequestRecord]:
         """Newest first, the open ones before the finished."""

@@ -1,4 +1,4 @@
-"""Records traffic as a trace in Mooncake's format: times, lengths and block ids, never text."""
+"""Records traffic as a trace in Mooncake's format: times, lengths, teams, models and block ids, never text."""
 
 import contextlib
 import hashlib
@@ -12,8 +12,9 @@ import msgspec
 
 from coordinator.core.blocks import HASH_BYTES
 from coordinator.core.placement import PromptKeys
+from coordinator.core.records import RequestRecord
 
-TRACE_VERSION = 1
+TRACE_VERSION = 2
 TRACE_BLOCK_TOKENS = 512
 MAX_TRACE_BYTES = 1 << 30
 KEY_BYTES = 32
@@ -34,18 +35,22 @@ class TraceRecorder:
         self._path = Path(path)
         self._max_bytes = max_bytes
         self._key = _shared_key(self._path.with_name(self._path.name + ".key"))
+        self._key_id = hashlib.blake2b(key=self._key, person=b"key id", digest_size=4).hexdigest()
         self._file: int | None = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
 
-    def record(self, wall_time_seconds: float, keys: PromptKeys, output_tokens: int | None, scope: str = "") -> None:
+    def record(self, request: RequestRecord, keys: PromptKeys, scope: str = "") -> None:
         """`scope` tells apart caches that equal tokens do not share: the model, the adapter and the salt."""
         # An engine may accept an empty prompt, but a trace that holds one cannot be replayed.
         if self._file is None or not keys.tokens:
             return
         row = {
             "version": TRACE_VERSION,
-            "timestamp": round(wall_time_seconds * 1000),
+            "timestamp": round(request.started_at * 1000),
             "input_length": keys.tokens,
-            "output_length": output_tokens,
+            "output_length": request.output_tokens,
+            "model": request.model,
+            "team": request.key_name,
+            "key_id": self._key_id,
             "hash_ids": self._block_ids(keys, scope),
         }
         line = msgspec.json.encode(row) + b"\n"

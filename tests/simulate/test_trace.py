@@ -53,7 +53,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, data):
         ('{"timestamp": "nan", "input_length": 5, "hash_ids": [1]}', "timestamp"),
         ('{"timestamp": 1, "input_length": -5, "hash_ids": [1]}', "at least 1"),
         ('{"timestamp": 1, "input_length": 64, "hash_ids": [1, 2, 3, 4]}', "--trace-block-tokens"),
-        ('{"version": 2, "arrival": 1}', "newer"),
+        ('{"version": 3, "arrival": 1}', "newer"),
     ],
 )
 def test_an_error_names_the_line_and_the_cause(tmp_path, line, cause):
