@@ -11,10 +11,13 @@ Route = str
 """The `route` of a client API in `engine_adapters.apis`; "other" for those that generate no text."""
 Role = Literal["mixed", "prefill", "decode"]
 HandoffKind = Literal["nixl", "ascend_pull", "ascend_layerwise", "bootstrap"]
+PriorityOrder = Literal["none", "lower_first", "higher_first"]
 Version = tuple[int, int, int]
 
 NEWEST: Version = (1 << 30, 0, 0)
 RANK_HEADER = "x-data-parallel-rank"
+PRIORITY_HEADER = b"x-vllm-priority"
+"""On vLLM it overrides the priority in the body."""
 
 UNNAMED_ADAPTER = "\0unnamed"
 """Stands for any adapter of a release whose events give only a number that is local to the server."""
@@ -87,6 +90,8 @@ class EngineProfile:
     """Routes that run the base model whichever adapter is asked for."""
     omits_zero_cached: frozenset[Route] = frozenset()
     """Routes whose usage has a count of cached tokens only if it is above zero."""
+    priority_headers: Mapping[Route, bytes] = field(default_factory=dict)
+    """Routes that take a priority only from a header, with its name."""
     sends_incomplete: bool = False
     """Whether a response that reaches its limit ends with `response.incomplete`, and not `response.completed`."""
     own_sampling_defaults: Mapping[Route, Mapping[str, float]] = field(default_factory=dict)

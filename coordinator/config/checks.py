@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 from coordinator.config.canaries import labels_fault, shares_fault
 from coordinator.config.errors import KeyPath, Problem, quoted
 from coordinator.config.schema import Config, InstanceConfig, Kubernetes, ModelConfig, Tls
+from coordinator.config.teams import team_problems
 from coordinator.config.urls import base_url, engine_url_fault, instance_id, url_fault, url_host
 from engine_adapters.discovery.addresses import Endpoint, is_host, is_loopback, is_wildcard, machine_of
 from engine_adapters.extras import install_advice
@@ -102,15 +103,13 @@ def _listeners(config: Config) -> Iterator[Problem]:
 
 
 def _client_keys(config: Config) -> Iterator[Problem]:
-    yield from _repeats(((("api_keys", i, "name"), key.name) for i, key in enumerate(config.api_keys)), "name")
+    yield from team_problems(config)
     owners = {config.admin.api_key: "admin.api_key", config.conductor.api_key: "conductor.api_key"}
     for index, client in enumerate(config.api_keys):
         yield from _key(client.key, ("api_keys", index, "key"))
-        if client.key in owners:
+        if client.key is not None and client.key in owners:
             yield Problem(("api_keys", index, "key"), f"this is also {owners[client.key]}; each needs its own key")
         owners[client.key] = f"the key of {quoted(client.name)}"
-        if client.burst and not client.requests_per_second:
-            yield Problem(("api_keys", index, "burst"), "has no effect without requests_per_second")
 
 
 def _model(model: ModelConfig, path: KeyPath) -> Iterator[Problem]:

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct, field
 
 from engine_adapters.discovery.addresses import MAX_RANKS
 from engine_adapters.engines import Engine
-from engine_adapters.profile import HandoffKind, Role
+from engine_adapters.profile import HandoffKind, PriorityOrder, Role
 
 Policy = Literal["predicted_latency", "kv_cache_affinity", "load_balance", "round_robin"]
 
@@ -62,6 +62,8 @@ class Listen(Section, frozen=True, kw_only=True):
     """A stream that has been silent this long gets an SSE comment; 0 sends none."""
     cors_origins: tuple[Text, ...] = ()
     """The web pages that may call this port, as https://chat.example.com or "*". For others the engine decides."""
+    team_header: Text | None = None
+    """The header in which a gateway names the team of a request that it has authenticated."""
 
 
 class Admin(Section, frozen=True, kw_only=True):
@@ -146,16 +148,26 @@ class Health(Section, frozen=True, kw_only=True):
 
 
 class ClientKey(Section, frozen=True, kw_only=True):
-    """One API key of the inference port, with its limits."""
+    """One API key of the inference port, with its team's limits. Entries with one name are one team."""
 
     name: Text
-    key: Text
+    key: Text | None = None
+    """Only a team that a gateway names can do without."""
     requests_per_second: Annotated[float, Meta(gt=0)] | None = None
     burst: Count | None = None
     cache_salt: Text | None = None
     priority: int = 0
     share: Annotated[float, Meta(ge=0.001, le=1_000_000)] = 1.0
     """Its team's weight among the teams of one priority."""
+    tokens_per_minute: Count | None = None
+    """Prompt and output together. Up to a minute's worth can be used at once."""
+    max_open_requests: Count | None = None
+    max_queue_seconds: Seconds | None = None
+    """A request that would wait longer is refused at once."""
+    models: tuple[Text, ...] | None = None
+    """The models and adapters that it may use. Default: all."""
+    gateway: bool = False
+    """Whether its requests may name their team in `listen.team_header`."""
 
 
 class Logging(Section, frozen=True, kw_only=True):
@@ -215,6 +227,8 @@ class InstanceSettings(Section, frozen=True, kw_only=True):
     group: str = ""
     bootstrap_host: Text | None = None
     bootstrap_port: Port | None = None
+    priority_order: PriorityOrder | None = None
+    """Which requests the engine runs first, if it schedules by priority. It is then sent each key's."""
     output_parsers: bool | None = None
     """Whether the engine parses reasoning out of its output, which rules out continuing a broken chat stream."""
     api_key: Text | None = None

@@ -13,7 +13,11 @@ ErrorCode = Literal[
     "invalid_api_key",
     "model_not_found",
     "not_found",
+    "model_not_allowed",
     "rate_limit_exceeded",
+    "token_limit_exceeded",
+    "too_many_open_requests",
+    "wait_too_long",
     "queue_full",
     "queue_timeout",
     "no_instance",
@@ -30,6 +34,8 @@ class RoutingError(Exception):
         self.message = message
         self.retry_after_seconds = retry_after_seconds
         """When the same request may succeed; None if it never will."""
+        self.headers: dict[str, str] = {}
+        """For a refusal by a team's limit, the x-ratelimit-* headers."""
 
 
 def no_instance(model: str | None) -> RoutingError:

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from engine_adapters.engines import DEFAULT_ENGINE, Engine, profile_of
-from engine_adapters.profile import EngineProfile, HandoffKind, Role, Route
+from engine_adapters.profile import EngineProfile, HandoffKind, PriorityOrder, Role, Route
 
 BOOTSTRAP_PORT = 8998
 
@@ -64,6 +64,7 @@ class Instance(Struct, frozen=True, kw_only=True):
     hybrid: bool = False
     """Whether a match is only an upper bound, as with sliding-window or state-space layers."""
     output_parsers: bool = False
+    priority_order: PriorityOrder = "none"
     handoff: HandoffKind = "nixl"
     group: str = ""
     """Prefill and decode are paired only if their `handoff` and `group` are equal."""

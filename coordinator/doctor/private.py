@@ -20,7 +20,7 @@ async def examine_privately(config: Config) -> Report:
     config = replace(
         config,
         # The host is kept because decode instances call back to it; nobody has the key.
-        listen=replace(config.listen, port=0, callback_port=0, processes=1, tls=None),
+        listen=replace(config.listen, port=0, callback_port=0, processes=1, tls=None, team_header=None),
         api_keys=(ClientKey(name="nobody", key=secrets.token_hex(16)),),
         admin=Admin(port=0),
         conductor=Conductor(),

@@ -78,6 +78,7 @@ def resolve(config: InstanceConfig, facts: EngineFacts, model: str) -> Resolutio
         max_running=config.max_running,
         hybrid=bool(facts.hybrid),
         output_parsers=output_parsers,
+        priority_order=choose("priority_order", config.priority_order, facts.priority_order, "none"),
         handoff=choose("handoff", config.handoff, facts.handoff, profile.default_handoff),
         group=choose("group", config.group or None, facts.group, ""),
         bootstrap_host=config.bootstrap_host or host,

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from coordinator.config.schema import Scheduling
+from coordinator.core.allowances import Claim, Verdict
 from coordinator.core.fleet import EngineLoad, Instance, RankId
 from coordinator.core.overrides import Override
 from coordinator.core.placement import (
@@ -115,6 +116,8 @@ class Layouts(Message):
     models: dict[str, list[tuple[str, int]]]
     serving: dict[str, list[RankId]] = msgspec.field(default_factory=dict)
     """By model, the ranks in service, which with several supervisors may be more than one front end can use."""
+    admits_claims: bool = False
+    """Whether it knows Admit. An older conductor would close the link."""
 
 
 class Explain(Call):
@@ -142,6 +145,34 @@ class KeyUsed(Message):
     """A notice: a request was admitted under the rate limit of the API key of this name."""
 
     name: str
+    requests: int = 1
+
+
+class Admit(Call):
+    """Asks whether a request is within its team's limits. If so it counts against them until Settle."""
+
+    ticket: int
+    claim: Claim
+
+
+class Admitted(Reply):
+    """The answer to Admit."""
+
+    verdict: Verdict
+
+
+class Settle(Message):
+    """An admitted request has ended, and has used this many tokens in all."""
+
+    ticket: int
+    tokens: int
+
+
+class HeldClaims(Message):
+    """For a conductor that takes over: the open claims by ticket, and by team its limit and the tokens spent."""
+
+    claims: dict[int, Claim]
+    spending: dict[str, tuple[int, float]]
 
 
 # Supervisors
@@ -254,13 +285,18 @@ ToConductor = (
     | Release
     | Announce
     | Explain
+    | Admit
+    | Settle
+    | HeldClaims
     | Notice
     | SetFleet
     | ReportLoad
     | Resync
     | GetStatus
 )
-FromConductor = Welcome | Done | Placed | Refused | SendSlice | Layouts | Explained | Notice | Status | Agreement
+FromConductor = (
+    Welcome | Admitted | Done | Placed | Refused | SendSlice | Layouts | Explained | Notice | Status | Agreement
+)
 
 to_conductor = msgspec.msgpack.Decoder(ToConductor)
 from_conductor = msgspec.msgpack.Decoder(FromConductor)

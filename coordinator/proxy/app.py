@@ -5,6 +5,7 @@ import json
 import logging
 from urllib.parse import unquote
 
+from coordinator.config.schema import ClientKey
 from coordinator.core.errors import RoutingError, no_instance
 from coordinator.proxy.cors import Cors
 from coordinator.proxy.errors import ApiError
@@ -14,6 +15,7 @@ from coordinator.proxy.upstream import read_exchange
 from coordinator.routing import paths
 from coordinator.routing.model_search import ModelSearch
 from coordinator.routing.router import RoutingCore
+from coordinator.routing.tenants import may_use
 from coordinator.telemetry.request_log import RequestContext, RequestLog
 
 log = logging.getLogger(__name__)
@@ -41,9 +43,8 @@ class App:
         # A browser sends no key with its preflight.
         if (exchange.path != "/health" and exchange.method != b"OPTIONS") or exchange.announces_body():
             try:
-                exchange.key = self._core.keys.identify(
-                    exchange.header(b"authorization"), exchange.header(b"x-api-key")
-                )
+                keys, header = self._core.keys, exchange.header
+                exchange.key = keys.identify(header(b"authorization"), header(b"x-api-key"), header(keys.team_header))
             except RoutingError as error:
                 raise ApiError.of(error) from None
 
@@ -88,7 +89,7 @@ class App:
             elif exchange.method in (b"GET", b"HEAD") and exchange.path.startswith(("/health", "/v1/models")):
                 if (origin := exchange.header(b"origin")) is not None:
                     await self._cors.learn(exchange, origin)
-                exchange.respond(200, _JSON, json.dumps(self._describe(exchange.path)).encode())
+                exchange.respond(200, _JSON, json.dumps(self._describe(exchange.path, exchange.key)).encode())
             else:
                 return False
         except RoutingError as error:
@@ -103,13 +104,15 @@ class App:
 
         return self._requests.begin(exchange.request_id, exchange.path, exchange.received_at, cancel)
 
-    def _describe(self, path: str) -> object:
+    def _describe(self, path: str, key: ClientKey | None) -> object:
         catalog = self._core.catalog
         if path == "/health":
             if not catalog.is_serving:
                 raise no_instance(None)
             return {"status": "ok"}
-        cards = catalog.model_cards()
+        cards = {
+            name: card for name, card in catalog.model_cards().items() if may_use(key, card["parent"] or name, name)
+        }
         if path == "/v1/models":
             return {"object": "list", "data": list(cards.values())}
         if (card := cards.get(unquote(path).removeprefix("/v1/models/"))) is None:

@@ -35,7 +35,7 @@ class Proxy:
         self.callbacks.configure(config.listen, message.index)
         self._forwarder.configure(config)
         self.metrics.keep_only(self.core.catalog.by_model)
-        self.metrics.teams.configure([key.name for key in config.api_keys], self.core.catalog.by_model)
+        self.metrics.teams.configure(self.core.keys.listed_teams, self.core.catalog.by_model)
         self._cors.configure(config.listen.cors_origins)
         self.http.limits = config.listen
 
@@ -45,6 +45,7 @@ class Proxy:
         self.callbacks.server.sweep(now)
         self._forwarder.sweep(now)
         self.engines.sweep(now)
+        self.core.limits.follow_conductor()
 
     async def close(self) -> None:
         self.requests.close()

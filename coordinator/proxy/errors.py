@@ -26,12 +26,20 @@ _STATUSES: dict[ErrorCode, int] = {
     "invalid_api_key": 401,
     "model_not_found": 404,
     "not_found": 404,
+    "model_not_allowed": 403,
     "rate_limit_exceeded": 429,
+    "token_limit_exceeded": 429,
+    "too_many_open_requests": 429,
+    "wait_too_long": 429,
     "queue_full": 429,
     "queue_timeout": 503,
     "no_instance": 503,
     "no_conductor": 503,
 }
+
+
+def header_lines(headers: dict[str, str]) -> bytes:
+    return "".join([f"{name}: {value}\r\n" for name, value in headers.items()]).encode()
 
 
 class ApiError(Exception):
@@ -43,17 +51,19 @@ class ApiError(Exception):
         self.code = code
         self.message = message
         self.retry_after_seconds = retry_after_seconds
-        self._allowed = b""
+        self._own_headers = b""
 
     @classmethod
     def wrong_method(cls, path: str, allowed: str) -> Self:
         error = cls(405, "method_not_allowed", f"{path} takes only {allowed}")
-        error._allowed = b"allow: %b\r\n" % allowed.encode()
+        error._own_headers = b"allow: %b\r\n" % allowed.encode()
         return error
 
     @classmethod
     def of(cls, error: RoutingError) -> Self:
-        return cls(_STATUSES[error.code], error.code, error.message, error.retry_after_seconds)
+        made = cls(_STATUSES[error.code], error.code, error.message, error.retry_after_seconds)
+        made._own_headers = header_lines(error.headers)
+        return made
 
     @property
     def kind(self) -> str:
@@ -66,11 +76,14 @@ class ApiError(Exception):
         return json.dumps(self.document(path)).encode()
 
     def headers(self) -> bytes:
-        headers = b"content-type: application/json\r\n" + self._allowed
+        headers = b"content-type: application/json\r\n" + self._own_headers
         if self.status == 401:
             headers += b"www-authenticate: Bearer\r\n"
         if self.retry_after_seconds is not None:
             headers += b"retry-after: %d\r\n" % max(1, math.ceil(self.retry_after_seconds))
+        elif self.status == 429:
+            # OpenAI's and Anthropic's clients retry every other 429.
+            headers += b"x-should-retry: false\r\n"
         return headers
 
     def last_events(self, path: str) -> bytes:

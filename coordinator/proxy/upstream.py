@@ -9,16 +9,18 @@ from coordinator.proxy.http.exchange import Exchange
 from coordinator.routing import paths
 from coordinator.routing.body import JsonBody
 from coordinator.routing.prompt_size import BYTES_PER_TOKEN
-from coordinator.routing.request import RouteRequest
+from coordinator.routing.request import RouteRequest, join_team
 from coordinator.routing.router import RoutingCore
 from engine_adapters.apis.engine_edits import ROUTER_ONLY_HEADERS
 from engine_adapters.apis.fields import is_true
+from engine_adapters.profile import PRIORITY_HEADER
 
 MAX_MEDIA_TOKENS = 4096
 FORM_END_BYTES = 128 << 10
 """A form's fields are looked for within this much of either end. Between them is its file."""
 
 _NOT_FORWARDED = HOP_HEADERS | {b"host", b"accept-encoding", b"expect", b"http2-settings"}
+_NOT_FORWARDED_OR_PRIORITY = _NOT_FORWARDED | {PRIORITY_HEADER}
 _DESCRIBING = ("/health", "/v1/models")
 _CREDENTIALS = (b"authorization", b"x-api-key")
 
@@ -37,10 +39,11 @@ async def read_exchange(exchange: Exchange, core: RoutingCore) -> UpstreamReques
     """Raises ApiError or RoutingError."""
     request = await _route_request(exchange, core)
     lines = []
+    dropped = _NOT_FORWARDED if core.config.scheduler.client_priority else _NOT_FORWARDED_OR_PRIORITY
     for pair in exchange.headers:
         if pair[0] in _CREDENTIALS:
-            request.credentials += b"%b: %b\r\n" % pair if exchange.key is None else b""
-        elif pair[0] not in _NOT_FORWARDED and not pair[0].startswith(ROUTER_ONLY_HEADERS):
+            request.credentials += b"%b: %b\r\n" % pair if not core.keys.are_checked else b""
+        elif pair[0] not in dropped and not pair[0].startswith(ROUTER_ONLY_HEADERS):
             lines.append(b"%b: %b\r\n" % pair)
     return UpstreamRequest(request, exchange.method, exchange.target, b"".join(lines))
 
@@ -86,6 +89,8 @@ def _form_request(exchange: Exchange, core: RoutingCore) -> RouteRequest:
         message = f"a form cannot carry this key's cache_salt, and the engine of model {model!r} caches prompts"
         raise ApiError(400, "unsupported_request", message)
     request = RouteRequest("other", JsonBody(form, {}), model, adapter)
+    if exchange.key is not None:
+        join_team(request, exchange.key)
     request.prompt_tokens = min(len(form) // BYTES_PER_TOKEN, MAX_MEDIA_TOKENS)
     request.streamed = is_true(_form_field(form, b"stream"))
     return request

@@ -220,5 +220,8 @@ class ConductorClient:
 def _queue_error(refusal: Refusal) -> RoutingError:
     if refusal.cause == "queue_full":
         return RoutingError("queue_full", "the queue is full", refusal.retry_after_seconds)
+    if refusal.cause == "wait_too_long":
+        message = "the fleet cannot start this request within its key's max_queue_seconds"
+        return RoutingError("wait_too_long", message, refusal.retry_after_seconds)
     message = "the fleet cannot start this request within scheduler.max_queue_seconds"
     return RoutingError("queue_timeout", message, refusal.retry_after_seconds)

@@ -29,6 +29,7 @@ class LinkState:
         self.channel: Channel | None = None
         self.layouts: dict[str, list[tuple[str, int]]] = {}
         self.serving: dict[str, list[RankId]] = {}
+        self.admits_claims = False
         self.heard_at = 0.0
         self.preferred_from = 0.0
 
@@ -43,6 +44,7 @@ class ConductorLinks:
         self.channel: Channel | None = None
         self.layouts: dict[str, list[tuple[str, int]]] = {}
         self.serving: dict[str, list[RankId]] = {}
+        self.admits_claims = False
         self._on_message = on_message
         self._on_switch = on_switch
         self._dial = dial
@@ -84,6 +86,7 @@ class ConductorLinks:
             link.heard_at = time.monotonic()
             if isinstance(message, Layouts):
                 link.layouts, link.serving = message.models, message.serving
+                link.admits_claims = message.admits_claims
                 self._choose()
             elif link.channel is self.channel:
                 self._on_message(message)
@@ -105,7 +108,7 @@ class ConductorLinks:
                         raise
                 await asyncio.sleep(PING_SECONDS)
         finally:
-            link.channel = None
+            link.channel, link.admits_claims = None, False
             channel.abort()
             self._choose()
 
@@ -115,6 +118,7 @@ class ConductorLinks:
         settled = [link for link in healthy if link.preferred_from <= now or link.channel is self.channel]
         chosen = next(iter(settled or healthy), None)
         self.layouts, self.serving = (chosen.layouts, chosen.serving) if chosen else ({}, {})
+        self.admits_claims = chosen is not None and chosen.admits_claims
         previous, self.channel = self.channel, chosen.channel if chosen else None
         if self.channel is not previous:
             if chosen:

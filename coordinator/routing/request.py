@@ -11,10 +11,10 @@ from coordinator.routing.body import JsonBody
 from coordinator.routing.catalog import Catalog
 from coordinator.routing.prompt_size import estimate_tokens
 from coordinator.routing.response_owners import ENDING_CHARS, bound_id
-from coordinator.routing.tenants import effective_salt
+from coordinator.routing.tenants import check_model, effective_salt
 from coordinator.tokenizer.prompt import Prompt
 from engine_adapters.apis import APIS, Api
-from engine_adapters.apis.engine_edits import adapter_edits, salt_edits, without_router_fields
+from engine_adapters.apis.engine_edits import adapter_edits, engine_priority, salt_edits, without_router_fields
 from engine_adapters.apis.fields import REMOVE, Edits, cache_namespace, int_field, is_true, named_adapter, text_field
 from engine_adapters.profile import Route
 
@@ -25,6 +25,8 @@ class EngineBody(NamedTuple):
     content: bytes
     header_pin: int | None
     """The value of the header that picks the rank, where a header does that."""
+    priority_header: bytes = b""
+    """A header line, for a route that takes no priority in its body."""
 
 
 @dataclass(slots=True)
@@ -37,6 +39,8 @@ class RouteRequest:
     adapter: str | None = None
     salt: str | None = None
     priority: int = 0
+    has_team_priority: bool = False
+    """Whether `priority` is sent to the engines that schedule by it."""
     team: str = ""
     share: float = 1.0
     max_wait_seconds: float | None = None
@@ -101,6 +105,8 @@ class RouteRequest:
         if self.salt is not None:
             extra_key = edits.get("extra_key", fields.get("extra_key"))
             edits = edits | salt_edits(instance.profile, self.route, self.salt, extra_key)
+        if self._sends_priority(instance):
+            edits = edits | {"priority": engine_priority(instance.priority_order, self.priority)}
         return edits
 
     def body_for(self, instance: Instance, pin: int, more_edits: Edits | None = None) -> EngineBody:
@@ -114,7 +120,13 @@ class RouteRequest:
                 header_pin = pin
             elif self.route in profile.body_pinned:
                 edits[profile.pin_field] = pin
-        return EngineBody(self.body.edited(edits), header_pin)
+        priority_header = b""
+        if self._sends_priority(instance) and (name := instance.profile.priority_headers.get(self.route)):
+            priority_header = b"%b: %d\r\n" % (name, edits["priority"])
+        return EngineBody(self.body.edited(edits), header_pin, priority_header)
+
+    def _sends_priority(self, instance: Instance) -> bool:
+        return self.has_team_priority and instance.priority_order != "none"
 
     def make_ids_unique(self) -> None:
         api, fields = self.api, self.body.fields
@@ -136,6 +148,13 @@ def check_batch(route: Route, body: JsonBody, max_prompts: int) -> None:
         raise RoutingError("batch_too_large", message)
 
 
+def join_team(request: RouteRequest, key: ClientKey) -> None:
+    """Gives the request its team's place in the queue. Raises RoutingError if the team may not use its model."""
+    check_model(key, request.model, request.adapter)
+    request.priority, request.team, request.share = key.priority, key.name, key.share
+    request.max_wait_seconds = key.max_queue_seconds
+
+
 def read_request(
     route: Route, body: JsonBody, catalog: Catalog, key: ClientKey | None = None, client_priority: bool = False
 ) -> RouteRequest:
@@ -148,7 +167,8 @@ def read_request(
     request.edits = without_router_fields(fields)
     request.salt = text_field(fields, "cache_salt")
     if key is not None:
-        request.priority, request.team, request.share = key.priority, key.name, key.share
+        join_team(request, key)
+        request.has_team_priority = True
         request.make_ids_unique()
         if key.cache_salt is not None:
             # Older SGLang joins salt and extra key into one string, which could spell another tenant's salt.
@@ -157,6 +177,8 @@ def read_request(
                 request.edits["extra_key"] = REMOVE
     if client_priority:
         request.priority += int_field(fields, "priority") or 0
+    elif "priority" in fields:
+        request.edits["priority"] = REMOVE
     request.response_id = request.api.stored_response_id(fields)
     if not request.api.generates or request.response_id is not None:
         request.prompt_tokens = estimate_tokens(request.api, fields)

@@ -15,6 +15,7 @@ from coordinator.routing.body import SMALL_BYTES, JsonBody
 from coordinator.routing.catalog import Catalog
 from coordinator.routing.conductor_client import ConductorClient, Lease
 from coordinator.routing.engine_calls import EngineCalls
+from coordinator.routing.limits import Admission, TeamLimits
 from coordinator.routing.pacing import Pacer
 from coordinator.routing.prompts import Prompts, Untokenized
 from coordinator.routing.request import RouteRequest, check_batch, read_request
@@ -44,6 +45,7 @@ class RoutingCore:
         self.keys = ApiKeys()
         self.prompts = Prompts(engines)
         self.conductor = ConductorClient(self._hear, dial)
+        self.limits = TeamLimits(self.conductor.links)
         self._engines = engines
         self._owners = ResponseOwners()
         self._shortcomings = Shortcomings()
@@ -52,7 +54,7 @@ class RoutingCore:
     def configure(self, config: Config, models: Sequence[ModelConfig], instances: Sequence[Instance]) -> None:
         self.config = config
         self.catalog = catalog = Catalog(models, instances)
-        self.keys.configure(config.api_keys)
+        self.keys.configure(config.api_keys, config.listen.team_header)
         self._owners.ids_are_bound = any(key.cache_salt is not None for key in config.api_keys)
         self.prompts.configure(models, catalog)
         self.conductor.set_catalog(catalog)
@@ -67,6 +69,16 @@ class RoutingCore:
         self.keys.admit(key, time.monotonic())
         if key.requests_per_second is not None:
             self.conductor.send(KeyUsed(key.name))
+
+    async def admit_work(self, key: ClientKey, request: RouteRequest) -> Admission | None:
+        """Holds a tokenized request to the rest of its team's limits. Raises RoutingError if it is over one."""
+        requests, admission = request.api.sequences(request.body.fields), None
+        if key.tokens_per_minute is not None or key.max_open_requests is not None:
+            admission = await self.limits.admit(key, request.prompt_tokens, requests)
+        if requests > 1 and key.requests_per_second is not None:
+            self.keys.used_elsewhere(key.name, time.monotonic(), requests - 1)
+            self.conductor.send(KeyUsed(key.name, requests - 1))
+        return admission
 
     def parse(self, raw: bytes) -> JsonBody:
         """Raises RoutingError."""
@@ -96,7 +108,7 @@ class RoutingCore:
         request = self.read(paths.GENERATION.get(path, "other"), body, key)
         if path in paths.TOKENIZING:
             # Nothing is computed or cached.
-            request.prompt_tokens, request.salt = 0, None
+            request.prompt_tokens, request.salt, request.has_team_priority = 0, None, False
         return request
 
     def read_stored(self, response_id: str, raw: bytes, key: ClientKey | None = None) -> RouteRequest:
@@ -155,7 +167,7 @@ class RoutingCore:
 
     def _hear(self, notice: object) -> None:
         if isinstance(notice, KeyUsed):
-            self.keys.used_elsewhere(notice.name, time.monotonic())
+            self.keys.used_elsewhere(notice.name, time.monotonic(), notice.requests)
         elif isinstance(notice, ResponseHeld):
             self._owners.add(notice)
 

@@ -67,7 +67,9 @@ class SliceSender:
         fields = {name: given[name] for name in _CARRIED_OVER if isinstance(given.get(name), str | int)}
         prompt = msgspec.Raw(b"[%b]" % self._ids_as_json(instance.dialect, tokens))
         body = JsonBody.of_members(fields | {"prompt": prompt, "max_tokens": 1, "temperature": 0})
-        return RouteRequest("completions", body, request.model, request.adapter, request.salt)
+        completion = RouteRequest("completions", body, request.model, request.adapter, request.salt)
+        completion.priority, completion.has_team_priority = request.priority, request.has_team_priority
+        return completion
 
     def _ids_as_json(self, dialect: str, tokens: int) -> bytes:
         if dialect != self._dialect or tokens <= self._encoded_tokens:

@@ -9,21 +9,21 @@ class TokenBucket:
     def __init__(self, rate: float, size: float) -> None:
         self.rate = rate
         self.size = size
-        self._level = size
+        self.level = size
         self._updated = -math.inf
 
     def add(self, amount: float, now: float) -> None:
         """A negative amount may leave a debt, of at most a minute's worth."""
-        refilled = min(self._level + self.rate * (now - self._updated), self.size)
-        self._level = max(min(refilled + amount, self.size), -60 * self.rate)
+        refilled = min(self.level + self.rate * (now - self._updated), self.size)
+        self.level = max(min(refilled + amount, self.size), -60 * self.rate)
         self._updated = now
 
     def take(self, now: float) -> bool:
         self.add(0, now)
-        if self._level < 1:
+        if self.level < 1:
             return False
-        self._level -= 1
+        self.level -= 1
         return True
 
     def seconds_until_next(self) -> float:
-        return max(1 - self._level, 0) / self.rate
+        return max(1 - self.level, 0) / self.rate

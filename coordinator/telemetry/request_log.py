@@ -45,6 +45,11 @@ class RequestContext:
         record.phase, self._phase_began = phase, now
         return now - self._received_at
 
+    @property
+    def charged_tokens(self) -> int:
+        record = self.record
+        return 0 if record.output_tokens is None else (record.prompt_tokens or 0) + record.output_tokens
+
     def charge(self, usage: Usage) -> None:
         record = self.record
         record.prompt_tokens, record.cached_tokens, record.output_tokens, record.estimated = usage

@@ -88,6 +88,10 @@ class Api:
         """How many prompts the body lists, or None for a single one."""
         return None
 
+    def sequences(self, body: Body) -> int:
+        """How many requests it counts as against a team's limits: one for each sample of each prompt."""
+        return (self.batch_size(body) or 1) * max(int_field(self.sampling(body), "n") or 1, 1)
+
     def samples_several(self, body: Body) -> bool:
         """Whether the engine runs more than one sequence for a prompt."""
         return asks_for_several(body)

@@ -1,7 +1,7 @@
 """The changes that make a body mean to an engine what the client, and the operator, meant by it."""
 
 from engine_adapters.apis.fields import REMOVE, Body, Edits
-from engine_adapters.profile import RANK_HEADER, EngineProfile, Route
+from engine_adapters.profile import RANK_HEADER, EngineProfile, PriorityOrder, Route
 
 ROUTER_ONLY_FIELDS = frozenset(
     {
@@ -33,6 +33,11 @@ def without_router_fields(body: Body) -> Edits:
     if isinstance(xargs := body.get("vllm_xargs"), dict) and not _ROUTER_ONLY_XARGS.isdisjoint(xargs):
         edits["vllm_xargs"] = {name: value for name, value in xargs.items() if name not in _ROUTER_ONLY_XARGS}
     return edits
+
+
+def engine_priority(order: PriorityOrder, priority: int) -> int:
+    """Ours go lower first."""
+    return -priority if order == "higher_first" else priority
 
 
 def salt_edits(profile: EngineProfile, route: Route, salt: str, extra_key: object) -> Edits:

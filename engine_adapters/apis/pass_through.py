@@ -1,7 +1,7 @@
 """The routes that generate no text: embeddings, scores, transcriptions, tokenizing and stored responses."""
 
 from engine_adapters.apis.base import Api
-from engine_adapters.apis.fields import Body
+from engine_adapters.apis.fields import Body, batch_length
 
 
 class PassThrough(Api):
@@ -13,6 +13,10 @@ class PassThrough(Api):
 
     def max_output_tokens(self, body: Body) -> int | None:
         return 0
+
+    def sequences(self, body: Body) -> int:
+        """Each input of an embedding is a prompt. A query with its documents is one."""
+        return batch_length(body.get("input") or body.get("texts") or body.get("text")) or 1
 
     def samples_several(self, body: Body) -> bool:
         return False

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from engine_adapters.discovery.addresses import Endpoint
-from engine_adapters.profile import HandoffKind, Role
+from engine_adapters.profile import HandoffKind, PriorityOrder, Role
 
 
 class Publisher(NamedTuple):
@@ -40,6 +40,7 @@ class EngineFacts:
     handoff: HandoffKind | None = None
     group: str | None = None
     bootstrap_port: int | None = None
+    priority_order: PriorityOrder | None = None
     output_parsers: bool | None = None
     parses_tools: bool | None = None
     started: float | None = None

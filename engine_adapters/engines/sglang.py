@@ -9,7 +9,7 @@ from engine_adapters.discovery.fields import endpoint, flag, number, section, se
 from engine_adapters.discovery.load import LoadReading, MetricNames, rank_reading, read_metrics
 from engine_adapters.engines.base import EngineAdapter, Remedies, Replies
 from engine_adapters.engines.dialect import Dialect
-from engine_adapters.profile import NEWEST, OPENAI_ROUTES, EngineProfile, EventTraits, Route, Version
+from engine_adapters.profile import NEWEST, OPENAI_ROUTES, EngineProfile, EventTraits, PriorityOrder, Route, Version
 
 _SERVER_INFO = ("/server_info", "/get_server_info")
 _OWN_KEYS = {"model_path", "page_size", "kv_events", "disaggregation_mode"}
@@ -230,6 +230,7 @@ def _server_info(facts: EngineFacts, route: str, info: dict[str, Any]) -> None:
         uses_model_sampling=info.get("sampling_defaults") != "openai",
         role=mode if mode in ("prefill", "decode") else None,
         bootstrap_port=whole(info.get("disaggregation_bootstrap_port"), most=65535),
+        priority_order=_priority_order(info),
         output_parsers=bool(info["reasoning_parser"]) if "reasoning_parser" in info else None,
         parses_tools=bool(info["tool_call_parser"]) if "tool_call_parser" in info else None,
     )
@@ -239,6 +240,12 @@ def _server_info(facts: EngineFacts, route: str, info: dict[str, Any]) -> None:
     facts.learn(route, publishers=publishers)
     if len(publishers) > 1 and (whole(info.get("nnodes")) or 1) > 1:
         facts.warnings.append("its ranks span several hosts; name them in kv_events.ranks")
+
+
+def _priority_order(info: dict[str, Any]) -> PriorityOrder | None:
+    if not (enabled := flag(info.get("enable_priority_scheduling"))):
+        return None if enabled is None else "none"
+    return "lower_first" if flag(info.get("schedule_low_priority_values_first")) else "higher_first"
 
 
 def _base_publisher(events: dict[str, Any], launch: dict[str, Any]) -> Publisher | None:

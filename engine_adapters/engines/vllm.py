@@ -10,9 +10,18 @@ from engine_adapters.discovery.fields import endpoint, flag, section, sections, 
 from engine_adapters.discovery.load import MetricNames, read_metrics, samples
 from engine_adapters.engines.base import EngineAdapter, Remedies, Replies
 from engine_adapters.engines.dialect import Dialect
-from engine_adapters.profile import OPENAI_ROUTES, EngineProfile, EventTraits, HandoffKind, Route, Version
+from engine_adapters.profile import (
+    OPENAI_ROUTES,
+    PRIORITY_HEADER,
+    EngineProfile,
+    EventTraits,
+    HandoffKind,
+    Route,
+    Version,
+)
 
 _SERVER_INFO = "/server_info?config_format=json"
+_PRIORITY_ORDERS = {"priority": "lower_first", "fcfs": "none"}
 _HANDOFFS: dict[str, HandoffKind] = {
     "NixlConnector": "nixl",
     "NixlPullConnector": "nixl",
@@ -138,6 +147,7 @@ class Vllm(EngineAdapter):
             salted=salted | {"other"} if release >= (0, 20, 0) else salted,
             split=OPENAI_ROUTES if release >= (0, 19, 0) else _FIRST_ROUTES,
             omits_zero_cached=frozenset() if release >= (0, 24, 0) else _FIRST_ROUTES,
+            priority_headers={"messages": PRIORITY_HEADER},
             sends_incomplete=release >= (0, 33, 0),
         )
 
@@ -209,6 +219,7 @@ def _server_info(facts: EngineFacts, config: dict[str, Any]) -> None:
         tokenizer=text(model.get("tokenizer")),
         max_model_len=whole(model.get("max_model_len")),
         ranks=_served_ranks(parallel),
+        priority_order=_PRIORITY_ORDERS.get(str(section(config.get("scheduler_config")).get("policy"))),
         output_parsers=bool(parsers.get("reasoning_parser") or parsers.get("reasoning_backend")) if parsers else None,
     )
     _cache(facts, route, section(config.get("cache_config")))

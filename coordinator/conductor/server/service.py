@@ -19,6 +19,7 @@ from coordinator.conductor.server.replica_sync import ReplicaSync
 from coordinator.conductor.server.replicas import Replicas
 from coordinator.conductor.state import ConductorState
 from coordinator.config.schema import Scheduling
+from coordinator.core.allowances import Allowances
 from coordinator.core.fleet import Instance, RankId
 from coordinator.core.placement import Outcome, Placement, Refusal, Slice
 from coordinator.ipc import conductor as m
@@ -52,7 +53,8 @@ class ConductorService:
         self._replica_sync = ReplicaSync(self.replicas, snapshot_file)
         self._links: set[ClientLink] = set()
         self._front_ends: set[ClientLink] = set()
-        self._layouts = m.Layouts({})
+        self._layouts = m.Layouts({}, admits_claims=True)
+        self._allowances = Allowances()
         self._block_size_changes = 0
         self._timer: asyncio.Handle | None = None
         self._paused_slices: set[str] = set()
@@ -67,6 +69,9 @@ class ConductorService:
             m.Explain: self._explain,
             m.ResponseHeld: self._pass_notice,
             m.KeyUsed: self._pass_notice,
+            m.Admit: self._admit,
+            m.Settle: lambda link, settle: self._allowances.settle(link, settle.ticket, settle.tokens, monotonic()),
+            m.HeldClaims: self._hold_claims,
             m.SetFleet: self._set_fleet,
             m.ReportLoad: lambda _, report: self.scheduler.report_load(report.loads, monotonic()),
             m.Resync: self._resync,
@@ -106,6 +111,7 @@ class ConductorService:
     def link_closed(self, link: ClientLink) -> None:
         self._links.discard(link)
         self._front_ends.discard(link)
+        self._allowances.drop(link)
         for ticket in list(link.tickets):
             try:
                 self._release(link, m.Release(ticket, Outcome(succeeded=False)))
@@ -167,6 +173,15 @@ class ConductorService:
 
     def _explain(self, link: ClientLink, explain: m.Explain) -> None:
         link.send(m.Explained(explain.id, self.scheduler.explain(explain.demand, monotonic())))
+
+    def _admit(self, link: ClientLink, admit: m.Admit) -> None:
+        link.send(m.Admitted(admit.id, self._allowances.take(link, admit.ticket, admit.claim, monotonic())))
+
+    def _hold_claims(self, link: ClientLink, held: m.HeldClaims) -> None:
+        for ticket, claim in held.claims.items():
+            self._allowances.hold(link, ticket, claim, monotonic())
+        for team, (tokens_per_minute, spent) in held.spending.items():
+            self._allowances.raise_spent(team, tokens_per_minute, spent, monotonic())
 
     def _pass_notice(self, link: ClientLink, notice: m.Notice) -> None:
         for other in self._front_ends:
@@ -243,7 +258,7 @@ class ConductorService:
         for instance in instances:
             if instance.state == "serving":
                 serving.setdefault(instance.model, []).extend((instance.id, rank.dp_rank) for rank in instance.ranks)
-        layouts = m.Layouts({model: sorted(pairs) for model, pairs in models.items()}, serving)
+        layouts = m.Layouts({model: sorted(pairs) for model, pairs in models.items()}, serving, admits_claims=True)
         if layouts != self._layouts:
             self._layouts = layouts
             for link in self._front_ends:

@@ -4,10 +4,10 @@ import asyncio
 import logging
 import time
 
-from coordinator.config.schema import Config
+from coordinator.config.schema import ClientKey, Config
 from coordinator.core.errors import RoutingError, no_instance
 from coordinator.core.placement import Outcome
-from coordinator.proxy.errors import ApiError
+from coordinator.proxy.errors import ApiError, header_lines
 from coordinator.proxy.forwarding.blame import Blame
 from coordinator.proxy.forwarding.callbacks import Callbacks
 from coordinator.proxy.forwarding.delivery import Delivery, ServedBy
@@ -75,6 +75,8 @@ class Forwarder:
         finally:
             if (delivery.usage.is_complete or delivery.has_begun or was_stopped) and exchange.path in paths.CHARGED:
                 context.charge(delivery.usage.total(context.record, delivery.continuation))
+            if delivery.admission is not None:
+                self._core.limits.settle(delivery.admission, context.charged_tokens)
             if stream is not None:
                 self._streams.remove(stream)
             if plan.suspects:
@@ -96,6 +98,8 @@ class Forwarder:
             if upstream.request.prompts is None and (problem := await self._core.tokenize(upstream.request)):
                 self._notes.fell_back(context, problem.reason)
                 log.debug("request %s is routed by load: %s", delivery.exchange.request_id, problem)
+            if not plan.failures and (key := delivery.exchange.key) is not None:
+                await self._admit(key, upstream, delivery)
             try:
                 if await self._attempt(upstream, plan, delivery):
                     return
@@ -113,7 +117,18 @@ class Forwarder:
                 self._metrics.retries.labels(failure.cause).inc()
             upstream = remaining
             upstream.request.make_ids_unique()
+            # It has waited its turn once, and its client may have half a reply.
+            upstream.request.max_wait_seconds = None
         self._give_up(plan.failures, delivery, upstream.request.model)
+
+    async def _admit(self, key: ClientKey, upstream: UpstreamRequest, delivery: Delivery) -> None:
+        """Raises RoutingError if the request is over a limit of its team."""
+        headers: dict[str, str] = {}
+        if delivery.exchange.path in paths.CHARGED:
+            delivery.admission = admission = await self._core.admit_work(key, upstream.request)
+            headers = admission.headers if admission else headers
+        if headers := headers | self._core.keys.rate_headers(key):
+            delivery.exchange.added_headers = delivery.limit_headers = header_lines(headers)
 
     async def _attempt(self, upstream: UpstreamRequest, plan: RetryPlan, delivery: Delivery) -> bool:
         """Returns False if the only ranks left are not worth trying."""

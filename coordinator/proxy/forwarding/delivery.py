@@ -19,6 +19,7 @@ from coordinator.proxy.http import sse
 from coordinator.proxy.http.exchange import Exchange
 from coordinator.proxy.upstream import UpstreamRequest
 from coordinator.routing.body import JsonBody
+from coordinator.routing.limits import Admission
 from coordinator.routing.prompts import Prompts, Untokenized
 from coordinator.telemetry.metrics import FrontEndMetrics
 from coordinator.telemetry.request_log import RequestContext
@@ -53,6 +54,8 @@ class Delivery:
         self.sliced: SlicedUsage | None = None
         """For the attempt in progress."""
         self.usage = RequestUsage(upstream.request)
+        self.admission: Admission | None = None
+        self.limit_headers = b""
         self._upstream = upstream
         self._request = upstream.request
         self._prompts = prompts

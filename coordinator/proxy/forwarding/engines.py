@@ -67,7 +67,7 @@ class Engines:
             headers += credentials
         if body.header_pin is not None:
             headers += _PIN % body.header_pin
-        return pool.request(method, target, headers, body.content)
+        return pool.request(method, target, headers + body.priority_header, body.content)
 
     async def post(self, rank: RankId, path: str, body: EngineBody, credentials: bytes) -> bytes:
         """For the routing core's own calls. They say nothing of an instance's health: the client's request will."""

@@ -45,7 +45,9 @@ class PlacementNotes:
             record.miss_cause = "diverged" if record.miss_cause == "diverged" else placement.exact_miss_cause
             record.prompt_tokens, record.predicted_cached_tokens = request.prompt_tokens, predicted
             record.rendering_differs = differs = placement.rendering_differs
-            delivery.exchange.added_headers = self._headers.lines(placement.rank, predicted, reason, differs)
+            delivery.exchange.added_headers = delivery.limit_headers + self._headers.lines(
+                placement.rank, predicted, reason, differs
+            )
         return len(record.attempts)
 
     def _note_slices(self, lease: Lease, plan: RetryPlan, delivery: Delivery) -> int:
