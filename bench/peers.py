@@ -19,6 +19,7 @@ from coordinator.demo.launch import Server, free_ports, local_url
 
 TOOLS = Path(__file__).resolve().parent.parent / ".tools"
 VERSIONS = {"vllm-router": "0.1.17", "smg": "1.13.0", "dynamo": "1.6.1"}
+WORKER = "engine_adapters.npu_worker"
 _DYNAMO_NEEDS = "msgspec pyzmq uvloop aiohttp typing-extensions prometheus-client pyyaml zstandard psutil packaging"
 
 
@@ -60,7 +61,9 @@ def install(package: str) -> Path:
 
 
 @contextlib.contextmanager
-def engines(groups: Sequence[tuple[int, Sequence[object]]], for_dynamo: bool = False) -> Iterator[list[Engine]]:
+def engines(
+    groups: Sequence[tuple[int, Sequence[object]]], for_dynamo: bool = False, module: str = WORKER
+) -> Iterator[list[Engine]]:
     """Timed workers with empty caches. Each group is a count and its flags, and shares one process."""
     started = []
     with contextlib.ExitStack() as stack:
@@ -72,7 +75,7 @@ def engines(groups: Sequence[tuple[int, Sequence[object]]], for_dynamo: bool = F
             if folder:
                 worker = Server.module("bench.dynamo_worker", *words, env=_dynamo_environment(folder))
             else:
-                worker = Server.module("engine_adapters.npu_worker", *words)
+                worker = Server.module(module, *words)
             stack.callback(worker.stop, grace_seconds=1)
             for each in range(count):
                 worker.wait_ready(f"{local_url(port + each)}/health")

@@ -51,9 +51,9 @@ def main() -> int:
     ]
     finished = 0
     for start in range(0, len(plans), arguments.parallel):
-        for run in _side_by_side(plans[start : start + arguments.parallel], arguments.traces):
+        for run in side_by_side(plans[start : start + arguments.parallel], arguments.traces):
             results.save(run, arguments.results)
-            print(_line(run), flush=True)
+            print(line_of(run), flush=True)
             finished += 1
     return int(finished < len(plans))
 
@@ -62,7 +62,7 @@ def _usual_speed(workload: str) -> float:
     return CLOSED_LOOP_SPEED if WORKLOADS[workload].agents else OPEN_LOOP_SPEED
 
 
-def _side_by_side(plans: Sequence[Plan], traces: Path) -> Iterator[Run]:
+def side_by_side(plans: Sequence[Plan], traces: Path) -> Iterator[Run]:
     """Starts the runs together once all are ready. One that fails says why, and leaves the others alone."""
     with contextlib.ExitStack() as stack:
         children = []
@@ -79,7 +79,7 @@ def _side_by_side(plans: Sequence[Plan], traces: Path) -> Iterator[Run]:
                 print(f"{plan.workload}, {plan.router}: the run failed", file=sys.stderr)
 
 
-def _line(run: Run) -> str:
+def line_of(run: Run) -> str:
     parts = [f"overloaded after {run.summary.requests:,} requests" if run.overloaded else describe(run.summary)]
     if run.turns_per_minute is not None:
         parts.append(f"{run.turns_per_minute:.0f} turns a minute")

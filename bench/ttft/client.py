@@ -11,8 +11,9 @@ from coordinator.config.schema import LOOPBACK
 
 IDLE_CONNECTION_SECONDS = 2.0
 
-_HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: bench\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+_HEAD = b"POST %b HTTP/1.1\r\nhost: bench\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
 _OUTPUT_TOKENS = re.compile(rb'"completion_tokens":\s*(\d+)')
+_has_token = re.compile(rb'"text"|"content":\s*"[^"]|"completion_tokens"').search
 
 
 class _Connection(asyncio.Protocol):
@@ -24,11 +25,11 @@ class _Connection(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
         self._tail = b""
 
-    def ask(self, body: bytes, on_first_token: Callable[[], None]) -> asyncio.Future[tuple[int, bytes]]:
+    def ask(self, path: bytes, body: bytes, on_first_token: Callable[[], None]) -> asyncio.Future[tuple[int, bytes]]:
         """The status, which is 0 if the connection broke, and the end of the reply."""
         self._reply = asyncio.get_running_loop().create_future()
         self._on_first_token, self._tail = on_first_token, b""
-        self.transport.write(_HEAD % len(body) + body)
+        self.transport.write(_HEAD % (path, len(body)) + body)
         return self._reply
 
     def data_received(self, data: bytes) -> None:
@@ -36,7 +37,7 @@ class _Connection(asyncio.Protocol):
 
     def on_body(self, chunk: bytes) -> None:
         self._tail = self._tail[-1024:] + chunk
-        if self._on_first_token and b'"text"' in self._tail:
+        if self._on_first_token and _has_token(self._tail):
             self._on_first_token()
             self._on_first_token = None
 
@@ -55,15 +56,16 @@ class _Connection(asyncio.Protocol):
 class Client:
     """Sends completions to one port, on as many connections as are needed at once."""
 
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, path: str = "/v1/completions") -> None:
         self._port = port
+        self._path = path.encode()
         self._idle: list[_Connection] = []
 
     async def complete(self, body: bytes, output_tokens: int, on_first_token: Callable[[], None]) -> bool:
         """False if it was refused or cut short, and so should be tried again."""
         connection = await self._connection()
         try:
-            status, tail = await connection.ask(body, on_first_token)
+            status, tail = await connection.ask(self._path, body, on_first_token)
         except asyncio.CancelledError:
             connection.transport.abort()
             raise

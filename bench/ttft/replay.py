@@ -29,10 +29,16 @@ class EngineTotals(NamedTuple):
 class Replay:
     """One run's clock, requests and figures."""
 
-    def __init__(self, client: Client, speed: float, as_ids: bool, read_totals: Callable[[], EngineTotals]) -> None:
+    def __init__(
+        self,
+        client: Client,
+        speed: float,
+        body_of: Callable[[TraceRequest], bytes],
+        read_totals: Callable[[], EngineTotals],
+    ) -> None:
         self._client = client
         self._speed = speed
-        self._as_ids = as_ids
+        self._body_of = body_of
         self._read_totals = read_totals
         self._start = 0.0
         self._answers: list[Answer] = []
@@ -80,7 +86,7 @@ class Replay:
     async def _send_all(self, requests: Sequence[TraceRequest]) -> None:
         async with asyncio.TaskGroup() as tasks:
             for number, request in enumerate(requests):
-                body = scaled.body(request, self._as_ids)
+                body = self._body_of(request)
                 await self._sleep_until(request.arrival_seconds)
                 tasks.create_task(self._send(number, request, body))
 
@@ -102,7 +108,7 @@ class Replay:
         while True:
             await self._sleep_until(when)
             turn = agents.turn(agent, self._now())
-            answer = await self._try(turn, scaled.body(turn, self._as_ids), lambda now: agents.first_token(agent, now))
+            answer = await self._try(turn, self._body_of(turn), lambda now: agents.first_token(agent, now))
             when = agents.finished(agent, answer, self._now()) if answer else agents.refused(agent, self._now())
 
     async def _try(

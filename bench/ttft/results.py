@@ -14,7 +14,7 @@ CPU_BOUND_LAG_SECONDS = 0.02
 MIN_EVENTS_APPLIED_SHARE = 0.99
 
 
-class Plan(Struct, frozen=True):
+class Plan(Struct, frozen=True, omit_defaults=True):
     """One router on one workload."""
 
     workload: str
@@ -22,6 +22,8 @@ class Plan(Struct, frozen=True):
     speed: float
     seed: int = 0
     limit: int | None = None
+    chats: str | None = None
+    """One of `chats.CASES`, to send the trace as chats and not as completions."""
 
     @property
     def file_name(self) -> str:

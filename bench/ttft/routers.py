@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bench import peers
-from bench.ttft import scaled
+from bench.ttft import chats, scaled
 from bench.ttft.results import Plan
 from coordinator.config.schema import Scheduling
 from coordinator.demo.launch import Server, free_ports, local_url, start_coordinator
@@ -79,6 +79,7 @@ def launch(plan: Plan, port: int, fleet: Sequence[peers.Engine], folder: Path) -
                 settings["conductor"] = {"urls": [url]}
             (folder / "settings.yaml").write_text(json.dumps(settings))
             flags += ["--config", str(folder / "settings.yaml"), "--engine", *(engine.url for engine in fleet)]
+            flags += chats.coordinator_flags(plan.chats, folder)
             servers.append(start_coordinator(port, free_ports(), *flags))
         yield servers
     finally:

@@ -21,7 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from bench import namespace, peers
-from bench.ttft import routers, scaled
+from bench.ttft import chats, routers, scaled
 from bench.ttft.client import Client
 from bench.ttft.replay import EngineTotals, Replay
 from bench.ttft.results import Plan, Run
@@ -42,8 +42,9 @@ def run(plan: Plan, traces: Path, folder: Path, http: httpx.Client) -> None:
     requests = workload.requests(traces, plan.seed, plan.limit)
     pooled = None if workload.agents else pooled_share(requests, RANKS * workload.cache_blocks, BLOCK_TOKENS)
     scaled.write_model(folder)
+    groups = scaled.engine_groups(workload.ranks(), folder, plan.speed)
     with (
-        peers.engines(scaled.engine_groups(workload.ranks(), folder, plan.speed), is_dynamo) as fleet,
+        peers.engines(groups, is_dynamo, chats.WORKER if plan.chats else peers.WORKER) as fleet,
         routers.launch(plan, port, fleet, folder) as router,
     ):
         peers.wait_until_serving(port, scaled.MODEL)
@@ -51,7 +52,11 @@ def run(plan: Plan, traces: Path, folder: Path, http: httpx.Client) -> None:
         gc.freeze()
         print("ready", flush=True)
         input()
-        replay = Replay(Client(port), plan.speed, routers.takes_ids(name), partial(_engine_totals, http, fleet))
+        if plan.chats:
+            client, body_of = Client(port, chats.PATH), partial(chats.body, case=plan.chats)
+        else:
+            client, body_of = Client(port), partial(scaled.body, as_ids=routers.takes_ids(name))
+        replay = Replay(client, plan.speed, body_of, partial(_engine_totals, http, fleet))
         psutil.cpu_percent()
         before = _cpu_seconds(router)
         summary = uvloop.run(

@@ -45,13 +45,17 @@ def output_words(request: TraceRequest) -> int:
     return 1 + round((request.output_tokens - 1) / TOKENS_A_WORD)
 
 
-def body(request: TraceRequest, as_ids: bool) -> bytes:
+def block_texts(request: TraceRequest, as_ids: bool) -> list[str]:
     separator = "," if as_ids else " "
     whole, rest = divmod(prompt_words(request), BLOCK_WORDS)
     parts = [_block_text(block, as_ids) for block in request.blocks[:whole]]
     if rest:
-        parts += _block_text(request.blocks[whole], as_ids).split(separator)[:rest]
-    prompt = separator.join(parts)
+        parts.append(separator.join(_block_text(request.blocks[whole], as_ids).split(separator)[:rest]))
+    return parts
+
+
+def body(request: TraceRequest, as_ids: bool) -> bytes:
+    prompt = ("," if as_ids else " ").join(block_texts(request, as_ids))
     return (_BODY % (MODEL, f"[{prompt}]" if as_ids else f'"{prompt}"', output_words(request))).encode()
 
 

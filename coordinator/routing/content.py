@@ -81,7 +81,7 @@ def read_content(api: Api, body: Body) -> Content | None:
             for key in filter(body.get, api.media_keys):
                 reader.media(body[key])
             reader.text(text, 0)
-    except (TypeError, AttributeError, RecursionError):
+    except (TypeError, LookupError, AttributeError, RecursionError):
         return None
     return reader.content(body.get("prompt_cache_key"))
 

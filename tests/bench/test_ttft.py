@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -71,7 +72,7 @@ class RefusesEachOnce:
 def test_a_refused_request_is_sent_again_and_waits_from_its_first_try(monkeypatch):
     monkeypatch.setattr("bench.ttft.replay.OVERLOADED_SECONDS", 1e9)
     router = RefusesEachOnce()
-    replay = Replay(router, 100, True, router.totals)
+    replay = Replay(router, 100, partial(scaled.body, as_ids=True), router.totals)
     summary = uvloop.run(replay.open_loop([TraceRequest(0, 1024, 1, [block, 9]) for block in range(5)]))
     assert (summary.requests, summary.unserved, replay.refusals) == (5, 0, 5)
     assert summary.median_seconds > 9
@@ -84,7 +85,9 @@ def test_a_failure_of_the_client_ends_a_closed_loop():
             raise RuntimeError("the router answers 400")
 
     router = Broken()
-    playing = Replay(router, 1, True, router.totals).closed_loop([TraceRequest(0, 9, 1, [1])], ClosedLoop(1, 0))
+    playing = Replay(router, 1, partial(scaled.body, as_ids=True), router.totals).closed_loop(
+        [TraceRequest(0, 9, 1, [1])], ClosedLoop(1, 0)
+    )
     with pytest.raises(ExceptionGroup):
         uvloop.run(playing)
 

@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Hashable, Mapping
 from itertools import count
 
+from msgspec.structs import replace
+
 from coordinator.conductor.conversations.own_blocks import find_own_blocks
 from coordinator.conductor.conversations.renderings import Renderings
 from coordinator.conductor.conversations.turns import Scope, Turn, Turns
@@ -131,6 +133,9 @@ class Conversations:
         if not outcome.succeeded and turn.prefilled_at > now:
             self.turns.remove(turn)
             return
+        if turn.ours is not None and outcome.prompt_tokens == turn.ours.tokens + (outcome.cached_tokens or 0):
+            # The Messages API's counts add up to this where an engine's `input_tokens` includes the cached ones.
+            outcome = replace(outcome, prompt_tokens=turn.ours.tokens)
         turn.outcome, turn.tokens = outcome, outcome.prompt_tokens or turn.tokens
         turn.prefilled_at, turn.ended_at = min(turn.prefilled_at, now), now
         self._examine(turn, last_time=False)
