@@ -10,6 +10,7 @@ from coordinator.core.fleet import Instance, RankId
 from coordinator.doctor.diagnosis import TRIPPED_FIX, diagnose
 from coordinator.doctor.evidence import Evidence, SliceTrial, Trial
 from coordinator.doctor.findings import Finding, InstanceFindings, Report, report_of
+from coordinator.doctor.rendering_diagnosis import check_renderings
 from coordinator.doctor.slice_diagnosis import why_never_sliced
 from coordinator.fleet.member import Member
 from coordinator.ipc.conductor import StreamStatus
@@ -66,7 +67,9 @@ async def _examine_member(runtime: Runtime, member: Member) -> InstanceFindings:
     if evidence.slicing_is_on and why_never_sliced(evidence) is None:
         evidence.slice_trial = await trials.try_slice()
     description = f"{instance.model}, {instance.engine} {instance.version or 'of unknown version'}, {instance.role}"
-    return InstanceFindings(member.id, description, diagnose(evidence))
+    status = await runtime.conductors.status()
+    wrong = [each for each in status.wrong_renderings if each.instance == instance.id] if status else []
+    return InstanceFindings(member.id, description, diagnose(evidence) + check_renderings(wrong))
 
 
 def _plan(runtime: Runtime, instance: Instance) -> list[Trial]:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from coordinator.config.schema import Scheduling
 from coordinator.core.allowances import Claim, Verdict
+from coordinator.core.content import WrongRendering
 from coordinator.core.fleet import EngineLoad, Instance, RankId
 from coordinator.core.overrides import Override
 from coordinator.core.placement import (
@@ -273,6 +274,7 @@ class Status(Reply):
     slices: list[SliceStatus] = msgspec.field(default_factory=list)
     teams: list[TeamQueue] = msgspec.field(default_factory=list)
     """Those with a request queued or running."""
+    wrong_renderings: list[WrongRendering] = msgspec.field(default_factory=list)
 
 
 Notice = ResponseHeld | KeyUsed

@@ -157,5 +157,11 @@ def conductor_families(runtime: Runtime, status: Status) -> Iterator[Metric]:
     models = {rank.model for _, rank in ranks}
     yield from overload_families([each for each in status.working_sets if each.model in models])
     yield from slice_families([each for each in status.slices if each.instance in ours])
+    yield _family(
+        "wrong_renderings_total",
+        "Requests whose token ids were not the engine's, by the feature that is blamed.",
+        ("engine_instance", "feature"),
+        (((each.instance, each.feature), each.requests) for each in status.wrong_renderings if each.instance in ours),
+    )
     shadow = (((name,), value) for name, value in status.shadow.items())
     yield _family("shadow_total", "Running totals of the shadow policy beside the live one.", ("quantity",), shadow)

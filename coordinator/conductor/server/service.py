@@ -223,7 +223,9 @@ class ConductorService:
             if not left:
                 queued, shadow = self.scheduler.queue_length, self.scheduler.shadow_totals()
                 working_sets, slices = self._state.working_sets(now), self.scheduler.slice_statuses(now)
-                link.send(m.Status(call.id, statuses, queued, shadow, working_sets, slices))
+                status = m.Status(call.id, statuses, queued, shadow, working_sets, slices)
+                status.wrong_renderings = self.index.conversations.renderings.statuses(now)
+                link.send(status)
             return bool(left) and link.is_open
 
         self.ingest.run_sliced(step)
