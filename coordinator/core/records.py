@@ -107,3 +107,4 @@ class RequestRecord(Struct, kw_only=True):
     """With `prompt_tokens` and `cached_tokens`, the usage. None for a request that is open or is charged nothing."""
     estimated: tuple[UsageKind, ...] = ()
     """The parts of the usage that no engine reported."""
+    trace_id: str | None = None

@@ -58,7 +58,7 @@ class App:
             return
         context = self._begin(exchange)
         record = context.record
-        exchange.headers = self._requests.start_span(context, exchange.headers)
+        exchange.headers = self._requests.start_span(context, exchange.headers, exchange.header(b"traceparent"))
         failure = None
         try:
             await self._serve(exchange, context)

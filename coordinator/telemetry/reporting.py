@@ -77,6 +77,7 @@ def _log(finished: Finished) -> None:
     last = record.attempts[-1] if record.attempts else None
     fields = {
         "id": record.request_id,
+        "trace_id": record.trace_id,
         "path": record.path,
         "status": record.status,
         "model": record.model,

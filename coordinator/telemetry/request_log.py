@@ -13,7 +13,7 @@ from coordinator.core.records import Fallback, RequestRecord
 from coordinator.core.usage import Usage
 from coordinator.telemetry.metrics import FrontEndMetrics
 from coordinator.telemetry.reporting import Finished, Reporter
-from coordinator.telemetry.spans import Headers, Spans, open_spans
+from coordinator.telemetry.spans import Headers, Phase, Spans, open_spans, trace_id_in
 from coordinator.telemetry.trace_recorder import TraceRecorder
 
 if TYPE_CHECKING:
@@ -36,12 +36,17 @@ class RequestContext:
         self.prompt: tuple[PromptKeys, object] | None = None
         """For a recorded trace: its block hashes, and whatever keeps its cache apart from that of other prompts."""
         self.span: Span | None = None
+        self.phases: list[Phase] = []
+        """Those that have ended. They are kept only for a span."""
         self._received_at = self._phase_began = received_at
 
     def enter(self, phase: str) -> float:
         """Returns the seconds since the request arrived."""
         now, record = time.monotonic(), self.record
         record.seconds[record.phase] = record.seconds.get(record.phase, 0.0) + now - self._phase_began
+        if self.span is not None:
+            began, ended = self._phase_began - self._received_at, now - self._received_at
+            self.phases.append(Phase(record.phase, began, ended, len(record.attempts)))
         record.phase, self._phase_began = phase, now
         return now - self._received_at
 
@@ -62,7 +67,7 @@ class RequestLog:
         self.open: dict[RequestContext, None] = {}
         self.reporter = Reporter(metrics)
         self._recent: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)
-        self._telemetry = Telemetry()
+        self._telemetry: Telemetry | None = None
         self._spans: Spans | None = None
         self._recorder: TraceRecorder | None = None
         metrics.open_requests.set_function(lambda: len(self.open))
@@ -74,7 +79,7 @@ class RequestLog:
             return
         self.close()
         self._telemetry = telemetry
-        self._spans = open_spans(telemetry.otlp_endpoint) if telemetry.otlp_endpoint else None
+        self._spans = open_spans(telemetry.otlp_endpoint)
         try:
             self._recorder = TraceRecorder(telemetry.trace_file) if telemetry.trace_file else None
         except OSError as error:
@@ -93,10 +98,12 @@ class RequestLog:
         self.open[context] = None
         return context
 
-    def start_span(self, context: RequestContext, headers: Headers) -> Headers:
+    def start_span(self, context: RequestContext, headers: Headers, traceparent: bytes | None) -> Headers:
         """Returns the headers to pass on, so that the engine's spans come under ours."""
         if self._spans is not None:
-            context.span, headers = self._spans.start(headers)
+            context.span, headers = self._spans.start(context.record, headers)
+        elif traceparent is not None:
+            context.record.trace_id = trace_id_in(traceparent)
         return headers
 
     def end(self, context: RequestContext) -> None:
@@ -106,8 +113,8 @@ class RequestLog:
         if record.output_tokens == 1 and context.first_token_seconds is None:
             context.first_token_seconds = seconds
         self.reporter.add(Finished(record, seconds, context.first_token_seconds, context.fallback))
-        if context.span is not None:
-            Spans.end(context.span, record)
+        if context.span is not None and self._spans is not None:
+            self._spans.end(context.span, record, context.phases, context.first_token_seconds)
         if self._recorder is not None and context.prompt is not None and record.status == 200:
             keys, scope = context.prompt
             self._recorder.record(record, keys, scope=repr(scope))
