@@ -90,6 +90,8 @@ class PlacementRequest(Struct, frozen=True, omit_defaults=True):
     content: Content | None = None
     complete_ids: bool = False
     """Whether `keys` are of the whole prompt, and are not cut short at an image."""
+    passed_over: tuple[RankId, ...] = ()
+    """As `avoid`, but they have not failed: the scheduler fills it in for the sake of a canary or a drain."""
 
     @property
     def prefix_hashes(self) -> bytes:

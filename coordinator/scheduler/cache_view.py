@@ -77,6 +77,9 @@ class CacheView(Protocol):
 
     def match(self, request: PlacementRequest, keys: PromptKeys) -> Match: ...
 
+    def forks(self, request: PlacementRequest, keys: PromptKeys) -> dict[int, int]:
+        """Where cached prompts part along this one: by the blocks before each fork, how many ways go on from it."""
+
     def evicted_last_use(self) -> NDArray[np.float64]:
         """By slot: when the block that the rank evicted most recently had last been used; NaN until it evicts."""
 

@@ -83,6 +83,7 @@ class RankFilter:
             request.only_instance,
             request.among,
             request.avoid,
+            request.passed_over,
             bisect_left(self._limits, prompt_tokens + 1),
             bisect_left(self._limits, prompt_tokens + output_tokens),
         )
@@ -113,7 +114,7 @@ class RankFilter:
 
     def _avoiding(self, able: Sequence[Instance], request: PlacementRequest) -> EligibleRanks | None:
         """Leaves out the instances that failed, or else just the ranks that failed, as far as others remain."""
-        failed = frozenset(request.avoid)
+        failed = frozenset(request.avoid + request.passed_over)
         names = {name for name, _ in failed}
         siblings = frozenset((each.id, rank.dp_rank) for each in able if each.id in names for rank in each.ranks)
         if eligible := self._by_role(able, request, siblings):

@@ -38,6 +38,9 @@ class NoCache:
     def match(self, request: PlacementRequest, keys: PromptKeys) -> Match:
         return Match()
 
+    def forks(self, request: PlacementRequest, keys: PromptKeys) -> dict[int, int]:
+        return {}
+
     def evicted_last_use(self) -> NDArray[np.float64]:
         return np.full(len(self._slots), np.nan)
 

@@ -22,9 +22,10 @@ class MissCauses:
     def set_fleet(self, instances: Iterable[Instance]) -> None:
         self._cordoned, self._down = {}, {}
         for instance in instances:
-            masks = self._cordoned if instance.state in ("cordoned", "draining") else self._down
+            taken_out = instance.state in ("cordoned", "draining") or instance.drain_ends is not None
+            masks = self._cordoned if taken_out else self._down
             for rank in instance.ranks:
-                if instance.role != "decode" and (instance.state != "serving" or not rank.available):
+                if instance.role != "decode" and (taken_out or instance.state != "serving" or not rank.available):
                     bit = 1 << self._cache.slot((instance.id, rank.dp_rank))
                     masks[instance.model] = masks.get(instance.model, 0) | bit
 

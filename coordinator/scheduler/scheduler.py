@@ -10,6 +10,7 @@ from coordinator.scheduler.decode_alone import sooner_alone
 from coordinator.scheduler.policies.base import Policy
 from coordinator.scheduler.queue.dispatcher import Decision, Dispatcher
 from coordinator.scheduler.queue.order import Order, shortest_first
+from coordinator.scheduler.rollouts.steering import Steering
 from coordinator.scheduler.selection import Selector
 
 
@@ -25,6 +26,7 @@ class Scheduler:
         """`policy` stands in for the one that the settings name."""
         self._selector = Selector(settings, cache, policy)
         self._conversations = cache.conversations
+        self._steering = Steering(self._selector)
         self._ledger = self._selector.ledger
         self._reservations = self._selector.reservations
         self._dispatcher = Dispatcher(self._selector, order)
@@ -38,6 +40,7 @@ class Scheduler:
         fleet, dispatcher = list(instances), self._dispatcher
         waiters = self._queue.unlist_all()
         self._selector.set_fleet(fleet)
+        self._steering.set_fleet(fleet, now)
         dispatcher.slicer.set_fleet(fleet)
         for waiter in waiters:
             dispatcher.match_again(waiter, now)
@@ -49,6 +52,8 @@ class Scheduler:
         if key in self._ledger.reservations or key in self._queue.waiters:
             self.release(key, Outcome(succeeded=False), now)
         selector.expire(now)
+        if request.model in self._steering.models:
+            request = self._steering.steer(request, now)
         if (hits := selector.look_up(request)) is None:
             return Refusal("no_instance")
         choice = selector.choose(hits, now)
@@ -118,6 +123,8 @@ class Scheduler:
         """Where the request would go, with every candidate. It reserves nothing and takes no turn."""
         selector = self._selector
         selector.expire(now)
+        if request.model in self._steering.models:
+            request = self._steering.steer(request, now, remember=False)
         hits = selector.look_up(request)
         if hits is None:
             return None

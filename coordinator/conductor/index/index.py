@@ -14,7 +14,7 @@ from coordinator.conductor.index.drift import Drift, Shortfall
 from coordinator.conductor.index.evictions import EvictedBlocks
 from coordinator.conductor.index.layout import DEFAULT_NAMESPACE, BlockLayout
 from coordinator.conductor.index.rank_cache import RankCache
-from coordinator.conductor.index.tree import Path, Root, Tree, longest, reach, reach_beyond
+from coordinator.conductor.index.tree import Path, Root, Tree, forks_along, longest, reach, reach_beyond
 from coordinator.core.blocks import HASH_BYTES
 from coordinator.core.fleet import Instance, RankId
 from coordinator.core.placement import PlacementRequest, PromptKeys
@@ -197,6 +197,15 @@ class Index:
         if self._hybrid_slots and (shortfall := self._shortfalls.get(request.model)) and shortfall.blocks:
             device = shortfall.discount(device, self._hybrid_slots, keys.max_hit_blocks)
         return match if device is match.device else match._replace(device=device)
+
+    def forks(self, request: PlacementRequest, keys: PromptKeys) -> dict[int, int]:
+        root = _root(request, keys)
+        paths = [self.tree.walk(seen, keys.hashes) for seen in self._as_announced(root)]
+        ways: dict[int, int] = {}
+        for path in (*paths, self._approximate_tree.walk(root, keys.hashes)):
+            for blocks, count in forks_along(path):
+                ways[blocks] = max(ways.get(blocks, 0), count)
+        return ways
 
     def evicted_last_use(self) -> NDArray[np.float64]:
         return self._evicted_last_use

@@ -5,7 +5,7 @@ an offset inside the run. So a block keeps its (run, offset) for life, and a new
 ranks hold the trunk.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
@@ -210,6 +210,15 @@ def reach_beyond(path: Path, tier: int, ranks: int, reached: Steps) -> Steps:
         going = (going | starts.get(position, 0)) & holders
     steps.reverse()
     return steps
+
+
+def forks_along(path: Path) -> Iterator[tuple[int, int]]:
+    """For each fork on the path or at its end: the blocks before it, and how many ways go on from it."""
+    for run, count in path:
+        for offset, branches in (run.forks or {}).items():
+            ways = len(branches) + (HASH_BYTES * offset < len(run.hashes))
+            if 0 < offset <= count and ways > 1:
+                yield run.depth + offset, ways
 
 
 def longest(steps: Iterable[tuple[int, int]]) -> Steps:

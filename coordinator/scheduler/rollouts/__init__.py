@@ -1,0 +1,1 @@
+"""Canaries and gradual drains: which instances a conversation may use."""

@@ -1,0 +1,77 @@
+"""Tells a turn of a conversation from the start of a new one, and finds the instances that hold it.
+
+Both may have a long match. But many prompts part ways at the end of a system prompt, so a match that goes no further
+than such a fork is not the conversation's own.
+"""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+import numpy as np
+
+from coordinator.core.blocks import HASH_BYTES
+from coordinator.core.placement import PromptKeys
+from coordinator.scheduler.cache_hits import CacheHits
+from coordinator.scheduler.cache_view import CacheView
+from coordinator.scheduler.load.ledger import Ledger
+from coordinator.scheduler.load.reservations import keys_for
+
+SHARED_WAYS = 3
+"""A fork with this many ways ends a shared prefix, as does the prompt's first fork. A conversation has later forks of
+two ways by itself, wherever a turn does not repeat the last reply token for token."""
+MAX_MATCH_ENDS = 4096
+
+
+class Residence(NamedTuple):
+    """Where a conversation is cached."""
+
+    instances: frozenset[str]
+    own_tokens: int
+    """What it has there beyond the prefix that it shares with others."""
+    keys: PromptKeys | None
+    """The blocks that matched. None if it was recognised by its content."""
+
+
+class Residences:
+    """Looks up the residence of a request's conversation."""
+
+    def __init__(self, ledger: Ledger, cache: CacheView) -> None:
+        self._ledger = ledger
+        self._cache = cache
+        self._next_blocks: OrderedDict[int, set[bytes]] = OrderedDict()
+        """By matched prefix, how recent prompts went on. It shows a fork before their events do."""
+
+    def find(self, hits: CacheHits, remember: bool) -> Residence | None:
+        """None for a new conversation, or one that no eligible rank has any more."""
+        reach = hits.announced
+        for further in (hits.host, hits.disk, hits.by_content):
+            reach = reach if further is None else np.maximum(reach, further)
+        if not (tokens := int(reach.max())):
+            return None
+        holders = [self._ledger.by_slot[slot] for slot in np.flatnonzero(reach == tokens).tolist()]
+        instances, request = frozenset(state.rank[0] for state in holders), hits.request
+        keys = keys_for(holders[0], request, self._cache)
+        if keys is None or hits.matched_by_content(holders[0].slot) == tokens:
+            return Residence(instances, tokens, None) if request.content and request.content.follow_up else None
+        blocks = tokens // keys.block_size
+        matched = keys.hashes[: blocks * HASH_BYTES]
+        forks = self._cache.forks(request, keys)
+        next_block = keys.hashes[len(matched) : len(matched) + HASH_BYTES]
+        if (ways := self._recent_ways(matched, next_block, remember)) > forks.get(blocks, 1):
+            forks[blocks] = ways
+        first = min(forks, default=0)
+        shared = max((depth for depth, ways in forks.items() if ways >= SHARED_WAYS), default=first)
+        if blocks <= shared:
+            return None
+        own_tokens = (blocks - shared) * keys.block_size
+        return Residence(instances, own_tokens, PromptKeys(keys.dialect, keys.block_size, tokens, matched))
+
+    def _recent_ways(self, matched: bytes, next_block: bytes, remember: bool) -> int:
+        """In how many other ways recent prompts with the same match went on."""
+        known = self._next_blocks.get(prefix := hash(matched), set())
+        others = len(known - {next_block})
+        if remember and next_block and len(known) < SHARED_WAYS:
+            self._next_blocks[prefix] = known | {next_block}
+            if len(self._next_blocks) > MAX_MATCH_ENDS:
+                self._next_blocks.popitem(last=False)
+        return others
