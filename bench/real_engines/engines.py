@@ -111,6 +111,7 @@ class RealVllm(RealEngine):
         prefix_caching: bool = True,
         report_cached_tokens: bool = True,
         arguments: Sequence[str] = (),
+        model: Path | None = None,
     ) -> None:
         super().__init__(dp_size, role, cache_tokens)
         flags: list[object] = [
@@ -149,7 +150,7 @@ class RealVllm(RealEngine):
             flags += ["--kv-transfer-config", json.dumps(transfer)]
             environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = LOOPBACK
             environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_ports(dp_size))
-        self.server = Server(install_vllm(), "serve", install_model(), *flags, *arguments, env=environment)
+        self.server = Server(install_vllm(), "serve", model or install_model(), *flags, *arguments, env=environment)
 
     def computed_tokens(self, rank: int | None = None) -> int:
         labels = {} if rank is None else {"engine": str(rank)}
