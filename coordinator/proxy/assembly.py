@@ -35,6 +35,7 @@ class Proxy:
         self.callbacks.configure(config.listen, message.index)
         self._forwarder.configure(config)
         self.metrics.keep_only(self.core.catalog.by_model)
+        self.metrics.instances.keep_only(self.core.catalog.instances.values())
         self.metrics.teams.configure(self.core.keys.listed_teams, self.core.catalog.by_model)
         self._cors.configure(config.listen.cors_origins)
         self.http.limits = config.listen

@@ -19,7 +19,7 @@ from coordinator.ipc.channel import Call, Channel, Message, Reply
 from coordinator.ipc.front_end import Configure, GetMetrics, Heartbeat, Listening, Metrics, SearchModels, from_front_end
 from coordinator.process.listening import shared_sockets
 from coordinator.supervisor.child import Child
-from coordinator.supervisor.totals import add_families, cumulative, of_models
+from coordinator.supervisor.totals import add_families, cumulative, only_of
 from engine_adapters.discovery.addresses import host_port
 
 log = logging.getLogger(__name__)
@@ -212,7 +212,8 @@ class FrontEnds:
         await asyncio.gather(*(front_end.fetch_metrics() for front_end in self.all))
         if self.state is not None:
             # Living front ends drop a model's series when it goes, and alerts count on that.
-            self.retired = of_models(self.retired, [model.name for model in self.state.models])
+            self.retired = only_of(self.retired, "model", [model.name for model in self.state.models])
+            self.retired = only_of(self.retired, "engine_instance", [each.id for each in self.state.instances])
         return add_families([*self.retired, *(family for one in self.all for family in one.families)])
 
     async def watch(self) -> None:

@@ -33,10 +33,10 @@ def cumulative(families: Iterable[MetricFamily]) -> list[MetricFamily]:
     return [family for family in families if family.kind != "gauge"]
 
 
-def of_models(families: Iterable[MetricFamily], models: Collection[str | None]) -> list[MetricFamily]:
-    """Without the series of other models. Those that name no model stay."""
-    kept = {"", *models}
+def only_of(families: Iterable[MetricFamily], label: str, values: Collection[str | None]) -> list[MetricFamily]:
+    """Without the series that have another value of the label. Those that have none stay."""
+    kept = {"", *values}
     return [
-        replace(family, samples=[sample for sample in family.samples if sample[1].get("model", "") in kept])
+        replace(family, samples=[sample for sample in family.samples if sample[1].get(label, "") in kept])
         for family in families
     ]

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from coordinator.core.placement import AnyMissCause, Reason
 from coordinator.core.records import Divergence, FailureCause, Fallback, MetricFamily
+from coordinator.telemetry.instance_metrics import InstanceMetrics
 from coordinator.telemetry.team_metrics import TeamMetrics
 
 Continued = Literal["continued", "unsafe", "failed"]
@@ -58,6 +59,7 @@ class FrontEndMetrics:
         self.continued = counter("continued_streams", "Broken streams, by what became of them.", ["result"])
         self.open_requests = Gauge("kv_coordinator_open_requests", "Requests in progress.", registry=registry)
         self.teams = TeamMetrics(registry, _SECONDS)
+        self.instances = InstanceMetrics(_SECONDS)
         self.by_model: dict[str, ModelMetrics] = {}
         # A series that first appears with a count above zero hides that count from rate().
         for metric, values in ((self.fallbacks, Fallback), (self.retries, FailureCause), (self.continued, Continued)):
@@ -92,4 +94,4 @@ class FrontEndMetrics:
                 [(each.name, each.labels, each.value) for each in family.samples if not each.name.endswith("_created")],
             )
             for family in self._registry.collect()
-        ]
+        ] + self.instances.families()

@@ -58,6 +58,7 @@ def _count(metrics: FrontEndMetrics, finished: Finished) -> None:
     metrics.teams.count(record, record.model if series else None, finished.first_token_seconds)
     if series is None:
         return
+    metrics.instances.count(record, finished.first_token_seconds)
     if finished.first_token_seconds is not None:
         series.first_token.observe(finished.first_token_seconds)
     if record.status != 200 or record.path not in paths.GENERATION:

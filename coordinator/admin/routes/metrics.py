@@ -92,7 +92,7 @@ def fleet_families(runtime: Runtime) -> Iterator[Metric]:
         "instance_state",
         "1 for the state that the instance is in.",
         ("model", "engine_instance", "state"),
-        (((m.model or "", m.id, state), m.state == state) for m in members for state in get_args(MemberState)),
+        (((m.model or "", m.id, state), m.shown_state == state) for m in members for state in get_args(MemberState)),
     )
     yield _family(
         "instance_info",
@@ -100,12 +100,24 @@ def fleet_families(runtime: Runtime) -> Iterator[Metric]:
         ("model", "engine_instance", "engine", "version", "role", "token_source"),
         (((i.model, i.id, i.engine, i.version or "", i.role, i.token_source), 1) for i in instances),
     )
+    yield from rollout_families(runtime)
     labels = ("model", "engine_instance", "dp_rank")
     ranks = [((one.model, one.id, rank.dp_rank), one, rank) for one in instances for rank in one.ranks]
     available = ((key, one.state == "serving" and rank.available) for key, one, rank in ranks)
     yield _family("rank_available", "1 while the rank takes new requests.", labels, available)
     capacities = ((key, one.capacity_tokens) for key, one, _ in ranks)
     yield _family("rank_capacity_tokens", "Size of the rank's device cache.", labels, capacities)
+
+
+def rollout_families(runtime: Runtime) -> Iterator[Metric]:
+    labels = ("model", "engine_instance")
+    members = [((each.model or "", each.id), each) for each in runtime.membership.members.values()]
+    shares = ((key, each.traffic_share) for key, each in members)
+    yield _family("instance_traffic_share", "A canary's share of the model's new conversations.", labels, shares)
+    named = (((*key, *label), 1) for key, each in members for label in each.labels.items())
+    yield _family("instance_label", "1 for each of the instance's labels.", (*labels, "name", "value"), named)
+    conflicts = [((), len(runtime.replicas.conflicts))]
+    yield _family("replica_conflicts", "Settings that differ between the conductor's replicas.", (), conflicts)
 
 
 def pod_families(runtime: Runtime) -> Iterator[Metric]:

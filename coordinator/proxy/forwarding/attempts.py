@@ -108,6 +108,7 @@ class Forwarder:
                 break
             except LegFailure as failure:
                 context.record.attempts[-1].error = f"{failure.rank[0]} rank {failure.rank[1]}: {failure.detail}"
+                self._metrics.instances.attempt_failed(failure.rank[0], failure.cause)
                 if self._blame.note(failure):
                     plan.suspects.append(failure.rank)
                 if (remaining := delivery.remaining_request()) is None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -33,6 +34,7 @@ class PodSource:
         self.follower = Follower(name, settings, self._stale.set)
         self._told: dict[str, tuple[int, ...]] = {}
         self._asked: list[Wanted] | None = None
+        self._refusals: list[str] = []
         self._problems: set[str] = set()
 
     @property
@@ -62,18 +64,23 @@ class PodSource:
 
     def _all_joined(self) -> bool:
         members = self._membership.members.values()
-        return sum(one.source == self.label and not one.draining for one in members) == len(self._asked or ())
+        joined = sum(one.source == self.label and not one.draining for one in members)
+        return joined == len(self._asked or ()) and not self._refusals
 
     def _apply(self) -> None:
         if self.follower.pods is None:
             return
         self._told = self._told_ranks()
-        self.plan = plan_fleet(self.follower.pods.values(), self._settings, self._told)
-        wanted = [Wanted(instance, self._name, self.model) for instance in self.plan.instances]
+        self.plan = plan_fleet(self.follower.pods.values(), self._settings, self._told, self.plan.instances)
+        listed = (
+            Wanted(one, self._name, self.model, self.plan.drain_ends.get(one.id or "")) for one in self.plan.instances
+        )
+        wanted = [one for one in listed if one.drain_ends is None or one.drain_ends > time.time()]
         problems = set(self.plan.problems)
         if wanted != self._asked or not self._all_joined():
             self._asked = wanted
-            problems.update(f"a pod is left out: {why}" for why in self._membership.set_source(self.label, wanted))
+            self._refusals = self._membership.set_source(self.label, wanted)
+        problems.update(f"a pod is left out, or left as it was: {why}" for why in self._refusals)
         for problem in sorted(problems - self._problems):
             log.warning("model %s: %s", self._name, problem)
         self._problems = problems

@@ -1,6 +1,7 @@
 """What a pod says of itself in `kv-coordinator/...` labels and annotations."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
@@ -24,7 +25,8 @@ _LIMITS = {"dp-size": MAX_RANKS, "block-size": 1 << 20, "bootstrap-port": 65535}
 _TEXTS = ("version", "group")
 _EVENT_PORTS = {"events-port": "endpoint", "replay-port": "replay_endpoint"}
 _PLACE = ("instance", "nodes", "node-index")
-_KNOWN = ("port", *_CHOICES, *_LIMITS, *_TEXTS, *_EVENT_PORTS, *_PLACE)
+_ROLLOUT = ("traffic-share", "labels", "drain-seconds")
+_KNOWN = ("port", *_CHOICES, *_LIMITS, *_TEXTS, *_EVENT_PORTS, *_PLACE, *_ROLLOUT)
 
 
 class BadMark(ValueError):
@@ -58,14 +60,18 @@ def place_of(pod: Pod) -> PodPosition | None:
     return PodPosition(instance, size, _whole(index, marks[index], 0, size - 1))
 
 
+def named_marks(pod: Pod) -> Iterator[tuple[str, str, str]]:
+    """Each of our marks as it was written, with its plain name and its value."""
+    for mark, written in pod.marks().items():
+        if mark.startswith(PREFIX):
+            yield mark, mark.removeprefix(PREFIX).lower().replace("_", "-"), written.strip()
+
+
 def instances_of(pod: Pod, settings: Kubernetes) -> list[InstanceConfig]:
     """One for each HTTP port. A pod cannot name a host, a file or a key: those come from the settings alone."""
     keys: dict[str, Any] = asdict(settings.instance)
     ports = [settings.port]
-    for mark, written in pod.marks().items():
-        if not mark.startswith(PREFIX):
-            continue
-        name, text = mark.removeprefix(PREFIX).lower().replace("_", "-"), written.strip()
+    for mark, name, text in named_marks(pod):
         key = name.replace("-", "_")
         if name == "port":
             ports = _ports(mark, text)
@@ -82,7 +88,7 @@ def instances_of(pod: Pod, settings: Kubernetes) -> list[InstanceConfig]:
             if not (text.isprintable() and 0 < len(text) <= 63):
                 raise BadMark(f"{mark}: must be 1 to 63 printable characters")
             keys[key] = text
-        elif mark.removeprefix(PREFIX) not in _PLACE:
+        elif mark.removeprefix(PREFIX) not in _PLACE and name not in _ROLLOUT:
             raise BadMark(f"unknown label or annotation {quoted(mark)}; {suggestion(name, _KNOWN)}")
     name = f"{pod.name}.{pod.metadata.namespace}"
     return [

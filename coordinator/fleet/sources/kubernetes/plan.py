@@ -12,6 +12,7 @@ from coordinator.config.checks import instance_problems
 from coordinator.config.schema import InstanceConfig, Kubernetes, RankRange
 from coordinator.fleet.sources.kubernetes.marks import BadMark, PodPosition, instances_of, place_of
 from coordinator.fleet.sources.kubernetes.pod import Pod
+from coordinator.fleet.sources.kubernetes.rollout_marks import drain_ends, with_rollout_marks
 
 PodState = Literal["joined", "not_ready", "terminating", "incomplete", "invalid"]
 """The pods of a multi-node instance share one state."""
@@ -27,6 +28,10 @@ class PodPlan:
     instances: list[InstanceConfig] = field(default_factory=list)
     pods: Counter[PodState] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)
+    drain_ends: dict[str, float] = field(default_factory=dict)
+    """By id, for the instances whose pods are terminating: the Unix time until which they may keep conversations."""
+    earlier: Mapping[str | None, InstanceConfig] = field(default_factory=dict)
+    """By id, the instances of the plan before."""
 
     def leave_out(self, pods: Sequence[Pod], state: PodState, reason: str | None = None) -> None:
         self.pods[state] += len(pods)
@@ -34,8 +39,10 @@ class PodPlan:
             self.problems.append(f"pod {pods[0].name} is left out: {reason}")
 
 
-def plan_fleet(pods: Iterable[Pod], settings: Kubernetes, told: ToldRanks) -> PodPlan:
-    plan = PodPlan()
+def plan_fleet(
+    pods: Iterable[Pod], settings: Kubernetes, told: ToldRanks, earlier: Iterable[InstanceConfig] = ()
+) -> PodPlan:
+    plan = PodPlan(earlier={each.id: each for each in earlier})
     groups: defaultdict[PodPosition, list[tuple[int, Pod]]] = defaultdict(list)
     for pod in sorted(pods, key=lambda pod: pod.name):
         try:
@@ -55,7 +62,11 @@ def plan_fleet(pods: Iterable[Pod], settings: Kubernetes, told: ToldRanks) -> Po
 def _admit_group(
     plan: PodPlan, place: PodPosition, entries: list[tuple[int, Pod]], settings: Kubernetes, told: ToldRanks
 ) -> None:
-    staying = sorted((entry for entry in entries if not entry[1].is_leaving), key=lambda entry: entry[0])
+    entries = sorted(entries, key=lambda entry: entry[0])
+    if [index for index, _ in entries] == list(range(place.nodes)):
+        _admit(plan, [pod for _, pod in entries], settings, told)
+        return
+    staying = [entry for entry in entries if not entry[1].is_leaving]
     indexes, pods = [index for index, _ in staying], [pod for _, pod in staying]
     plan.pods["terminating"] += len(entries) - len(staying)
     if indexes == list(range(place.nodes)):
@@ -73,11 +84,12 @@ def _admit_group(
 
 def _admit(plan: PodPlan, pods: list[Pod], settings: Kubernetes, told: ToldRanks) -> None:
     """The first pod serves HTTP for them all."""
-    if any(pod.is_leaving for pod in pods):
+    ends = [drain_ends(pod) for pod in pods if pod.is_leaving]
+    if ends and not (all(ends) and all(pod.is_ready for pod in pods)):
         return plan.leave_out(pods, "terminating")
     try:
         # Read before readiness, so that a misspelling shows while the engine is still loading its weights.
-        instances = instances_of(pods[0], settings)
+        instances = _in_rollout(plan, pods[0], instances_of(pods[0], settings))
     except BadMark as fault:
         return plan.leave_out(pods, "invalid", str(fault))
     if not all(pod.is_ready for pod in pods):
@@ -87,9 +99,25 @@ def _admit(plan: PodPlan, pods: list[Pod], settings: Kubernetes, told: ToldRanks
         instances = [_spread(one, hosts, told.get(one.id or "", ())) for one in instances]
     for problem in (problem for one in instances for problem in instance_problems(one) if problem.fatal):
         return plan.leave_out(pods, "invalid", problem.describe())
-    plan.pods["joined"] += len(pods)
+    plan.pods["terminating" if ends else "joined"] += len(pods)
     plan.instances += instances
+    if ends:
+        plan.drain_ends |= {one.id or "": min(filter(None, ends)) for one in instances}
     return None
+
+
+def _in_rollout(plan: PodPlan, pod: Pod, instances: list[InstanceConfig]) -> list[InstanceConfig]:
+    """These marks are edited on pods that are serving, so a slip leaves such a pod as it was."""
+    try:
+        return with_rollout_marks(pod, instances)
+    except BadMark as fault:
+        if not all(one.id in plan.earlier for one in instances):
+            raise
+        plan.problems.append(f"pod {pod.name} keeps its traffic share and labels: {fault}")
+    return [
+        replace(one, traffic_share=plan.earlier[one.id].traffic_share, labels=plan.earlier[one.id].labels)
+        for one in instances
+    ]
 
 
 def _spread(instance: InstanceConfig, hosts: Sequence[str], told: Sequence[int]) -> InstanceConfig:

@@ -13,6 +13,7 @@ class Metadata(Struct, frozen=True, rename="camel"):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     next_page: str = field(default="", name="continue")
+    deletion_grace_period_seconds: int | None = None
 
 
 class Condition(Struct, frozen=True):
@@ -30,11 +31,49 @@ class PodStatus(Struct, frozen=True):
     conditions: tuple[Condition, ...] = ()
 
 
+class Sleep(Struct, frozen=True):
+    """A hook that only waits."""
+
+    seconds: int = 0
+
+
+class Command(Struct, frozen=True):
+    """A hook that runs a program."""
+
+    command: tuple[str, ...] = ()
+
+
+class Hook(Struct, frozen=True):
+    """What is done before a container is sent SIGTERM."""
+
+    sleep: Sleep | None = None
+    exec: Command = Command()
+
+
+class Lifecycle(Struct, frozen=True, rename="camel"):
+    """A container's hooks."""
+
+    pre_stop: Hook = Hook()
+
+
+class Container(Struct, frozen=True):
+    """The field that we read from a container."""
+
+    lifecycle: Lifecycle = Lifecycle()
+
+
+class PodSpec(Struct, frozen=True):
+    """The field that we read from a pod's spec."""
+
+    containers: tuple[Container, ...] = ()
+
+
 class Pod(Struct, frozen=True):
     """A pod as the API server sends it, cut down to the fields that we read."""
 
     metadata: Metadata
     status: PodStatus = PodStatus()
+    spec: PodSpec = PodSpec()
 
     @property
     def name(self) -> str:
@@ -42,7 +81,11 @@ class Pod(Struct, frozen=True):
 
     @property
     def is_leaving(self) -> bool:
-        return self.metadata.deletion_timestamp is not None or self.status.phase in ("Succeeded", "Failed")
+        return self.metadata.deletion_timestamp is not None or self.has_ended
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
 
     @property
     def is_ready(self) -> bool:

@@ -46,7 +46,7 @@ def wait_states(coordinator, expected):
 
 def test_pods_join_when_ready_and_drain_when_deleted(namespace, smol_tokenizer):
     with Vllm(smol_tokenizer, host="127.0.0.2", dp_size=2) as first, Vllm(smol_tokenizer, host="127.0.0.3") as second:
-        a = namespace.add_engine("a", first)
+        a = namespace.add_engine("a", first, {"kv-coordinator/drain-seconds": "2"})
         b = namespace.add_engine("b", second, ready=False)
         namespace.add_engine("other-app", second, {"app": "other"})
         namespace.add_engine("misspelt", second, {"kv-coordinator/rol": "decode"})
@@ -76,6 +76,13 @@ def test_pods_join_when_ready_and_drain_when_deleted(namespace, smol_tokenizer):
             assert call.finish().text == first.expected_text(CHAT, body, 4)
             assert {received.state for received in first.requests} == {"finished"}
             wait_states(coordinator, {b: "serving"})
+            assert f"{a} is draining gradually" in coordinator.log()
+
+            namespace.label("b", {"kv-coordinator/traffic-share": "0.25"})
+            eventually(lambda: coordinator.sync(b)["traffic_share"] == 0.25)
+            namespace.label("b", {"kv-coordinator/traffic-share": "25"})
+            eventually(lambda: 'traffic-share: expected a number from 0 to 1, not "25"' in coordinator.log())
+            assert [coordinator.sync(b)[key] for key in ("state", "traffic_share")] == ["serving", 0.25]
 
             namespace.label("b", {"kv-coordinator/group": "rack-2"})
             eventually(lambda: '"rack-2"' in coordinator.admin.get(f"/instances/{b}").text)
@@ -118,6 +125,9 @@ def test_a_multi_node_instance_is_followed_on_every_pod_and_survives_reloads(nam
         coordinator.reload(models=[model])
         wait_states(coordinator, {name: "serving"})
         namespace.delete_pod("big-0-1", grace_seconds=600)
+        wait_states(coordinator, {name: "draining"})
+        assert 200 < coordinator.sync(name)["drain_seconds_left"] <= 300
+        namespace.delete_pod("big-0-1")
         wait_states(coordinator, {})
 
 

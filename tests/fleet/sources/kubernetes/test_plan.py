@@ -1,5 +1,6 @@
 import random
 
+import msgspec
 import pytest
 
 from coordinator.config.schema import InstanceSettings, Kubernetes, KvEvents
@@ -112,3 +113,49 @@ def test_a_stateful_set_forms_an_instance_by_its_pod_index():
 def test_pods_that_each_serve_http_are_not_grouped():
     instances = plan(node(0, 2), node(1, 2), every_pod_serves=True).instances
     assert [(one.url, one.kv_events.ranks) for one in instances] == [(f"http://10.0.0.{i}:8000", ()) for i in (0, 1)]
+
+
+def test_a_canary_pod_divides_its_share_between_its_ports_and_adds_its_labels():
+    marks = {PREFIX + "port": "1,2", PREFIX + "traffic_share": " 0.2\r\n", PREFIX + "labels": "release=canary, v=1.0,"}
+    instances = plan(pod("a", annotations=marks), labels={"release": "stable", "zone": "z"}).instances
+    assert [one.traffic_share for one in instances] == [0.1, 0.1]
+    assert instances[0].labels == {"release": "canary", "zone": "z", "v": "1.0"}
+
+
+@pytest.mark.parametrize(
+    ("mark", "value"),
+    [("traffic-share", "1.5"), ("traffic-share", "nan"), ("labels", "canary"), ("drain-seconds", "-1")],
+)
+def test_a_bad_rollout_mark_keeps_a_new_pod_out_and_a_serving_pod_as_it_was(mark, value):
+    good = {PREFIX + "traffic-share": "0.1"}
+    before, edited = plan(pod("a", annotations=good)).instances, pod("a", annotations=good | {PREFIX + mark: value})
+    for earlier in ([], before):
+        result = plan_fleet([edited], Kubernetes(selector="app"), {}, earlier)
+        assert result.instances == earlier
+        assert mark in result.problems[0] and value in result.problems[0]
+
+
+@pytest.mark.parametrize(
+    ("hook", "seconds", "ready", "expected"),
+    [
+        ({}, None, True, 300),
+        ({"sleep": {"seconds": 100}}, None, True, 50),
+        ({"exec": {"command": ["sh", "-c", "sleep 120"]}}, None, True, 60),
+        ({"sleep": {"seconds": 100}}, "90", True, 90),
+        ({}, "9000", True, 600),
+        ({}, "0", True, None),
+        ({}, None, False, None),
+    ],
+)
+def test_a_deleted_pod_drains_while_its_engine_still_runs(hook, seconds, ready, expected):
+    metadata = {"name": "a", "namespace": "ns", "annotations": {PREFIX + "drain-seconds": seconds} if seconds else {}}
+    metadata |= {"deletionTimestamp": "1970-01-01T00:10:00Z", "deletionGracePeriodSeconds": 600}
+    document = {
+        "metadata": metadata,
+        "spec": {"containers": [{"lifecycle": {"preStop": hook}}]},
+        "status": {"podIP": "10.0.0.1", "conditions": [{"type": "Ready", "status": str(ready)}]},
+    }
+    result = plan(msgspec.convert(document, Pod))
+    assert result.drain_ends == ({"a.ns:8000": expected} if expected else {})
+    assert len(result.instances) == bool(expected)
+    assert +result.pods == {"terminating": 1}
