@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from coordinator.config.schema import ClientKey
+from coordinator.core.content import Content
 from coordinator.core.errors import RoutingError
 from coordinator.core.fleet import Instance
 from coordinator.core.placement import PlacementRequest, PromptKeys
@@ -63,6 +64,7 @@ class RouteRequest:
     prompts: dict[str, Prompt] | None = None
     """By dialect, the prompt (of a batch, the longest); None until tokenizing has been tried."""
     keys: tuple[PromptKeys, ...] = ()
+    content: Content | None = None
 
     @property
     def api(self) -> Api:
@@ -71,6 +73,10 @@ class RouteRequest:
     @property
     def batch_size(self) -> int | None:
         return self.api.batch_size(self.body.fields)
+
+    @property
+    def has_all_ids(self) -> bool:
+        return bool(self.prompts) and all(prompt.complete for prompt in (self.prompts or {}).values())
 
     def for_scheduler(self, sliceable: bool = False) -> PlacementRequest:
         fields, api = self.body.fields, self.api
@@ -86,6 +92,8 @@ class RouteRequest:
             self.priority,
             handoff=self.handoff and api.generates and self.response_id is None,
             sliceable=sliceable,
+            content=self.content,
+            complete_ids=self.content is not None and self.has_all_ids,
             among=self.among,
             team=self.team,
             share=self.share,

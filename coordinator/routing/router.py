@@ -14,6 +14,7 @@ from coordinator.routing import paths
 from coordinator.routing.body import SMALL_BYTES, JsonBody
 from coordinator.routing.catalog import Catalog
 from coordinator.routing.conductor_client import ConductorClient, Lease
+from coordinator.routing.content import content_of
 from coordinator.routing.engine_calls import EngineCalls
 from coordinator.routing.limits import Admission, TeamLimits
 from coordinator.routing.pacing import Pacer
@@ -121,10 +122,12 @@ class RoutingCore:
         return RouteRequest("other", JsonBody(raw, {}), model, response_id=response_id)
 
     async def tokenize(self, request: RouteRequest, remember: bool = True) -> Untokenized | None:
-        """Gives the request its prompts and block hashes. Returns why some instances will be chosen by load alone."""
+        """Gives the request its prompts, block hashes and content. Returns why it lacks ids for some instances."""
         if request.route == "other" or request.response_id is not None:
             return None
-        return await self.prompts.tokenize(request, self._layouts(request.model), remember)
+        problem = await self.prompts.tokenize(request, self._layouts(request.model), remember)
+        request.content = await content_of(request)
+        return problem
 
     def route(self, request: RouteRequest, avoid: tuple[RankId, ...] = ()) -> Lease:
         """For `async with`. The ranks to `avoid` are taken only if there is no other."""

@@ -28,7 +28,7 @@ _RULED_OUT = frozenset(_UNSEEN_INPUTS | _SKIPS_THE_CACHE)
 def can_slice(request: RouteRequest) -> bool:
     """Whether we know all the ids of its one prompt, and the engine will look for them in its cache."""
     fields = request.body.fields
-    if not request.prompts or not all(prompt.complete for prompt in request.prompts.values()):
+    if not request.has_all_ids:
         return False
     if not all(isinstance(fields.get(name), str | None) for name in _CHOOSE_THE_CACHE):
         # A slice would go without it, and leave the prompt in the cache that everybody shares.
