@@ -52,6 +52,15 @@ def decode_edits(prefill_reply: bytes) -> Edits:
     return {"kv_transfer_params": parameters} if bytes(parameters).startswith(b"{") else {}
 
 
+def merged(edits: Edits, leg_edits: Edits) -> Edits:
+    """vLLM takes a chat's token ids in the object that also carries a hand-off, so neither may replace the other."""
+    ours, theirs = edits.get("kv_transfer_params"), leg_edits.get("kv_transfer_params")
+    if ours is None or theirs is None:
+        return edits | leg_edits
+    theirs = msgspec.json.decode(theirs) if isinstance(theirs, msgspec.Raw) else theirs
+    return edits | leg_edits | {"kv_transfer_params": theirs | ours}
+
+
 def layerwise_decode_edits(callback_url: str) -> Edits:
     return {"kv_transfer_params": {"do_remote_prefill": True, "do_remote_decode": False, "metaserver": callback_url}}
 

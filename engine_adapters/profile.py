@@ -94,6 +94,8 @@ class EngineProfile:
     """Routes that take a priority only from a header, with its name."""
     sends_incomplete: bool = False
     """Whether a response that reaches its limit ends with `response.incomplete`, and not `response.completed`."""
+    chat_ids_field: tuple[str, ...] = ()
+    """The keys, outermost first, under which a chat completion takes its prompt as token ids; empty if it does not."""
     own_sampling_defaults: Mapping[Route, Mapping[str, float]] = field(default_factory=dict)
     """Routes whose sampling defaults differ from those of completions: the model's, or failing those, these."""
 

@@ -135,6 +135,8 @@ class Retries(Section, frozen=True, kw_only=True):
     budget_share: Weight = 0.2
     """Retries after an engine's error reply, as a share of recent requests."""
     continue_streams: bool = True
+    hold_tool_calls_seconds: Annotated[float, Meta(ge=0)] = 60.0
+    """How long a stream's tool calls are kept from the client, so that another rank could write them again."""
 
 
 class Health(Section, frozen=True, kw_only=True):

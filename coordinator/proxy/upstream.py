@@ -1,8 +1,10 @@
 """A client's HTTP request as it is passed on to engines."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from coordinator.core.fleet import Instance
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.http.client import HOP_HEADERS
 from coordinator.proxy.http.exchange import Exchange
@@ -12,7 +14,7 @@ from coordinator.routing.prompt_size import BYTES_PER_TOKEN
 from coordinator.routing.request import RouteRequest, join_team
 from coordinator.routing.router import RoutingCore
 from engine_adapters.apis.engine_edits import ROUTER_ONLY_HEADERS
-from engine_adapters.apis.fields import is_true
+from engine_adapters.apis.fields import Edits, is_true
 from engine_adapters.profile import PRIORITY_HEADER
 
 MAX_MEDIA_TOKENS = 4096
@@ -33,6 +35,8 @@ class UpstreamRequest:
     method: bytes
     target: bytes
     headers: bytes
+    edits_for: Callable[[Instance], Edits] | None = None
+    """Completes the body of a continuation for the instance that is to get it. Raises NotContinuable."""
 
 
 async def read_exchange(exchange: Exchange, core: RoutingCore) -> UpstreamRequest:

@@ -74,6 +74,10 @@ class ModelTokenizer:
             raise TokenizeError(f"{source}: the tokenizer does not load: {error}") from error
 
     @property
+    def renderer(self) -> ChatRenderer:
+        return self._renderer
+
+    @property
     def backend(self) -> str:
         """The library in use: "fastokens" or "tokenizers"."""
         return self._encoder.backend.name

@@ -10,12 +10,13 @@ from engine_adapters.apis.pass_through import PassThrough
 from engine_adapters.apis.responses import Responses
 from engine_adapters.profile import Route
 
-__all__ = ["APIS", "API_BY_PATH", "COMPLETIONS", "PASS_THROUGH", "Api", "api_of_body", "api_under"]
+__all__ = ["APIS", "API_BY_PATH", "CHAT", "COMPLETIONS", "PASS_THROUGH", "Api", "api_of_body", "api_under"]
 
 COMPLETIONS = Completions()
+CHAT = Chat()
 PASS_THROUGH = PassThrough()
 
-_GENERATING = (COMPLETIONS, Chat(), Responses(), Messages(), Generate())
+_GENERATING = (COMPLETIONS, CHAT, Responses(), Messages(), Generate())
 """A body that comes with no path belongs to the first that recognizes it."""
 
 APIS: dict[Route, Api] = {api.route: api for api in (*_GENERATING, PASS_THROUGH)}

@@ -60,6 +60,8 @@ class Api:
     """Whether a stream has usage only with `stream_options.include_usage`, and then in an event of its own."""
     has_early_usage: ClassVar[bool] = False
     """Whether a stream may give its cached count at its start, and not at its end."""
+    call_hint: ClassVar[bytes] = b""
+    """What an event must contain to be worth parsing for `begins_call`; empty if replies have no tool calls."""
     names_events: ClassVar[bool] = False
     """Whether each event has an `event:` line with its type. A stream of unnamed events ends with [DONE]."""
 
@@ -164,6 +166,10 @@ class Api:
     def response_id(self, reply_start: bytes) -> str | None:
         """The id under which the engine stores the reply, if it does."""
         return None
+
+    def begins_call(self, event: Body) -> bool:
+        """Whether a tool call may begin with this event."""
+        return False
 
     def ends_stream(self, events: bytes) -> bool:
         return _done(events) is not None

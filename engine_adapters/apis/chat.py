@@ -11,6 +11,7 @@ class Chat(FinishReasonApi):
     path = "/v1/chat/completions"
     is_chat = True
     ids_key = "input_ids"
+    call_hint = b'"function":'
     empty_first_events = 1
     streams_usage_on_request = True
 
@@ -23,3 +24,9 @@ class Chat(FinishReasonApi):
     def cache_limit(self, body: Body) -> int | None:
         # With `echo`, vLLM scores the prompt by `top_logprobs`, whose default is 0 and not null.
         return 0 if body.get("echo") and body.get("top_logprobs", 0) is not None else super().cache_limit(body)
+
+    def begins_call(self, event: Body) -> bool:
+        match event:
+            case {"choices": [{"delta": {"tool_calls": [_, *_]}}]}:
+                return True
+        return False

@@ -23,7 +23,7 @@ class Generate(FinishReasonApi):
     def sampling(self, body: Body) -> Body:
         if not isinstance(settings := body.get("sampling_params"), dict):
             return body
-        return {**body, **settings, "min_tokens": settings.get("min_new_tokens")}
+        return {**body, **settings, "min_tokens": settings.get("min_new_tokens"), "seed": settings.get("sampling_seed")}
 
     def batch_size(self, body: Body) -> int | None:
         return batch_length(body.get("text") or body.get("input_ids"))

@@ -24,6 +24,7 @@ class Messages(Api):
     computed_tokens_keys = (b'"cache_creation_input_tokens"', b'"input_tokens"')
     output_tokens_key = b'"output_tokens"'
     has_early_usage = True
+    call_hint = b'"tool_use"'
     names_events = True
 
     def recognizes(self, body: Body) -> bool:
@@ -34,6 +35,9 @@ class Messages(Api):
 
     def sampling(self, body: Body) -> Body:
         return {**body, "stop": body["stop_sequences"]} if body.get("stop_sequences") else body
+
+    def begins_call(self, event: Body) -> bool:
+        return event.get("type") == "content_block_start"
 
     def ends_stream(self, events: bytes) -> bool:
         return _last_event(events) is not None or super().ends_stream(events)

@@ -27,6 +27,7 @@ class Responses(Api):
     token_marker = b'delta"'
     computed_tokens_keys = (b'"cache_write_tokens"',)
     output_tokens_key = b'"output_tokens"'
+    call_hint = b'_call"'
     names_events = True
 
     def recognizes(self, body: Body) -> bool:
@@ -54,6 +55,12 @@ class Responses(Api):
             return text_field({"id": json.loads(found[1])}, "id") if found and found[1] else None
         except ValueError:
             return None
+
+    def begins_call(self, event: Body) -> bool:
+        match event:
+            case {"item": {"type": "function_call" | "custom_tool_call" | "tool_search_call"}}:
+                return True
+        return False
 
     def ends_stream(self, events: bytes) -> bool:
         return _last_event(events) is not None or super().ends_stream(events)

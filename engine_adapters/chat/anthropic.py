@@ -4,7 +4,7 @@ import json
 from itertools import groupby
 from typing import Any
 
-from engine_adapters.chat.conversation import BILLING_HEADER, IMAGE_PART, text_part
+from engine_adapters.chat.conversation import BILLING_HEADER, text_part
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.tools import Json
 from engine_adapters.chat.traits import TemplateTraits
@@ -108,7 +108,7 @@ def _blocks(role: str, blocks: list[Json], dialect: Dialect, traits: TemplateTra
             if block["thinking"] or dialect.earlier_thinking == "reasoning":
                 thoughts.append(block["thinking"])
         elif kind == "image":
-            parts.append(IMAGE_PART)
+            parts.append(_image_part(block))
         elif kind == "search_result" and (text := _search_result_text(block)):
             parts.append(text_part(text))
 
@@ -149,7 +149,7 @@ def _tool_result(block: Json, dialect: Dialect) -> list[Json]:
 
     text = "\n".join(part["text"] for part in parts if "text" in part)
     references = [part for part in parts if part["type"] == "tool_reference"]
-    images = [part for part in parts if part is IMAGE_PART]
+    images = [part for part in parts if part["type"] == "image_url"]
     shown = [{"role": "user", "content": images}] if images else []
     if not references:
         return [message | {"content": text}, *shown]
@@ -166,7 +166,12 @@ def _result_part(item: Json, dialect: Dialect) -> Json | None:
         return {"type": kind, "name": name} if (name := item.get("tool_name") or item.get("name")) else None
     if kind == "search_result" and dialect.reads_search_results:
         return text_part(text) if (text := _search_result_text(item)) else None
-    return IMAGE_PART if kind == "image" else None
+    return _image_part(item) if kind == "image" else None
+
+
+def _image_part(block: Json) -> Json:
+    """It keeps the block's source, since making a URL of that would copy the image."""
+    return {"type": "image_url", "source": block.get("source")}
 
 
 def _search_result_text(block: Json) -> str:

@@ -12,8 +12,6 @@ from engine_adapters.engines.dialect import Dialect
 MEDIA = "\ufdd0media\ufdd0"
 """Stands for an image, a sound or a video in rendered text. U+FDD0 is a noncharacter, set aside for such uses."""
 BILLING_HEADER = "x-anthropic-billing-header"
-IMAGE_PART = {"type": "image_url"}
-"""Where an image is matters here, and not what it shows."""
 
 _PART_KEYS = frozenset({"type", "text", "refusal", "thinking", "name"})
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal", "thinking": "thinking"}

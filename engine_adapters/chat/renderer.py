@@ -91,6 +91,10 @@ class ChatRenderer:
         """The tokenizer in the format of tokenizer.json."""
         return self._files.export.definition
 
+    @property
+    def speaks_harmony(self) -> bool:
+        return self._harmony is not None
+
     @cached_property
     def markers(self) -> list[str]:
         """The added tokens that frame a chat's turns."""
@@ -134,6 +138,11 @@ class ChatRenderer:
         if any(rendered.unknown_tokens for rendered in batch):
             raise RenderError("only text content is supported")
         return [self.ids(rendered) for rendered in batch]
+
+    def chat_text(self, body: Json, dialect: Dialect) -> str:
+        """The text of a chat completion without media. Marks that are to stay ordinary text are still escaped."""
+        with malformed_requests():
+            return "".join(self._chat(body, dialect, None).segments)
 
     def encode_chat(self, body: Json, dialect: str = WORKER_DIALECT) -> list[int]:
         return self.encode("chat", body, dialect)[0]

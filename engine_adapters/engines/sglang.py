@@ -166,6 +166,7 @@ class Sglang(EngineAdapter):
             ignores_adapter=frozenset({"responses"}),
             omits_zero_cached=omitted_zero | since(messages=(0, 5, 17)),
             sends_incomplete=release >= (0, 5, 20),
+            chat_ids_field=("input_ids",) if release >= (0, 5, 23) else (),
             own_sampling_defaults={"chat": {}, "messages": {}, "responses": {"temperature": 0.7}},
         )
 

@@ -149,6 +149,7 @@ class Vllm(EngineAdapter):
             omits_zero_cached=frozenset() if release >= (0, 24, 0) else _FIRST_ROUTES,
             priority_headers={"messages": PRIORITY_HEADER},
             sends_incomplete=release >= (0, 33, 0),
+            chat_ids_field=("kv_transfer_params", "prompt_token_ids") if release >= (0, 30, 0) else (),
         )
 
     def read_facts(self, facts: EngineFacts, replies: Replies) -> None:

@@ -42,7 +42,7 @@ def test_a_broken_stream_continues_as_one_reply(serve, vllm, model, path, how):
 def test_a_stream_can_break_twice_and_keeps_its_sampling_settings(serve, vllm, model):
     engines = vllm(), vllm(), vllm()
     share_faults(engines, Fault(cut_at=2), Fault(cut_at=3))
-    settings = {"temperature": 0.25, "top_p": 0.5, "stop": ["NEVER"], "cache_salt": "tenant"}
+    settings = {"temperature": 0.25, "top_p": 0.5, "stop": ["NEVER"], "cache_salt": "tenant", "seed": 0}
     body = request_body(CHAT, model, prose(50), **settings) | {"stream": True, "max_completion_tokens": 9}
     del body["max_tokens"]
     reply = serve(*engines).post(CHAT, body)
@@ -72,8 +72,7 @@ def test_streams_of_the_other_apis_continue_in_their_own_shape(serve, sglang, mo
 def test_a_stream_that_cannot_safely_continue_ends_with_an_error_event(serve, vllm, model):
     engines = vllm(), vllm()
     coordinator = serve(*engines, health={"breaker_failures": 100})
-    tools = [{"type": "function", "function": {"name": "weather", "parameters": {}}}]
-    cases = [{"n": 2}, {"response_format": {"type": "json_object"}}, {"tools": tools}, {"seed": 0}, {"logprobs": True}]
+    cases = [{"n": 2}, {"response_format": {"type": "json_object"}}, {"logprobs": True}]
     for more in cases:
         share_faults(engines, Fault(cut_at=3))
         body = request_body(CHAT, model, prose(20), 8, stream=True, **more)
@@ -84,14 +83,14 @@ def test_a_stream_that_cannot_safely_continue_ends_with_an_error_event(serve, vl
 
 
 @pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
-def test_an_engine_that_parses_its_output_is_not_continued(serve, vllm, model, path):
+def test_an_engine_that_parses_its_output_is_asked_for_the_rest_as_a_chat(serve, vllm, model, path):
     engines = vllm(), vllm()
     instances = [engine.config(output_parsers=True) for engine in engines]
     share_faults(engines, Fault(end_at=3))
     coordinator = serve(*engines, models=[model_of(*engines, instances=instances)])
-    reply = coordinator.post(path, request_body(path, model, "Hello", 8, stream=True))
-    assert reply.error == reply.documents[-1]
-    assert path == CHAT or b"event: error" in reply.raw or b"event: response.failed" in reply.raw
+    reply = coordinator.post(path, body := request_body(path, model, "Hello", 8, stream=True))
+    assert (reply.error, reply.text) == (None, engines[0].expected_text(path, body, 8))
+    assert sorted(engine.requests[0].path for engine in engines) == sorted([path, CHAT])
 
 
 def test_a_stream_with_nowhere_to_go_ends_with_an_error_event(serve, vllm, model):

@@ -20,20 +20,23 @@ class CompletionsWriter(StreamWriter):
         self._owes_usage = bool((original.body.get("stream_options") or {}).get("include_usage")) and not usage_was_sent
         choices = [choice for event in events for choice in event["choices"]]
         self.finish_reason = next((choice["finish_reason"] for choice in choices if choice.get("finish_reason")), None)
-        self.sent_text = "".join(map(self._text_of, choices))
+        self.sent_text = "".join(map(self._read, choices))
 
     def delta(self, text: str, finish_reason: str | None, stop_reason: object) -> bytes:
-        choice = {"index": 0, **self._content(text), "logprobs": None, "finish_reason": finish_reason}
-        if finish_reason:
-            choice["stop_reason"] = stop_reason
-        return sse.data_event(self._head | {"choices": [choice]})
+        ending = {"finish_reason": finish_reason, "stop_reason": stop_reason} if finish_reason else {}
+        return self._chunk(self._content(text) | ending)
 
-    def end(self, whole_text: str, finish_reason: str, stop_reason: object, usage: Usage) -> bytes:
+    def end(self, finish_reason: str, stop_reason: object, usage: Usage) -> bytes:
         if not self._owes_usage:
             return sse.DONE
         return sse.data_event(self._head | {"choices": [], "usage": usage.openai()}) + sse.DONE
 
-    def _text_of(self, choice: Event) -> str:
+    def _chunk(self, choice: Event) -> bytes:
+        whole = {"index": 0, "logprobs": None, "finish_reason": None} | choice
+        return sse.data_event(self._head | {"choices": [whole]})
+
+    def _read(self, choice: Event) -> str:
+        """Takes in a choice that the client was sent, and returns its text."""
         text: str = choice["text"]
         return text
 

@@ -25,6 +25,8 @@ class GenerateWriter(StreamWriter):
         self._encode = original.encode
         self._held = ""
         self.sent_text = texts[-1] if self._is_cumulative else "".join(texts)
+        ids = [event.get("output_ids") or () for event in events]
+        self.sent_ids = ids[-1] if self._is_cumulative else [token for some in ids for token in some]
         finish = self._last["meta_info"].get("finish_reason")
         self.finish_reason = finish and finish["type"]
 
@@ -33,7 +35,7 @@ class GenerateWriter(StreamWriter):
             self._held = text  # It goes out with the final counts, which come after it.
         return self._event(text, {}) if text and not finish_reason else b""
 
-    def end(self, whole_text: str, finish_reason: str, stop_reason: object, usage: Usage) -> bytes:
+    def end(self, finish_reason: str, stop_reason: object, usage: Usage) -> bytes:
         if self.finish_reason:
             return sse.DONE
         detail = {"length": usage.output_tokens} if finish_reason == "length" else {"matched": stop_reason}

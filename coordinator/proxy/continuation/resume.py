@@ -1,13 +1,15 @@
 """Continues a plain-text reply on another rank, as a completion of the prompt's ids and the output's."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from coordinator.core.fleet import Instance
-from coordinator.proxy.continuation.stream_writer import NotContinuable, Original, Usage
-from coordinator.proxy.continuation.writers import writer_for
+from coordinator.proxy.continuation.chat_body import CARRIED_OVER
+from coordinator.proxy.continuation.stream_writer import NotContinuable, Original, StreamWriter, Usage
 from coordinator.proxy.http import sse
-from engine_adapters.apis.fields import Body, int_field
+from engine_adapters.apis import COMPLETIONS
+from engine_adapters.apis.fields import Body, Edits, int_field
 from engine_adapters.profile import Route
 
 Fields = dict[str, Any]
@@ -15,13 +17,7 @@ Fields = dict[str, Any]
 SPARE_CONTEXT_TOKENS = 64
 """SGLang refuses a limit that fills the context exactly, or that leaves no room for speculative tokens."""
 
-_CARRIED_OVER = (
-    *("model", "user", "priority", "cache_salt", "extra_key", "lora_path", "vllm_xargs"),
-    *("temperature", "top_p", "top_k", "min_p", "logit_bias", "allowed_token_ids", "bad_words"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
-    *("stop", "stop_token_ids", "stop_regex", "ignore_eos", "include_stop_str_in_output", "no_stop_trim"),
-    *("skip_special_tokens", "spaces_between_special_tokens"),
-)
+_STREAM: Fields = {"stream": True, "stream_options": {"include_usage": True}}
 _FROM_THE_MODEL = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -37,14 +33,17 @@ def with_sampling_defaults(route: Route, body: Fields, instance: Instance, gener
 class Continuation:
     """The output so far, and the request for the rest of it. One object lasts through any number of breaks."""
 
-    def __init__(self, original: Original, text: str) -> None:
+    api = COMPLETIONS
+
+    def __init__(self, original: Original, text: str, ids: Sequence[int] = ()) -> None:
+        """`ids` are those of the text, if the engine gave them."""
         self._settings = original.api.sampling(original.body)
         self._max_tokens = original.api.max_output_tokens(original.body)
         self._prompt_ids = original.prompt_ids
         self._encode = original.encode
-        self._texts: list[str] = []
-        self._unencoded = [text]
-        self._output_ids: list[int] = []
+        self._texts = [text] if ids else []
+        self._unencoded = [] if ids else [text]
+        self._output_ids = list(ids)
         self._new_tokens: int | None = None
         self._cached_tokens: int | None = None
         self.finish_reason: str | None = None
@@ -63,14 +62,18 @@ class Continuation:
             limits.append(room if limits else room - min(SPARE_CONTEXT_TOKENS, room // 2))
         if limits and min(limits) <= 0:
             return None
-        fields = {key: settings[key] for key in _CARRIED_OVER if settings.get(key) is not None}
+        fields = {key: settings[key] for key in CARRIED_OVER if settings.get(key) is not None}
         fields |= {"prompt": ids, "max_tokens": min(limits, default=None)}
         if isinstance(settings.get("rid"), str):
             fields["rid"] = settings["rid"]
         least = int_field(settings, "min_tokens") or 0
         if least > done_tokens:
             fields["min_tokens"] = least - done_tokens
-        return fields | ({"stream": True, "stream_options": {"include_usage": True}} if streamed else {})
+        return fields | (_STREAM if streamed else {})
+
+    def edits_for(self, instance: Instance) -> Edits:
+        """Every engine takes the same completion."""
+        return {}
 
     def absorb(self, completion: Fields) -> str | None:
         """Takes a completion, or a chunk of one, and returns its text; None if it has no choice."""
@@ -87,6 +90,14 @@ class Continuation:
                 return text
         return None
 
+    def usage(self) -> Usage:
+        """Of the whole reply so far."""
+        if self._new_tokens is None:
+            self._encode_new_text()
+        prompt_tokens = len(self._prompt_ids)
+        cached = None if self._cached_tokens is None else min(self._cached_tokens, prompt_tokens)
+        return Usage(prompt_tokens, len(self._output_ids) + (self._new_tokens or 0), cached)
+
     def _encode_new_text(self) -> None:
         text = "".join(self._unencoded)
         self._texts.append(text)
@@ -94,22 +105,13 @@ class Continuation:
         self._unencoded = []
         self._new_tokens = None
 
-    def _result(self) -> tuple[str, str, object, Usage]:
-        if self._new_tokens is None:
-            self._encode_new_text()
-        prompt_tokens = len(self._prompt_ids)
-        cached = None if self._cached_tokens is None else min(self._cached_tokens, prompt_tokens)
-        usage = Usage(prompt_tokens, len(self._output_ids) + (self._new_tokens or 0), cached)
-        return "".join(self._texts + self._unencoded), self.finish_reason or "length", self._stop_reason, usage
-
 
 class StreamContinuation(Continuation):
     """For a stream that broke: it turns the events of the completion into those of the client's API."""
 
-    def __init__(self, original: Original, transcript: bytes) -> None:
-        events = [fields for fields in map(sse.payload, sse.each_event(transcript)) if fields]
-        self._writer = writer_for(original, events)
-        super().__init__(original, self._writer.sent_text)
+    def __init__(self, original: Original, writer: StreamWriter, ids: Sequence[int] = ()) -> None:
+        super().__init__(original, writer.sent_text, ids)
+        self._writer = writer
         self.finish_reason = self._writer.finish_reason
 
     def translate(self, events: bytes) -> bytes:
@@ -121,7 +123,7 @@ class StreamContinuation(Continuation):
 
     def last_events(self) -> bytes:
         unsent_finish = b"" if self.finish_reason else self._writer.delta("", "length", None)
-        return unsent_finish + self._writer.end(*self._result())
+        return unsent_finish + self._writer.end(self.finish_reason or "length", self._stop_reason, self.usage())
 
 
 class WholeContinuation(Continuation):
@@ -140,7 +142,6 @@ class WholeContinuation(Continuation):
         super().__init__(original, text)
 
     def whole_reply(self) -> bytes:
-        text, finish_reason, stop_reason, usage = self._result()
-        self._holder[self._key] = text
-        self._choice.update(finish_reason=finish_reason, stop_reason=stop_reason)
-        return json.dumps(self._reply | {"usage": usage.openai()}).encode()
+        self._holder[self._key] = "".join(self._texts + self._unencoded)
+        self._choice.update(finish_reason=self.finish_reason or "length", stop_reason=self._stop_reason)
+        return json.dumps(self._reply | {"usage": self.usage().openai()}).encode()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from engine_adapters.apis import Api
 from engine_adapters.apis.fields import Body
+from engine_adapters.engines.dialect import Dialect
 from engine_adapters.profile import EngineProfile
 
 Event = dict[str, Any]
@@ -21,9 +22,18 @@ class Original(NamedTuple):
     api: Api
     body: Body
     prompt_ids: list[int]
+    """As far as they are known."""
     encode: Callable[[str], list[int]]
     """Tokenizes generated text."""
     profile: EngineProfile
+    dialect: Dialect
+    prompt_tokens: int
+    parses_reasoning: bool = False
+    """Whether the engine is known to. One that is not may do so all the same."""
+
+    @property
+    def knows_prompt(self) -> bool:
+        return len(self.prompt_ids) == self.prompt_tokens
 
 
 class Usage(NamedTuple):
@@ -46,8 +56,10 @@ class StreamWriter(ABC):
 
     sent_text: str
     """What the client had been sent when the stream broke."""
+    sent_ids: Sequence[int] = ()
+    """The engine's own ids of its output, where its events give them."""
     finish_reason: str | None = None
-    """Set if the client had been sent that too."""
+    """Set if the client had been sent one."""
 
     @abstractmethod
     def __init__(self, original: Original, events: Sequence[Event]) -> None:
@@ -58,10 +70,5 @@ class StreamWriter(ABC):
         """The events for the next piece of text. The last piece has a `finish_reason`."""
 
     @abstractmethod
-    def end(self, whole_text: str, finish_reason: str, stop_reason: object, usage: Usage) -> bytes:
+    def end(self, finish_reason: str, stop_reason: object, usage: Usage) -> bytes:
         """The events that close the stream."""
-
-
-def require_only(events: Sequence[Event], *kinds: str) -> None:
-    if any(event["type"] not in kinds for event in events):
-        raise NotContinuable("it had gone beyond one block of plain text")

@@ -1,13 +1,12 @@
 """The stream writer of each API whose streams can be continued."""
 
-from collections.abc import Sequence
-
 from coordinator.proxy.continuation.chat import ChatWriter
 from coordinator.proxy.continuation.completions import CompletionsWriter
 from coordinator.proxy.continuation.generate import GenerateWriter
 from coordinator.proxy.continuation.messages import MessagesWriter
 from coordinator.proxy.continuation.responses import ResponsesWriter
-from coordinator.proxy.continuation.stream_writer import Event, NotContinuable, Original, StreamWriter
+from coordinator.proxy.continuation.stream_writer import NotContinuable, Original, StreamWriter
+from coordinator.proxy.http import sse
 from engine_adapters.profile import Route
 
 WRITERS: dict[Route, type[StreamWriter]] = {
@@ -19,8 +18,9 @@ WRITERS: dict[Route, type[StreamWriter]] = {
 }
 
 
-def writer_for(original: Original, events: Sequence[Event]) -> StreamWriter:
-    """Raises NotContinuable."""
+def writer_for(original: Original, transcript: bytes) -> StreamWriter:
+    """To follow the events that the client was sent. Raises NotContinuable."""
+    events = [fields for fields in map(sse.payload, sse.each_event(transcript)) if fields]
     if (writer := WRITERS.get(original.api.route)) is None:
         raise NotContinuable("streams of this API are not continued")
     if any(map(original.api.closes_as_aborted, events)):

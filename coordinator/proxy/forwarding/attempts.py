@@ -7,10 +7,11 @@ import time
 from coordinator.config.schema import ClientKey, Config
 from coordinator.core.errors import RoutingError, no_instance
 from coordinator.core.placement import Outcome
+from coordinator.proxy.continuation.begin import ServedBy
 from coordinator.proxy.errors import ApiError, header_lines
 from coordinator.proxy.forwarding.blame import Blame
 from coordinator.proxy.forwarding.callbacks import Callbacks
-from coordinator.proxy.forwarding.delivery import Delivery, ServedBy
+from coordinator.proxy.forwarding.delivery import Delivery
 from coordinator.proxy.forwarding.divergence_notes import DivergenceNotes
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.forwarding.engines import Engines
@@ -61,9 +62,7 @@ class Forwarder:
         """Answers the client, or raises ApiError or RoutingError."""
         self._budget.add(self._retries.budget_share, exchange.received_at)
         plan = self._new_plan()
-        delivery = Delivery(
-            exchange, context, upstream, self._core.prompts, self._metrics, self._retries.continue_streams
-        )
+        delivery = Delivery(exchange, context, upstream, self._core.prompts, self._metrics, self._retries)
         if (stream := delivery.keep_alive) is not None:
             self._streams.add(stream)
         was_stopped = False

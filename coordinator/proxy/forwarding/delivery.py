@@ -3,13 +3,20 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
-from coordinator.core.fleet import Instance
-from coordinator.proxy.continuation.eligibility import obstacle
-from coordinator.proxy.continuation.resume import StreamContinuation, WholeContinuation, with_sampling_defaults
-from coordinator.proxy.continuation.stream_writer import NotContinuable, Original
+from coordinator.config.schema import Retries
+from coordinator.proxy.continuation.begin import (
+    AnyContinuation,
+    ServedBy,
+    continue_stream,
+    continue_whole,
+    may_continue,
+)
+from coordinator.proxy.continuation.eligibility import offers_tools
+from coordinator.proxy.continuation.resume import WholeContinuation
+from coordinator.proxy.continuation.stream_writer import NotContinuable
 from coordinator.proxy.errors import ApiError
+from coordinator.proxy.forwarding.call_hold import CallHold
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.forwarding.keep_alive import KeepAlive
 from coordinator.proxy.forwarding.relay import Relay
@@ -20,17 +27,10 @@ from coordinator.proxy.http.exchange import Exchange
 from coordinator.proxy.upstream import UpstreamRequest
 from coordinator.routing.body import JsonBody
 from coordinator.routing.limits import Admission
-from coordinator.routing.prompts import Prompts, Untokenized
+from coordinator.routing.prompts import Prompts
 from coordinator.telemetry.metrics import FrontEndMetrics
 from coordinator.telemetry.request_log import RequestContext
-from engine_adapters.apis import COMPLETIONS, error_events
-
-
-class ServedBy(NamedTuple):
-    """The instances behind a reply. They are the same unless the request was split."""
-
-    prefill: Instance
-    decode: Instance
+from engine_adapters.apis import error_events
 
 
 class Delivery:
@@ -43,11 +43,11 @@ class Delivery:
         upstream: UpstreamRequest,
         prompts: Prompts,
         metrics: FrontEndMetrics,
-        continues_streams: bool,
+        retries: Retries,
     ) -> None:
         self.exchange = exchange
         self.context = context
-        self.continuation: StreamContinuation | WholeContinuation | None = None
+        self.continuation: AnyContinuation | None = None
         self.has_begun = False
         """Whether the client has had any of an engine's reply, other than comments."""
         self.keep_alive = KeepAlive(exchange) if upstream.request.streamed else None
@@ -60,7 +60,7 @@ class Delivery:
         self._request = upstream.request
         self._prompts = prompts
         self._metrics = metrics
-        self._continues_streams = continues_streams
+        self._retries = retries
         self._max_model_len: int | None = None
         self._dead_end: str | None = None
 
@@ -78,9 +78,9 @@ class Delivery:
             if reply.is_event_stream or not reply.complete:
                 return await self._relay(reply, served_by, streams)
             return self._send_whole(reply, served_by)
-        if reply.is_event_stream != isinstance(continuation, StreamContinuation):
+        if reply.is_event_stream == isinstance(continuation, WholeContinuation):
             raise LegFailure(reply.rank, "busy", "the engine did not answer the continuation in the form asked for")
-        if isinstance(continuation, StreamContinuation):
+        if not isinstance(continuation, WholeContinuation):
             relay = Relay(
                 self.exchange, reply, streams, keep=False, translate=continuation.translate, sliced=self.sliced
             )
@@ -118,17 +118,27 @@ class Delivery:
         if self._dead_end is not None:
             self._metrics.continued.labels("unsafe").inc()
             raise ApiError(502, "stream_broken", self._dead_end)
-        if self.continuation is None:
+        if (continuation := self.continuation) is None:
             return self._upstream
-        fields = self.continuation.next_body(self._request.streamed, self._max_model_len)
+        try:
+            fields = continuation.next_body(self._request.streamed, self._max_model_len)
+        except NotContinuable as why:
+            self._metrics.continued.labels("unsafe").inc()
+            raise ApiError(502, "stream_broken", f"the reply broke off. It cannot be continued because {why}") from None
         if fields is None:
-            self._finish(self.continuation)
+            self._finish(continuation)
             return None
-        rest = replace(self._request, route=COMPLETIONS.route, body=JsonBody.of(fields), prompts=None, keys=())
-        return replace(self._upstream, request=rest, target=COMPLETIONS.path.encode())
+        api = continuation.api
+        edits = {key: value for key, value in self._request.edits.items() if key != "stream_options"}
+        rest = replace(self._request, route=api.route, body=JsonBody.of(fields), edits=edits)
+        if not api.is_chat:
+            # A chat is placed by the original prompt, which its body may not spell out.
+            rest.prompts, rest.keys = None, ()
+        return replace(self._upstream, request=rest, target=api.path.encode(), edits_for=continuation.edits_for)
 
     async def _relay(self, reply: EngineResponse, served_by: ServedBy, streams: int) -> bytes:
-        relay = Relay(self.exchange, reply, streams, keep=self._continues_streams, sliced=self.sliced, usage=self.usage)
+        keep, hold = self._retries.continue_streams, self._new_hold(served_by)
+        relay = Relay(self.exchange, reply, streams, keep, sliced=self.sliced, usage=self.usage, hold=hold)
         self.has_begun = True
         if self.keep_alive is not None:
             self.keep_alive.correct_headers()
@@ -139,10 +149,16 @@ class Delivery:
             await relay.run()
             if reply.is_event_stream and not relay.refusal_status:
                 self._check_end(reply, relay)
+            relay.release()
             self.exchange.end()
         except LegFailure as failure:
+            if (transcript := relay.transcript()) == b"" and hold is not None and hold.held_bytes:
+                self.has_begun = False
+                self.usage.start_again()
+                raise
             try:
-                self._begin(StreamContinuation, relay.transcript(), served_by)
+                self.continuation = continue_stream(self._request, transcript, served_by, self._prompts)
+                self._max_model_len = served_by.decode.max_model_len
             except NotContinuable as why:
                 said = f" ({relay.error_message})" if relay.error_message else ""
                 self._dead_end = f"the reply broke off: {failure.detail}{said}. It cannot be continued because {why}"
@@ -151,6 +167,12 @@ class Delivery:
             self.exchange.flush()
         self.context.record.status = relay.refusal_status
         return early_usage + relay.tail()
+
+    def _new_hold(self, served_by: ServedBy) -> CallHold | None:
+        request, seconds = self._request, self._retries.hold_tool_calls_seconds
+        if not (offers_tools(request.body.fields) and request.api.call_hint and self._retries.continue_streams):
+            return None
+        return CallHold(request.api, seconds) if seconds and may_continue(request, served_by) else None
 
     def _net_of_slices(self, reply: bytes) -> bytes:
         return reply if self.sliced is None else self.sliced.in_reply(reply)
@@ -177,39 +199,16 @@ class Delivery:
         if reply.api.is_recomputed(body):
             # If it cannot be continued it simply starts again, since the client has seen nothing yet.
             with contextlib.suppress(NotContinuable):
-                self._begin(WholeContinuation, body, served_by)
+                self.continuation = continue_whole(self._request, body, served_by, self._prompts)
+                self._max_model_len = served_by.decode.max_model_len
             raise _given_back(reply)
         self.pass_on(reply)
         self.usage.meter.read_reply(body)
         return body
 
-    def _begin(
-        self, kind: type[StreamContinuation | WholeContinuation], output: bytes | None, served_by: ServedBy
-    ) -> None:
-        request, prompt = self._request, (self._request.prompts or {}).get(served_by.prefill.dialect)
-        if why := obstacle(request.api, request.body.fields, served_by.decode):
-            raise NotContinuable(why)
-        if output is None:
-            raise NotContinuable("its beginning was not kept")
-        try:
-            tokenizer = self._prompts.tokenizer(request.model)
-        except Untokenized:
-            tokenizer = None
-        if tokenizer is None or prompt is None or not prompt.complete or served_by.prefill.token_source != "local":
-            raise NotContinuable("its prompt's token ids are not known")
-
-        def encode(text: str) -> list[int]:
-            # JSON can carry half of a surrogate pair, which no tokenizer takes.
-            return tokenizer.encode_continuation(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
-
-        body = with_sampling_defaults(request.route, request.body.fields, served_by.decode, tokenizer.generation_config)
-        original = Original(request.api, body, prompt.token_ids(), encode, served_by.decode.profile)
-        self.continuation = kind(original, output)
-        self._max_model_len = served_by.decode.max_model_len
-
-    def _finish(self, continuation: StreamContinuation | WholeContinuation) -> None:
+    def _finish(self, continuation: AnyContinuation) -> None:
         self.usage.is_complete = True
-        if isinstance(continuation, StreamContinuation):
+        if not isinstance(continuation, WholeContinuation):
             self._metrics.continued.labels("continued").inc()
             self.exchange.end(continuation.last_events())
         else:

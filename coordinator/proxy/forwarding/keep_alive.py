@@ -20,7 +20,7 @@ class KeepAlive:
     def sweep(self, now: float, seconds: float) -> None:
         """Must be called before the sweep of the engines' replies, which resets their `moved`."""
         source = self._exchange.source
-        if source is not None and source.moved:
+        if source is not None and source.moved and not self._exchange.is_withholding:
             self._quiet_since = now
         elif now - self._quiet_since >= seconds:
             self._quiet_since = now

@@ -5,6 +5,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Self
 
 from coordinator.core.fleet import Instance, RankId
+from coordinator.proxy.continuation.stream_writer import NotContinuable
 from coordinator.proxy.forwarding.callbacks import Callbacks
 from coordinator.proxy.forwarding.engine_response import CommentSink, EngineResponse, LegFailure
 from coordinator.proxy.forwarding.engines import Engines
@@ -144,6 +145,11 @@ class Legs:
         )
 
     async def _call(self, rank: RankId, edits: Edits, streamed: bool, is_prefill: bool = False) -> EngineResponse:
+        if (edits_for := self._upstream.edits_for) is not None:
+            try:
+                edits = handoff.merged(edits_for(self.instance(rank)), edits)
+            except NotContinuable as why:
+                raise LegFailure(rank, "unsupported", str(why)) from None
         request, reply = self._request, await self._send(rank, edits, streamed, is_prefill)
         self._replies.append(reply)
         if reply.error_status():

@@ -1,9 +1,12 @@
 """Carries a streamed reply to the client, and keeps what is needed to continue it if it breaks."""
 
 import asyncio
+import time
 import zlib
 from collections.abc import Callable
 
+from coordinator.proxy.continuation.stream_writer import NotContinuable
+from coordinator.proxy.forwarding.call_hold import CallHold
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure, cause_of_status
 from coordinator.proxy.forwarding.request_usage import USAGE_HINT, RequestUsage, without_usage_event
 from coordinator.proxy.forwarding.sliced_usage import SlicedUsage
@@ -40,6 +43,7 @@ class Relay:
         translate: Callable[[bytes], bytes] | None = None,
         sliced: SlicedUsage | None = None,
         usage: RequestUsage | None = None,
+        hold: CallHold | None = None,
     ) -> None:
         """`streams` is how many are open. With `keep`, relayed events stay available; `translate` rewrites them."""
         self.error_message = ""
@@ -52,6 +56,7 @@ class Relay:
         self._api = reply.api if reply.api.generates else api_under(exchange.path)
         self._translate = translate
         self._sliced = sliced
+        self._hold = hold
         self._meter = None if usage is None else usage.meter
         self._hides_usage = usage is not None and usage.hides_event
         is_rewritten = translate is not None or sliced is not None or self._hides_usage
@@ -69,7 +74,13 @@ class Relay:
         """All the events that were relayed, or None if they were not kept."""
         if self._packs is None:
             return None
-        return b"".join([*map(zlib.decompress, self._packs), *self._pieces])
+        events = b"".join([*map(zlib.decompress, self._packs), *self._pieces])
+        return events if self._hold is None else events[: len(events) - self._hold.held_bytes]
+
+    def release(self) -> None:
+        """Writes the events that were held back, once the reply is known to be whole."""
+        if self._hold is not None and self._hold.held_bytes:
+            self._write(self._hold.release())
 
     async def run(self) -> None:
         """Passes on the whole reply, or raises LegFailure. The caller ends the client's stream."""
@@ -82,7 +93,7 @@ class Relay:
             reply.sink = take
             if reply.is_event_stream and self._translate is None and (client := exchange.chunk_transport()):
                 reply.shortcut = self._shortcut_to(client)
-        exchange.source = reply
+        exchange.source, exchange.is_withholding = reply, False
         try:
             if exchange.blocked:
                 reply.pause()
@@ -112,6 +123,7 @@ class Relay:
         reply, pieces, most_pieces, bytes_after = self._reply, self._pieces, self._pieces_per_pack, _SMALL_CHUNKS.get
 
         usage_hint = USAGE_HINT if self._hides_usage else self._sliced and self._sliced.api.cached_tokens_key
+        call_hint = self._hold and self._hold.hint
 
         def pass_chunk(data: bytes) -> bool:
             size, _, rest = data.partition(b"\r\n")
@@ -120,7 +132,7 @@ class Relay:
             find = rest.find  # `may_break`, without the cost of a call.
             if rest[0] == _COLON or find(ERROR_HINT) >= 0 or find(RECOMPUTED_HINT) >= 0 or find(ABORTED_HINT) >= 0:
                 return False
-            if usage_hint and find(usage_hint) >= 0:
+            if (usage_hint and find(usage_hint) >= 0) or (call_hint and find(call_hint) >= 0):
                 return False
             if len(pieces) >= most_pieces or client.is_closing() or reply.transport is None:
                 return False
@@ -137,12 +149,26 @@ class Relay:
             return
         if may_break(events) and not (events := self._until_break(events)):
             return
-        self._write(events)
+        try:
+            if self._hold is None:
+                self._write(events)
+            else:
+                self._write_unheld(self._hold, events)
+        except NotContinuable as why:
+            self._reply.fail("unsupported", str(why))
+            return
         pieces = self._pieces
         pieces.append(events)
         self._parsed_bytes += len(events)
         if len(pieces) >= self._pieces_per_pack or self._parsed_bytes > MOST_PARSED_BYTES_PER_PACK:
             self._pack()
+
+    def _write_unheld(self, hold: CallHold, events: bytes) -> None:
+        if passed := hold.sift(events, time.monotonic()):
+            self._write(passed)
+        self._exchange.is_withholding = hold.held_bytes > 0
+        if hold.held_bytes:
+            self._reply.shortcut = None
 
     def _write_rewritten(self, events: bytes) -> None:
         if self._hides_usage and USAGE_HINT in events:
@@ -151,6 +177,7 @@ class Relay:
             events = self._sliced.in_events(events)
         if self._translate is not None:
             events = self._translate(events)
+            self._exchange.is_withholding = not events
         if events:
             self._exchange.write(events)
 

@@ -2,7 +2,7 @@
 
 from coordinator.core.records import RequestRecord
 from coordinator.core.usage import Usage
-from coordinator.proxy.continuation.resume import Continuation
+from coordinator.proxy.continuation.begin import AnyContinuation
 from coordinator.proxy.http import sse
 from coordinator.routing.request import RouteRequest
 from coordinator.routing.usage_meter import UsageMeter, usage_of
@@ -30,19 +30,23 @@ class RequestUsage:
         if edits:
             request.edits = request.edits | edits
 
-    def new_output(self, continuation: Continuation | None) -> int | None:
+    def start_again(self) -> None:
+        """Forgets an attempt of which the client has had nothing."""
+        self.meter = UsageMeter(self._request.api, self._request.body.fields)
+
+    def new_output(self, continuation: AnyContinuation | None) -> int | None:
         """The output tokens since the last call, which are those of one attempt. None if none were seen."""
         total = self._output(continuation)
         new, self._charged_output = total - self._charged_output, total
         return new if new > 0 else None
 
-    def total(self, record: RequestRecord, continuation: Continuation | None) -> Usage:
+    def total(self, record: RequestRecord, continuation: AnyContinuation | None) -> Usage:
         request = self._request
         prompt, cached, output = self.meter.counts()
         was_split = any(attempt.decode_instance is not None for attempt in record.attempts)
         if continuation is not None:
             # The engine that broke off took its count with it, so the text that it wrote is tokenized again.
-            cached, output = None if was_split else continuation._result()[3].cached_tokens, None
+            cached, output = None if was_split else continuation.usage().cached_tokens, None
         elif cached is None or was_split:
             cached = record.reported_cached_tokens
         else:
@@ -54,8 +58,8 @@ class RequestUsage:
         guessed = Usage(request.prompt_tokens, record.predicted_cached_tokens or 0, self._output(continuation))
         return usage_of(Counts(prompt, cached, output), guessed)
 
-    def _output(self, continuation: Continuation | None) -> int:
-        return self.meter.output_so_far() if continuation is None else continuation._result()[3].output_tokens
+    def _output(self, continuation: AnyContinuation | None) -> int:
+        return self.meter.output_so_far() if continuation is None else continuation.usage().output_tokens
 
 
 def without_usage_event(events: bytes) -> bytes:

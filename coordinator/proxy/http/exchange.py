@@ -56,6 +56,8 @@ class Exchange(ABC):
         self.source: Pausable | None = None
         """What to hold back while the client is not reading."""
         self.blocked = False
+        self.is_withholding = False
+        """Whether the source's latest output was kept from the client."""
         self.task: asyncio.Task[None] | None = None
         self.interruption: ApiError | None = None
 

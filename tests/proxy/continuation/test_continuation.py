@@ -14,12 +14,16 @@ from coordinator.proxy.continuation.resume import (
     with_sampling_defaults,
 )
 from coordinator.proxy.continuation.stream_writer import NotContinuable, Original
+from coordinator.proxy.continuation.writers import writer_for
 from coordinator.proxy.http import sse
 from engine_adapters.apis import APIS
+from engine_adapters.chat.dialects import WORKER_DIALECT, dialect_of
 from engine_adapters.engines import profile_of
 
 INSTANCE = Instance(id="a", url="http://a", model="m", ranks=(Rank(0, 0),), block_size=16)
 PLACE = {"item_id": "msg_1", "output_index": 0, "content_index": 0}
+ITEM_ADDED = {"type": "response.output_item.added", "output_index": 0, "item": {"id": "msg_1", "type": "message"}}
+PART_ADDED = {"type": "response.content_part.added", **PLACE}
 
 
 def encode(text):
@@ -27,7 +31,11 @@ def encode(text):
 
 
 def original(route, body, prompt_ids, profile=INSTANCE.profile):
-    return Original(APIS[route], body, prompt_ids, encode, profile)
+    return Original(APIS[route], body, prompt_ids, encode, profile, dialect_of(WORKER_DIALECT), len(prompt_ids))
+
+
+def continued(original, transcript):
+    return StreamContinuation(original, writer_for(original, transcript))
 
 
 def stream(*events):
@@ -52,7 +60,7 @@ def parsed(events):
 
 def test_a_chat_that_breaks_twice_has_one_id_and_exact_counts():
     body = {"max_tokens": 6, "min_tokens": 3, "temperature": 0, "stream_options": {"include_usage": True}}
-    rest = StreamContinuation(original("chat", body, [1, 2, 3]), stream(chat_chunk(role="x"), chat_chunk(content="ab")))
+    rest = continued(original("chat", body, [1, 2, 3]), stream(chat_chunk(role="x"), chat_chunk(content="ab")))
     first = rest.next_body(True, 100)
     assert (first["prompt"], first["max_tokens"], first["min_tokens"]) == ([1, 2, 3, 97, 98], 4, 1)
     sent = rest.translate(stream(completion("c")))
@@ -75,18 +83,16 @@ def test_a_chat_that_breaks_twice_has_one_id_and_exact_counts():
 
 def test_limits_that_the_client_left_unsaid():
     assert (
-        StreamContinuation(original("chat", {}, [1]), stream(chat_chunk(content="ab"))).next_body(True, 500)[
-            "max_tokens"
-        ]
+        continued(original("chat", {}, [1]), stream(chat_chunk(content="ab"))).next_body(True, 500)["max_tokens"]
         == 497 - SPARE_CONTEXT_TOKENS
     )
-    completions = StreamContinuation(original("completions", {}, [1]), stream(completion("ab")))
+    completions = continued(original("completions", {}, [1]), stream(completion("ab")))
     assert completions.next_body(True, 50)["max_tokens"] == 14
 
 
 @pytest.mark.parametrize(("finish_reason", "added"), [(None, ["length"]), ("stop", [])])
 def test_a_break_after_the_last_token_needs_no_second_engine(finish_reason, added):
-    rest = StreamContinuation(original("chat", {"max_tokens": 2}, [1]), stream(chat_chunk(finish_reason, content="ab")))
+    rest = continued(original("chat", {"max_tokens": 2}, [1]), stream(chat_chunk(finish_reason, content="ab")))
     assert rest.next_body(True, None) is None
     assert [each["choices"][0]["finish_reason"] for each in parsed(rest.last_events())] == added
 
@@ -94,10 +100,10 @@ def test_a_break_after_the_last_token_needs_no_second_engine(finish_reason, adde
 def test_messages_end_with_events_that_the_official_client_accepts():
     begun = stream(
         {"type": "message_start"},
-        {"type": "content_block_start", "index": 0},
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "text"}},
         {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "a"}},
     )
-    rest = StreamContinuation(original("messages", {"max_tokens": 3, "stop_sequences": ["x"]}, [1] * 10), begun)
+    rest = continued(original("messages", {"max_tokens": 3, "stop_sequences": ["x"]}, [1] * 10), begun)
     assert rest.next_body(True, None)["stop"] == ["x"]
     sent = rest.translate(stream(completion("bc", "length"), usage(2))) + rest.last_events()
     delta, _, ending, stop = map(TypeAdapter(RawMessageStreamEvent).validate_python, parsed(sent))
@@ -108,9 +114,11 @@ def test_messages_end_with_events_that_the_official_client_accepts():
 def test_a_response_ends_with_its_whole_text_and_unbroken_numbering():
     begun = stream(
         {"type": "response.created", "sequence_number": 0, "response": {"id": "resp_1"}},
+        ITEM_ADDED,
+        PART_ADDED,
         {"type": "response.output_text.delta", "sequence_number": 1, "delta": "a", **PLACE},
     )
-    rest = StreamContinuation(original("responses", {}, [1]), begun)
+    rest = continued(original("responses", {}, [1]), begun)
     rest.next_body(True, None)
     events = parsed(rest.translate(stream(completion("bc", "stop"), usage(2))) + rest.last_events())
     assert [event["sequence_number"] for event in events] == [2, 3, 4, 5, 6]
@@ -132,10 +140,12 @@ def test_a_recomputed_whole_reply_is_joined_to_its_rest():
     assert whole["usage"]["completion_tokens"] == 5
 
 
-@pytest.mark.parametrize("event", [chat_chunk(reasoning="hm"), chat_chunk(tool_calls=[{}]), {"choices": 3}])
+@pytest.mark.parametrize(
+    "event", [chat_chunk(reasoning="hm"), chat_chunk(audio={"id": "a"}), chat_chunk(tool_calls=[{}]), {"choices": 3}]
+)
 def test_a_stream_that_is_not_plain_text_is_not_continued(event):
     with pytest.raises(NotContinuable):
-        StreamContinuation(original("chat", {}, [1]), stream(chat_chunk(content="a"), event))
+        continued(original("chat", {}, [1]), stream(chat_chunk(content="a"), event))
 
 
 @pytest.mark.parametrize(
@@ -143,9 +153,7 @@ def test_a_stream_that_is_not_plain_text_is_not_continued(event):
     [
         {"n": 2},
         {"prompt": ["a", "b"]},
-        {"seed": 0},
         {"logprobs": 0},
-        {"tools": [{}]},
         {"response_format": {"type": "json_object"}},
         {"text": {"format": {"type": "json_schema"}}},
         {"guided_regex": "a"},
@@ -154,19 +162,19 @@ def test_a_stream_that_is_not_plain_text_is_not_continued(event):
     ids=json.dumps,
 )
 def test_requests_that_cannot_be_continued(body):
-    assert obstacle(APIS["completions"], body, INSTANCE)
+    assert obstacle(APIS["completions"], body)
 
 
 def test_harmless_values_of_the_same_fields_are_no_obstacle():
     body = {"n": 1, "seed": None, "logprobs": False, "tools": [{}], "tool_choice": "none"}
-    assert obstacle(APIS["chat"], body | {"response_format": {"type": "text"}}, INSTANCE) is None
+    assert obstacle(APIS["chat"], body | {"response_format": {"type": "text"}}) is None
 
 
 @pytest.mark.parametrize(("begun", "rest_texts"), [(["a", "ab"], ["abc", "abcd"]), (["a", "b"], ["c", "d"])])
 def test_generate_goes_on_cumulatively_or_not_as_it_began(begun, rest_texts):
     events = [{"text": text, "meta_info": {"id": "g", "completion_tokens": n + 1}} for n, text in enumerate(begun)]
     body = {"sampling_params": {"max_new_tokens": 4, "min_new_tokens": 3, "temperature": 0}}
-    rest = StreamContinuation(original("generate", body, [1]), stream(*events))
+    rest = continued(original("generate", body, [1]), stream(*events))
     assert rest.next_body(False, None) == {"temperature": 0, "prompt": [1, 97, 98], "max_tokens": 2, "min_tokens": 1}
     sent = parsed(rest.translate(stream(completion("c"), completion("d", "length"), usage(2))) + rest.last_events())
     assert [event["text"] for event in sent] == rest_texts
@@ -183,9 +191,11 @@ def test_generate_goes_on_cumulatively_or_not_as_it_began(begun, rest_texts):
 )
 def test_a_response_at_its_limit_ends_as_its_engine_would_have_ended_it(engine, version, last):
     begun = stream(
-        {"type": "response.created", "response": {}}, {"type": "response.output_text.delta", "delta": "a", **PLACE}
+        {"type": "response.created", "response": {}},
+        ITEM_ADDED,
+        {"type": "response.output_text.delta", "delta": "a", **PLACE},
     )
-    rest = StreamContinuation(original("responses", {}, [1], profile_of(engine, version)), begun)
+    rest = continued(original("responses", {}, [1], profile_of(engine, version)), begun)
     rest.translate(stream(completion("b", "length")))
     event = parsed(rest.last_events())[-1]
     assert (event["type"], event["response"]["status"]) == (f"response.{last}", "incomplete")

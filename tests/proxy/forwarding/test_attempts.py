@@ -28,11 +28,11 @@ async def test_a_retry_that_the_queue_refuses_reports_the_refusal(rig, monkeypat
     assert (reply.status_code, reply.json()["error"]["code"], reply.headers["retry-after"]) == (status, cause, "7")
 
 
-async def test_a_split_reply_is_not_continued_if_its_decode_instance_parses_output(rig):
+async def test_a_split_reply_is_continued_as_a_chat_if_its_decode_instance_parses_output(rig):
     await rig.start({"role": "prefill"}, {"role": "decode", "output_parsers": True})
-    rig.scripts = [PREFILLED, [STREAM_HEAD, CHAT_TOKEN, None]]
-    reply = await rig.client.post("/v1/chat/completions", json=CHAT)
-    assert "parses reasoning" in events_of(reply)[-1]["error"]["message"]
+    rig.scripts = [PREFILLED, [STREAM_HEAD, CHAT_TOKEN, None], PREFILLED, stream("")]
+    await rig.client.post("/v1/chat/completions", json=CHAT)
+    assert rig.requests[-1]["messages"][-1] == {"role": "assistant", "content": "a"}
 
 
 async def test_a_split_reply_is_continued_within_its_decode_instances_context(rig):
