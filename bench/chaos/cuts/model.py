@@ -1,0 +1,73 @@
+"""Makes SmolLM2 look like a model that reasons and calls tools, and asks it for a given reply.
+
+It was trained for neither. But it repeats a reply that its prompt has shown a few times, markup included.
+"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Json = dict[str, Any]
+
+CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
+ROUTES = (CHAT, MESSAGES, RESPONSES)
+TOOL = "read_file"
+EXAMPLES = 3
+MAX_TOKENS = 256
+
+_MARKS = {"<issue_start>": "<think>", "<issue_comment>": "</think>"}
+"""Reasoning parsers need their marks to be tokens, so two of SmolLM2's that no chat uses are renamed."""
+_SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
+
+
+class Script(NamedTuple):
+    """A reply, in its parts."""
+
+    reasoning: str = ""
+    text: str = ""
+    paths: Sequence[str] = ()
+    """One tool call for each."""
+
+    @property
+    def calls(self) -> list[tuple[str, Json]]:
+        return [(TOOL, {"path": path}) for path in self.paths]
+
+    @property
+    def markup(self) -> str:
+        calls = [f"<tool_call>\n{json.dumps({'name': n, 'arguments': a})}\n</tool_call>" for n, a in self.calls]
+        reasoning = f"<think>\n{self.reasoning}\n</think>\n\n" if self.reasoning else ""
+        return reasoning + "\n".join(filter(None, (self.text, *calls)))
+
+
+def write_reasoning_model(smollm2: Path, folder: Path) -> Path:
+    """Fills `folder` with the renamed tokenizer, its template, and links to the weights if there are any."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in ("config.json", "generation_config.json", "model.safetensors"):
+        if (smollm2 / name).exists() and not (folder / name).exists():
+            (folder / name).symlink_to((smollm2 / name).resolve())
+    tokenizer = json.loads((smollm2 / "tokenizer.json").read_text())
+    settings = json.loads((smollm2 / "tokenizer_config.json").read_text())
+    for token in (*tokenizer["added_tokens"], *settings["added_tokens_decoder"].values()):
+        if token["content"] in _MARKS:
+            token.update(content=_MARKS[token["content"]], special=False)
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {new: vocabulary.pop(old) for old, new in _MARKS.items()}
+    settings["chat_template"] = Path(__file__).with_name("reasoning.jinja").read_text()
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def request_for(route: str, model: str, script: Script) -> Json:
+    """With a seed where the API has one. It lacks only `stream`."""
+    question = {"role": "user", "content": "Go on."}
+    turns = [question, {"role": "assistant", "content": script.markup}] * EXAMPLES + [question]
+    body: Json = {"model": model, "temperature": 0}
+    if route == MESSAGES:
+        return body | {"messages": turns, "max_tokens": MAX_TOKENS, "tools": [{"name": TOOL, "input_schema": _SCHEMA}]}
+    function = {"name": TOOL, "parameters": _SCHEMA}
+    if route == RESPONSES:
+        return body | {"input": turns, "max_output_tokens": MAX_TOKENS, "tools": [{"type": "function", **function}]}
+    tools = [{"type": "function", "function": function}]
+    return body | {"messages": turns, "max_tokens": MAX_TOKENS, "tools": tools, "seed": 7}
