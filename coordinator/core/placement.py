@@ -87,6 +87,8 @@ class PlacementRequest(Struct, frozen=True, omit_defaults=True):
     """Its team's weight."""
     max_wait_seconds: float | None = None
     """It is refused with `wait_too_long` rather than wait longer than this in the queue."""
+    sequences: int = 1
+    """How many places it takes in an engine's batch: one for each of its prompts."""
     content: Content | None = None
     complete_ids: bool = False
     """Whether `keys` are of the whole prompt, and are not cut short at an image."""

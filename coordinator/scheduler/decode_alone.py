@@ -51,7 +51,7 @@ def _best_alone(selector: Selector, pair: ScoredChoice, decoders: EligibleRanks,
     hits = selector.look_up_among(pair.hits.request, decoders)
     _forget_uncertain_hits(selector, hits)
     token_seconds = (hits.tokens - hits.cached) * (speed.b + speed.c * (hits.tokens + hits.cached))
-    harmless = (token_seconds <= MOST_STALL_STEPS * speed.a) & (table.kv_share < MOST_KV_SHARE)
+    harmless = (token_seconds <= MOST_STALL_STEPS * speed.a) & (table.kv_share < MOST_KV_SHARE) & (table.room > 0)
     costs = np.where(harmless, waits + table.factor * (speed.a + token_seconds), math.inf) + decoders.exclusion_cost
     slots = [
         slot for slot in table.cheapest(costs, min(LISTED_CANDIDATES, len(decoders.slots))) if costs[slot] < math.inf

@@ -4,9 +4,19 @@ from collections.abc import Hashable, Iterable
 
 from coordinator.config.schema import Scheduling
 from coordinator.core.fleet import EngineLoad, Instance, RankId
-from coordinator.core.placement import Outcome, Placement, PlacementRequest, RankLoad, Refusal, Slice, SliceStatus
+from coordinator.core.placement import (
+    Outcome,
+    Placement,
+    PlacementRequest,
+    RankLoad,
+    Refusal,
+    Slice,
+    SliceStatus,
+    TeamQueue,
+)
 from coordinator.scheduler.cache_view import CacheView
 from coordinator.scheduler.decode_alone import sooner_alone
+from coordinator.scheduler.load.full_reports import learn_limits
 from coordinator.scheduler.policies.base import Policy
 from coordinator.scheduler.queue.dispatcher import Decision, Dispatcher
 from coordinator.scheduler.queue.order import Order, shortest_first
@@ -39,12 +49,13 @@ class Scheduler:
         """The cache view must already know these instances. Open reservations outlive any change."""
         fleet, dispatcher = list(instances), self._dispatcher
         waiters = self._queue.unlist_all()
-        self._selector.set_fleet(fleet)
+        self._selector.set_fleet(fleet, now)
         self._steering.set_fleet(fleet, now)
         dispatcher.slicer.set_fleet(fleet)
         for waiter in waiters:
             dispatcher.match_again(waiter, now)
         dispatcher.overload.keep_models(self._ledger.speeds)
+        dispatcher.recent_teams.keep_models(self._ledger.speeds)
 
     def place(self, key: Hashable, request: PlacementRequest, now: float) -> Placement | Refusal | None:
         """None means that the request is queued. `poll` will give its slices, if it has any, and then its answer."""
@@ -54,11 +65,11 @@ class Scheduler:
         selector.expire(now)
         if request.model in self._steering.models:
             request = self._steering.steer(request, now)
-        if (hits := selector.look_up(request)) is None:
+        if (hits := selector.look_up(self._dispatcher.with_bounded_team(request))) is None:
             return Refusal("no_instance")
         choice = selector.choose(hits, now)
         if hits.eligible.decoders and (alone := sooner_alone(selector, choice)):
-            return selector.commit(key, alone, 0.0)
+            return self._dispatcher.commit(key, alone, 0.0)
         choice.state = selector.policy.pick_on_arrival(choice)
         if selector.shadow:
             selector.shadow.compare(hits, choice.context, choice.state.slot)
@@ -78,12 +89,15 @@ class Scheduler:
         """Ends an attempt and its slices, or cancels one that is queued. Unknown keys are ignored."""
         self._dispatcher.cancel(key, outcome, now)
         if reservation := self._ledger.reservations.pop(key, None):
-            frees_rank = reservation.tokens_left
+            frees_rank, generator = reservation.tokens_left, reservation.decoder or reservation.state
+            was_full = generator.admission.room <= 0
             self._reservations.close(reservation, outcome, now)
             if reservation.request.content is not None and self._conversations is not None:
                 self._conversations.ended(key, outcome, now)
             if frees_rank:
                 self._dispatcher.wake(reservation.state, now)
+            if was_full:
+                self._dispatcher.room_made(generator, now)
 
     def announce(
         self, key: Hashable, request: PlacementRequest, placement: Placement, prefilled: bool, now: float
@@ -95,6 +109,7 @@ class Scheduler:
         if reservation is None:
             reservation = self._reservations.open(key, request, placement, placement.cached_tokens, now)
             reservation.timed = False
+            self._dispatcher.count_running(key, now)
             self._selector.remember(key, reservation, placement)
         if prefilled:
             self._reservations.prefilled(reservation, now, seen=False)
@@ -102,7 +117,12 @@ class Scheduler:
     def report_load(self, loads: Iterable[EngineLoad], now: float) -> None:
         for load in loads:
             if state := self._ledger.ranks.get((load.instance, load.dp_rank)):
+                was_full = state.admission.room <= 0
+                self._reservations.settle(state, now)
+                learn_limits(state, load, now)
                 state.take_report(load, now)
+                if was_full:
+                    self._dispatcher.room_made(state, now)
 
     def blocks_stored(self, rank: RankId, now: float) -> None:
         """Call it after the cache view has applied the events."""
@@ -153,6 +173,9 @@ class Scheduler:
     @property
     def queue_length(self) -> int:
         return len(self._queue.waiters)
+
+    def teams(self, now: float) -> list[TeamQueue]:
+        return self._queue.by_team(now)
 
     def deferred(self, model: str, now: float) -> tuple[int, int]:
         """How many of the model's requests are deferred, and the uncached tokens of those and of the refused."""

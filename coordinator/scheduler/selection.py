@@ -12,7 +12,7 @@ from coordinator.scheduler.content_hits import add_content_hits, follow_cache_ke
 from coordinator.scheduler.filters import EligibleRanks, RankFilter, pairing
 from coordinator.scheduler.load.ledger import Ledger
 from coordinator.scheduler.load.pending_blocks import PendingBlocks
-from coordinator.scheduler.load.rank_state import Reservation
+from coordinator.scheduler.load.rank_state import RankState, Reservation
 from coordinator.scheduler.load.reservations import Reservations, keys_for
 from coordinator.scheduler.miss_causes import MissCauses
 from coordinator.scheduler.policies import POLICIES
@@ -53,10 +53,10 @@ class Selector:
         else:
             self.shadow = Shadow(POLICIES[settings.shadow_policy](settings))
 
-    def set_fleet(self, instances: Sequence[Instance]) -> None:
+    def set_fleet(self, instances: Sequence[Instance], now: float) -> None:
         ranks = [(instance.id, rank.dp_rank) for instance in instances for rank in instance.ranks]
         slots = {rank: self.cache.slot(rank) for rank in ranks}
-        self.ledger.set_fleet(instances, slots)
+        self.ledger.set_fleet(instances, slots, now)
         self._miss_causes.set_fleet(instances)
         self._contention = {model: self._contention.get(model, 0.0) for model in self.ledger.speeds}
         self._filter = RankFilter(instances, slots, self.ledger.width)
@@ -82,6 +82,8 @@ class Selector:
         ledger, table, model = self.ledger, self.ledger.table, hits.request.model
         context = ScoringContext(table, ledger.by_slot, ledger.speeds[model], self.cache, self._contention[model], now)
         costs = self.policy.score(hits, context) + hits.eligible.exclusion_cost
+        if table.full_ranks and self.policy.queues:
+            costs += table.wait_for_room(hits.request)
         best_slots = table.cheapest(costs, min(listed, len(hits.eligible.slots)))
         choice = ScoredChoice(hits, context, costs, best_slots, ledger.by_slot[best_slots[0]])
         choice.state = self.policy.pick(choice)
@@ -98,6 +100,14 @@ class Selector:
             return False
         reports_first_token = request.streamed or bool(choice.hits.eligible.decoders)
         return reports_first_token or not self.cache.approximate_slots() >> state.slot & 1
+
+    def is_full_for(self, hits: CacheHits, state: RankState) -> bool:
+        """Whether the request must wait for a reply to end on this rank, or on one of the decode ranks after it."""
+        route, instance = hits.request.route, state.instance
+        if not self.policy.queues or route == "other" or instance is None or not instance.can_pin(route):
+            return False
+        decoders = hits.eligible.decoders.get(pairing(instance))
+        return state.admission.room <= 0 or (decoders is not None and state.table.with_room(decoders) is None)
 
     def count_contention(self, choice: ScoredChoice, queued: bool) -> None:
         """Call it once for each request, just before its first work is reserved."""
@@ -128,7 +138,9 @@ class Selector:
         if hits.eligible.decoders and state.instance is not None:
             decoders = hits.eligible.decoders[pairing(state.instance)]
             in_use = ledger.table.kv_share if decoders.capacities_known else ledger.table.kv_tokens
-            decode_rank = ledger.by_slot[ledger.table.cheapest(in_use + decoders.exclusion_cost)[0]].rank
+            roomy = ledger.table.with_room(decoders) if ledger.table.full_ranks else None
+            costs = in_use + (decoders.exclusion_cost if roomy is None else roomy)
+            decode_rank = ledger.by_slot[ledger.table.cheapest(costs)[0]].rank
         slots = [state.slot, *(slot for slot in choice.best_slots if slot != state.slot)]
         reason = explain.reason(hits, state.slot, self.policy)
         keys = keys_for(state, hits.request, self.cache)

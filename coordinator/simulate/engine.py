@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from coordinator.simulate.clock import Clock
 from coordinator.simulate.trace import TraceRequest
+from engine_adapters.discovery.load import RankReading
 from engine_adapters.events import Event, Removed, Stored
 from engine_adapters.npu_worker.core.batching import Batch, BatchScheduler
 from engine_adapters.npu_worker.core.blocks import BlockManager
@@ -67,6 +68,12 @@ class SimulatedRank:
         tokens = [0] * request.prompt_tokens
         self.batches.add(Sequence(number, tokens, output_tokens, remote_prefill=remote_prefill, hashes=hashes))
         self._start()
+
+    def load(self) -> RankReading:
+        """What its metrics would say."""
+        batches, device = self.batches, self.batches.blocks.device
+        waiting = len(batches.waiting) + len(batches.receiving)
+        return RankReading(len(batches.running), waiting, 1 - device.free_blocks / device.num_blocks)
 
     def _start(self) -> None:
         if not self._computing and (batch := self.batches.schedule()):

@@ -7,8 +7,8 @@ from functools import partial
 from itertools import count
 
 from coordinator.conductor.state import ConductorState
-from coordinator.config.schema import Scheduling
-from coordinator.core.fleet import EventSource, Instance, Rank, RankId
+from coordinator.config.schema import Health, Scheduling
+from coordinator.core.fleet import EngineLoad, EventSource, Instance, Rank, RankId
 from coordinator.core.placement import Outcome, Placement, PlacementRequest, PromptKeys, Refusal, Slice
 from coordinator.scheduler.policies.base import Policy
 from coordinator.simulate.agents import Agents, ClosedLoop, LoopSummary
@@ -20,6 +20,7 @@ from engine_adapters.events import Event
 
 MODEL = "model"
 PROGRESS_STEP = 100
+REPORT_SECONDS = Health().interval_seconds
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,7 @@ class Simulation:
         """The request of each open slice. Slices have negative numbers on the ranks."""
         self._slice_numbers = count(-1, -1)
         self._agents: Agents | None = None
+        self._reporting = False
         self.add_ranks(scenario.ranks)
 
     def add_ranks(self, specs: Sequence[RankSpec]) -> None:
@@ -127,6 +129,21 @@ class Simulation:
         )
         if answer := self.scheduler.place(number, wanted, self.clock.now):
             self._send(number, answer)
+        self._poll()
+        if not self._reporting:
+            self._reporting = True
+            self.clock.after(REPORT_SECONDS - self.clock.now % REPORT_SECONDS, self._read_loads)
+
+    def _read_loads(self) -> None:
+        """As the supervisor does, so that the scheduler learns each rank's limits. It pauses while all are idle."""
+        loads = [EngineLoad(*rank, *engine.load()) for rank, engine in self.engines.items()]
+        self.clock.after(self._hop_seconds, self._report_loads, loads)
+        self._reporting = bool(self.scheduler.queue_length) or any(load.running or load.waiting for load in loads)
+        if self._reporting:
+            self.clock.after(REPORT_SECONDS, self._read_loads)
+
+    def _report_loads(self, loads: list[EngineLoad]) -> None:
+        self.scheduler.report_load(loads, self.clock.now)
         self._poll()
 
     def _send(self, number: int, answer: Placement | Refusal | Slice) -> None:

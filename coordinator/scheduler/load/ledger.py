@@ -27,7 +27,7 @@ class Ledger:
     def width(self) -> int:
         return len(self.table.turn)
 
-    def set_fleet(self, instances: Sequence[Instance], slots: Mapping[RankId, int]) -> None:
+    def set_fleet(self, instances: Sequence[Instance], slots: Mapping[RankId, int], now: float) -> None:
         self.table = LoadTable(max(slots.values(), default=-1) + 2)
         self.speeds = {each.model: self.speeds.get(each.model) or PrefillModel() for each in instances}
         self.by_slot = {}
@@ -44,10 +44,13 @@ class Ledger:
                     state.turn = -1 / (1 + rank.dp_rank + position / len(instances))
                 elif state.instance.started != instance.started:
                     state.sampler.slowdown = Slowdown()
+                    state.admission.forget_limits()
                 state.instance, state.slot = instance, slots[state.rank]
                 self.by_slot[state.slot] = state
                 state.capacity_tokens = instance.capacity_tokens or math.inf
+                state.admission.stated_limit = instance.max_running
                 state.publish()
+                state.publish_room(now)
         for state in list(self.ranks.values()):
             self.close_if_gone(state)
 

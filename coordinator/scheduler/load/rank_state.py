@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from coordinator.core.fleet import EngineLoad, Instance, RankId
 from coordinator.core.placement import PlacementRequest, PromptKeys, RankLoad
+from coordinator.scheduler.load.admission import Admission
 from coordinator.scheduler.load.pending_blocks import PendingPrompt
 from coordinator.scheduler.load.speed import PrefillModel, PrefillSampler, attention_pairs
 from coordinator.scheduler.load.table import LoadTable
@@ -52,6 +53,8 @@ class Reservation:
     timed: bool = True
     """Whether its prefill's time may teach the speed model."""
     is_slice: bool = False
+    sequences: int = 0
+    """How many places it takes in the batch of the rank that generates its reply."""
     tokens_left: int = 0
     """Of `new_tokens`, those that the rank has yet to compute. 0 once the prefill is over."""
 
@@ -66,6 +69,7 @@ class RankState:
         self.table = table
         self.speed = speed
         self.sampler = PrefillSampler(speed)
+        self.admission = Admission()
         self.prefilling: dict[Reservation, None] = {}
         self.in_flight = 0
         self.prefill_tokens = 0
@@ -179,6 +183,7 @@ class RankState:
         if report and report.kv_usage is not None and not 0 <= report.kv_usage < math.inf:
             report = replace(report, kv_usage=None)
         self.report, self.reported = report, now
+        foreign_before = self._foreign
         surplus = max(report.running + report.waiting - self._peak_in_flight, 0) if report else 0
         self._foreign = min(surplus, self._last_surplus)
         self._last_surplus, self._peak_in_flight = surplus, self.in_flight
@@ -186,7 +191,16 @@ class RankState:
         self._foreign_kv_tokens = self._foreign * TYPICAL_OUTPUT_TOKENS
         if report and report.kv_usage and self._foreign and self.capacity_tokens < math.inf:
             self._foreign_kv_tokens = max(int(report.kv_usage * self.capacity_tokens) - self.kv_tokens, 0)
-        self.publish()
+        if self._foreign or foreign_before:
+            self.publish()
+        self.publish_room(now)
+
+    def publish_room(self, now: float) -> None:
+        table, slot, admission = self.table, self.slot, self.admission
+        admission.update(self.report is not None, self.overhead_seconds, now)
+        if slot != DETACHED:
+            table.full_ranks += (admission.room <= 0) - (table.room.item(slot) <= 0)
+            table.room[slot], table.turnover_seconds[slot] = admission.room, admission.turnover_seconds
 
     def publish(self) -> None:
         table, slot, factor = self.table, self.slot, self.sampler.slowdown.factor
@@ -212,11 +226,15 @@ class RankState:
         if usage is None and self.capacity_tokens < math.inf:
             usage = min(self.kv_tokens / self.capacity_tokens, 1.0)
         backlog = max(self.busy_until - now, 0.0) + self._foreign_waiting * factor * speed.typical_seconds
+        self.publish_room(now)
+        admission = self.admission
+        until_room = max(admission.sequences + queued - admission.limit, 0.0) * admission.turnover_seconds
         return RankLoad(
             in_flight=self.in_flight,
             queued=queued,
             prefill_tokens=self.prefill_tokens,
-            backlog_seconds=backlog + queued_seconds,
+            backlog_seconds=max(backlog + queued_seconds, until_room),
             kv_usage=usage,
             speed=(factor * speed.a, factor * speed.b, factor * speed.c) if speed.trusted else None,
+            max_running=round(admission.limit) if admission.limit < math.inf else None,
         )

@@ -22,6 +22,10 @@ def keys_for(state: RankState, request: PlacementRequest, cache: CacheView) -> P
     return None
 
 
+def _booked_output_tokens(request: PlacementRequest) -> int:
+    return max(min(request.max_output_tokens or TYPICAL_OUTPUT_TOKENS, TYPICAL_OUTPUT_TOKENS), 0)
+
+
 class Reservations:
     """Opens and closes reservations, keeping the ledger, the pending blocks and the cache view in step."""
 
@@ -46,11 +50,11 @@ class Reservations:
             new_tokens=total - placement.cached_tokens,
             pairs=attention_pairs(total, placement.cached_tokens),
             active_tokens=total - credit_tokens,
-            kv_tokens=total + max(min(request.max_output_tokens or TYPICAL_OUTPUT_TOKENS, TYPICAL_OUTPUT_TOKENS), 0),
+            kv_tokens=total + _booked_output_tokens(request),
             sent=now,
             pinned=pinned,
             reports_first_token=request.streamed or placement.decode_rank is not None,
-            timed=pinned and request.route != "other",
+            timed=pinned and request.route != "other" and state.admission.sequences < state.admission.limit,
         )
         if keys is not None and keys.hashes:
             self._cache.routed(state.rank, request, keys, now)
@@ -67,6 +71,16 @@ class Reservations:
             reservation.decoder.hold(reservation.kv_tokens, reservation.kv_tokens)
             ledger.take_turn(reservation.decoder)
         return reservation
+
+    def admit(self, reservation: Reservation, now: float) -> RankState:
+        """Counts a client's own request against the limits of the rank that generates its reply, and returns that."""
+        state = reservation.decoder or reservation.state
+        if reservation.request.route != "other":
+            reservation.sequences = reservation.request.sequences
+            state.admission.add(reservation.sequences, reservation.kv_tokens, reservation.sent)
+            state.admission.incoming += reservation.sequences if reservation.decoder else 0
+            state.publish_room(now)
+        return state
 
     def prefilled(self, reservation: Reservation, now: float, *, seen: bool) -> None:
         if not reservation.tokens_left:
@@ -125,7 +139,18 @@ class Reservations:
         last = reservation.decoder or state
         last.release(reservation.kv_tokens, reservation.kv_tokens if reservation.decoder else reservation.active_tokens)
         last.publish()
+        if reservation.sequences:
+            self._make_room(reservation, outcome, now)
         self._ledger.close_if_gone(last)
+
+    def _make_room(self, reservation: Reservation, outcome: Outcome, now: float) -> None:
+        state, decoder = reservation.decoder or reservation.state, reservation.decoder
+        state.admission.remove(reservation.sequences, reservation.kv_tokens, reservation.sent)
+        if outcome.succeeded:
+            output_tokens = outcome.output_tokens or _booked_output_tokens(reservation.request)
+            elsewhere = reservation.state.seconds(reservation.new_tokens, reservation.pairs) if decoder else 0.0
+            state.admission.learn_reply(now - reservation.sent, output_tokens, elsewhere)
+        state.publish_room(now)
 
     def _end_prefill(self, reservation: Reservation, now: float, *, seen: bool) -> None:
         reservation.state.end_prefill(reservation, now, seen=seen)
@@ -133,6 +158,7 @@ class Reservations:
             self._pending.fade(reservation.pending, now)
             reservation.pending = None
         if reservation.decoder is not None:
+            reservation.decoder.admission.incoming -= reservation.sequences
             reservation.state.release(reservation.kv_tokens, reservation.active_tokens)
             self._ledger.close_if_gone(reservation.state)
 

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from coordinator.scheduler.filters import Floats
+from coordinator.core.placement import PlacementRequest
+from coordinator.scheduler.filters import EligibleRanks, Floats
 from coordinator.scheduler.load.queued_work import QueuedWork
 
 LATENESS_WEIGHT = 0.5
@@ -33,6 +34,21 @@ class LoadTable:
         """`kv_tokens` over the rank's capacity, or 0 if that is unknown. Shared prefixes can take it above 1."""
         self.turn = np.zeros(width)
         """Lowest for the rank that has waited longest for a request."""
+        self.room = np.full(width, math.inf)
+        """How many more sequences the rank may be sent."""
+        self.turnover_seconds = np.zeros(width)
+        """The time from one sequence's end to the next while the rank is full."""
+        self.full_ranks = 0
+
+    def with_room(self, ranks: EligibleRanks) -> Floats | None:
+        """Their `exclusion_cost` without the members that are full, or None if all are."""
+        costs = np.where(self.room > 0, ranks.exclusion_cost, math.inf)
+        return costs if costs.min() == 0 else None
+
+    def wait_for_room(self, request: PlacementRequest) -> Floats:
+        """How long the request would wait on each rank for replies to end."""
+        lacking: Floats = np.maximum(self.queued.rivals(request) + 1 - self.room, 0.0)
+        return lacking * self.turnover_seconds
 
     def wait_seconds(self, own_seconds: Floats | float, now: float) -> Floats:
         """The waiting that a prefill meets or causes on each rank. A rank that is late looks ever worse."""

@@ -2,6 +2,7 @@
 
 Served in turn, each conversation would be evicted just before it returns, and every request would be cold. So while a
 model's queue is long, requests with little in the cache are deferred, and enter as the warm ones leave time for them.
+Each team's deferred requests wait behind its own warm ones; `shares.py` says how they stand to those of other teams.
 """
 
 from collections import OrderedDict
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from coordinator.core.placement import PlacementRequest
+from coordinator.scheduler.queue.forecast import seconds_until_room, work_ahead
 from coordinator.scheduler.queue.queue import Queue
 from coordinator.scheduler.queue.waiter import Waiter
 
@@ -23,7 +25,7 @@ WARM_RATIO = 1.0
 COMMON_WAITERS = 4
 """A prefix that so many other waiters have is a system prompt or the like. It is not at risk and makes nobody warm."""
 DEFERRED_SHARE = 0.1
-"""The share of prefill time that deferred requests get however many warm ones there are."""
+"""The share of a team's prefill time that its deferred requests get however many warm ones it has."""
 MAX_REFUSED = 16_384
 MIN_RETRY_CAP_SECONDS = 60.0
 
@@ -39,12 +41,8 @@ class RefusedPrompt(NamedTuple):
 
 @dataclass(slots=True)
 class ModelOverload:
-    """One model's account of deferred and refused work."""
+    """One model's account of refused work."""
 
-    owed_seconds: float = 0.0
-    """Prefill time that deferred requests have been promised and not yet given."""
-    deferred_share: float = 1.0
-    """The share of recent prefill time that went to requests that had been deferred."""
     refused: OrderedDict[int, RefusedPrompt] = field(default_factory=OrderedDict)
     refused_seconds: float = 0.0
     refused_tokens: int = 0
@@ -87,50 +85,54 @@ class OverloadGuard:
         if waiter.admitted:
             return False
         hits, line = waiter.hits, self._queue.of_model(waiter.request.model)
-        crowded = len(line.entries) >= WAITERS_A_RANK * len(hits.eligible.slots) + SPARE_WAITERS
+        crowded = line.length >= WAITERS_A_RANK * len(hits.eligible.slots) + SPARE_WAITERS
         if not (waiter.deferred or line.deferred or crowded):
             waiter.admitted = True
             return False
-        if waiter.seconds <= QUICK_OVERHEADS * waiter.home.overhead_seconds:
+        if waiter.seconds <= QUICK_OVERHEADS * waiter.home.overhead_seconds or self._is_of_light_team(waiter):
             return False
         cached = float(hits.weighted(1.0, 1.0, 1.0).max())
         return cached - self._queue.shared_tokens(waiter, COMMON_WAITERS) < WARM_RATIO * (hits.tokens - cached)
 
-    def count_work(self, name: str, seconds: float, was_deferred: bool, memory_seconds: float) -> Waiter | None:
+    def count_work(
+        self, request: PlacementRequest, seconds: float, was_deferred: bool, memory_seconds: float
+    ) -> Waiter | None:
         """Notes a prefill that was sent. Returns a deferred waiter that has earned its turn, if there is one."""
-        line, model = self._queue.of_model(name), self._model(name)
-        if not line.deferred:
-            model.owed_seconds, model.deferred_share = 0.0, 1.0
+        if (line := self._queue.of_model(request.model).teams.get(request.team)) is None:
             return None
-        model.deferred_share += (was_deferred - model.deferred_share) * min(seconds / memory_seconds, 1.0)
-        model.owed_seconds += DEFERRED_SHARE * seconds
+        if not line.deferred:
+            line.owed_seconds, line.deferred_share = 0.0, 1.0
+            return None
+        line.deferred_share += (was_deferred - line.deferred_share) * min(seconds / memory_seconds, 1.0)
+        line.owed_seconds += DEFERRED_SHARE * seconds
         first = next(entry.waiter for entry in line.entries if entry.waiter.deferred)
-        return first if model.owed_seconds >= first.seconds else None
+        return first if line.owed_seconds >= first.seconds else None
 
     def admit(self, waiter: Waiter, now: float) -> None:
         """Ends a waiter's deferral for good. It must not be listed."""
         if waiter.deferred:
-            model = self._model(waiter.request.model)
-            model.owed_seconds = max(model.owed_seconds - waiter.seconds, 0.0)
+            line = self._queue.line_of(waiter)
+            line.owed_seconds = max(line.owed_seconds - waiter.seconds, 0.0)
             # With the credit for its long wait it would go before every warm request.
             waiter.ageing_since = now
         waiter.deferred, waiter.admitted = False, True
 
-    def cannot_make_it(self, waiter: Waiter, limit_seconds: float) -> bool:
-        """Whether a waiter that has just been added would wait longer than the limit."""
-        ahead_seconds, rate = self._queue.seconds_ahead(waiter), self._rate(waiter)
+    def predicted_wait(self, waiter: Waiter) -> float:
+        """For the work ahead of a waiter that has just been added: its prefill, or room for its replies."""
+        ahead_seconds, requests = work_ahead(self._queue, waiter)
         if waiter.deferred and waiter.ageing_since == waiter.arrived:
             # Those who were refused before will come back and go first, though some never do.
             ahead_seconds += min(self._model(waiter.request.model).refused_seconds, ahead_seconds)
-        return ahead_seconds > limit_seconds * rate
+        return max(ahead_seconds / self._rate(waiter), seconds_until_room(waiter, requests))
 
     def refuse(self, waiter: Waiter, limit_seconds: float, now: float) -> float:
         """Remembers a listed waiter's place, and returns the seconds after which a retry should be served in time."""
         model, cap_seconds = self._model(waiter.request.model), max(limit_seconds, MIN_RETRY_CAP_SECONDS)
-        ahead_seconds = self._queue.seconds_ahead(waiter)
+        ahead_seconds, requests = work_ahead(self._queue, waiter)
         if waiter.deferred and waiter.ageing_since == waiter.arrived:
             ahead_seconds += model.refused_seconds
         wait_seconds = max(waiter.home.busy_until - now, 0.0) + ahead_seconds / self._rate(waiter)
+        wait_seconds = max(wait_seconds, seconds_until_room(waiter, requests))
         if waiter.hashes:
             model.forget(fingerprint := _fingerprint(waiter.request))
             prompt = RefusedPrompt(
@@ -151,9 +153,16 @@ class OverloadGuard:
         model.expire(now)
         return line.deferred, line.deferred_tokens + model.refused_tokens
 
+    def _is_of_light_team(self, waiter: Waiter) -> bool:
+        """Whether the overload is other teams' doing: its own has few waiters, and far fewer than its share of all."""
+        line, own = self._queue.of_model(waiter.request.model), self._queue.line_of(waiter)
+        if len(line.teams) == 1 or len(own.members) > len(waiter.hits.eligible.slots):
+            return False
+        return 2 * len(own.members) * sum(team.share for team in line.teams.values()) <= line.length * own.share
+
     def _rate(self, waiter: Waiter) -> float:
         """The seconds of prefill that the work ahead of the waiter gets each second."""
-        share = max(self._model(waiter.request.model).deferred_share, DEFERRED_SHARE) if waiter.deferred else 1.0
+        share = max(self._queue.line_of(waiter).deferred_share, DEFERRED_SHARE) if waiter.deferred else 1.0
         return share * len(waiter.hits.eligible.slots)
 
     def _model(self, name: str) -> ModelOverload:
@@ -161,4 +170,4 @@ class OverloadGuard:
 
 
 def _fingerprint(request: PlacementRequest) -> int:
-    return hash((request.keys, request.adapter, request.salt))
+    return hash((request.prefix_hashes, request.prompt_tokens, request.adapter, request.salt))

@@ -14,9 +14,12 @@ LATE_SLOWDOWN = 20.0
 """A rank that is late is still fed, but this many times more slowly, so no prediction can block it for good."""
 
 
-def all_short(state: RankState, seconds: float) -> bool:
-    """Whether this prefill and those on the rank are so short that no order would be much better than another."""
-    short_seconds = max(SHORT_OVERHEADS * state.overhead_seconds, ALWAYS_SHORT_SECONDS)
+def all_short(state: RankState, seconds: float, several_teams: bool) -> bool:
+    """Whether this prefill and those on the rank are so short that no order would be much better than another.
+
+    Between teams the order decides who is served, so it is given up for only the very shortest.
+    """
+    short_seconds = max(0.0 if several_teams else SHORT_OVERHEADS * state.overhead_seconds, ALWAYS_SHORT_SECONDS)
     running = len(state.prefilling)
     if seconds > short_seconds or running >= MAX_SHORT_PREFILLS or state.prefill_tokens > MAX_STEP_TOKENS:
         return False

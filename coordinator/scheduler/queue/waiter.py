@@ -48,4 +48,4 @@ class Waiter:
 
     @property
     def hashes(self) -> bytes:
-        return self.request.keys[0].hashes if self.request.keys else b""
+        return self.request.prefix_hashes
