@@ -67,7 +67,7 @@ class Supervisor:
             runtime.start_children()
         else:
             runtime.front_ends.accepting = False
-            predecessor.add_instances(runtime)
+            predecessor.restore(runtime)
             runtime.start_children(predecessor.ports.inference)
         await asyncio.sleep(0.01)
         # FastAPI takes a while to import, which the children can spend on their own imports.
@@ -103,7 +103,6 @@ class Supervisor:
             self._fail(f"not taking over, so process {predecessor.pid} goes on serving: {reason}")
         if self._stop.is_set():
             return False
-        predecessor.keep_cordons(runtime)
         await runtime.sync()
         runtime.front_ends.start_accepting()
         await runtime.sync()

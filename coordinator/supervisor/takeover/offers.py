@@ -51,6 +51,8 @@ class Offers:
     async def run(self) -> None:
         """Cancel it when we have been replaced, since the successor then accepts on the same socket."""
         self._listener.setblocking(False)
+        # A caller is told the process that last did this, which for an inherited socket is not yet us.
+        self._listener.listen()
         with self._listener:
             while True:
                 try:
@@ -112,5 +114,5 @@ class Offers:
                 for each in members
                 if each.source == ADMIN_SOURCE
             ],
-            cordoned=[each.id for each in members if each.cordoned],
+            overrides=self._runtime.membership.overrides.entries(),
         )

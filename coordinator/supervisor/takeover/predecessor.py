@@ -11,6 +11,7 @@ import msgspec
 from coordinator.config.schema import Config
 from coordinator.fleet.member import Wanted
 from coordinator.fleet.membership import ADMIN_SOURCE, Conflict
+from coordinator.fleet.shares import BadShare
 from coordinator.process.listening import bound_to
 from coordinator.supervisor.ports import InheritedPorts, PortError
 from coordinator.supervisor.runtime import Runtime
@@ -35,16 +36,14 @@ class Predecessor(ABC):
     async def replace(self) -> None:
         """Has it stop. Our front ends must be accepting."""
 
-    def add_instances(self, runtime: Runtime) -> None:
+    def restore(self, runtime: Runtime) -> None:
+        """Takes on what it was told through its admin API."""
+        runtime.membership.merge_overrides(self._offer.overrides)
         for each in self._offer.added:
-            # A conflict means that the config file now lists it.
-            with contextlib.suppress(Conflict):
+            try:
                 runtime.membership.add(ADMIN_SOURCE, Wanted(each.instance, each.model))
-
-    def keep_cordons(self, runtime: Runtime) -> None:
-        for name in self._offer.cordoned:
-            if member := runtime.membership.members.get(name):
-                runtime.membership.cordon(member, True)
+            except (Conflict, BadShare) as error:
+                log.warning("an instance that was added through the admin API is not taken over: %s", error)
 
     def why_not_replace(self, runtime: Runtime) -> str | None:
         """What we would refuse that it serves, apart from models that our settings no longer have."""

@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from coordinator.config.schema import InstanceConfig, Listen
+from coordinator.core.overrides import Override
 
 GO = b"go\n"
 ANSWER_SECONDS = 10.0
@@ -44,7 +45,8 @@ class Offer(Struct, kw_only=True):
     stopping: bool = False
     serving_models: list[str] = []
     added: list[AddedInstance] = []
-    cordoned: list[str] = []
+    overrides: list[Override] = []
+    """Cordons, holds and the like."""
 
 
 class Peer(NamedTuple):
