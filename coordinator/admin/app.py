@@ -15,6 +15,7 @@ from coordinator.admin.routes import (
     explain,
     instances,
     metrics,
+    models,
     motor,
     probes,
     replicas,
@@ -25,7 +26,20 @@ from coordinator.admin.routes import (
 from coordinator.admin.status_page import route as status_page
 from coordinator.supervisor.runtime import Runtime
 
-ROUTERS = (probes, metrics, motor, instances, replicas, explain, requests, speeds, worker_link, doctor, status_page)
+ROUTERS = (
+    probes,
+    metrics,
+    motor,
+    instances,
+    models,
+    replicas,
+    explain,
+    requests,
+    speeds,
+    worker_link,
+    doctor,
+    status_page,
+)
 _METHODS = ("GET", "POST", "PATCH", "DELETE")
 
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from coordinator.config.schema import Scheduling
 from coordinator.core.allowances import Claim, Verdict
 from coordinator.core.content import WrongRendering
+from coordinator.core.demand import PromptDemand
 from coordinator.core.fleet import EngineLoad, Instance, RankId
 from coordinator.core.overrides import Override
 from coordinator.core.placement import (
@@ -221,6 +222,8 @@ class Resync(Call):
     """Drop a rank's blocks and rebuild them from its replay buffer. Answered by Done."""
 
     rank: RankId
+    replay: bool = True
+    """False if the rank is known to have nothing cached."""
 
 
 class GetStatus(Call):
@@ -275,6 +278,8 @@ class Status(Reply):
     teams: list[TeamQueue] = msgspec.field(default_factory=list)
     """Those with a request queued or running."""
     wrong_renderings: list[WrongRendering] = msgspec.field(default_factory=list)
+    demands: list[PromptDemand] | None = None
+    """None from a conductor of the first release."""
 
 
 Notice = ResponseHeld | KeyUsed

@@ -29,6 +29,8 @@ class Configure(Message):
     """By instance id."""
     accepting: bool = True
     """False while the `serve` that this one is to replace still takes all connections."""
+    holds: dict[str, float] = msgspec.field(default_factory=dict)
+    """For each model whose requests are held, the Unix time at which they go on."""
 
 
 class Leaving(Message):
@@ -49,6 +51,8 @@ class Heartbeat(Message):
 
     ranks: list[RankActivity]
     has_conductor: bool = False
+    waiting: dict[str, int] = msgspec.field(default_factory=dict)
+    """As `ModelGate.take_waiting` gives it."""
 
 
 class SearchModels(Message):

@@ -60,6 +60,7 @@ class InProcessRunner(FleetRunner):
         self.engines.fleet = view
         self.cached_counts.keep_only(view.instances.values())
         self.core.configure(self.config, list(view.models.values()), list(view.instances.values()))
+        self.core.conductor.gate.set_holds(self.holds)
 
     async def _front_ends_caught_up(self) -> None:
         """The core is configured by a plain call."""

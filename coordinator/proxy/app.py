@@ -107,7 +107,7 @@ class App:
     def _describe(self, path: str, key: ClientKey | None) -> object:
         catalog = self._core.catalog
         if path == "/health":
-            if not catalog.is_serving:
+            if not (catalog.is_serving or self._core.conductor.gate.waits_for_instances):
                 raise no_instance(None)
             return {"status": "ok"}
         cards = {

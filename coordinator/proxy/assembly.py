@@ -32,6 +32,7 @@ class Proxy:
         self.requests.configure(config.logging, config.telemetry)
         self.engines.configure(message.instances, message.access, config.timeouts)
         self.core.configure(config, message.models, message.instances)
+        self.core.conductor.gate.set_holds(message.holds)
         self.callbacks.configure(config.listen, message.index)
         self._forwarder.configure(config)
         self.metrics.keep_only(self.core.catalog.by_model)

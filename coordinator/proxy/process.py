@@ -173,7 +173,9 @@ class FrontEnd:
         self._heartbeat_is_due = False
         conductor = self._proxy.core.conductor
         activity = self._proxy.engines.take_activity(conductor.open_ranks())
-        self._supervisor.send(front_end.Heartbeat(activity, conductor.links.channel is not None))
+        self._supervisor.send(
+            front_end.Heartbeat(activity, conductor.links.channel is not None, conductor.gate.take_waiting())
+        )
 
     async def _drain(self) -> None:
         self._siblings.close()

@@ -28,6 +28,7 @@ from coordinator.routing.catalog import Catalog
 from coordinator.routing.conductor_links import SILENCE_SECONDS, ConductorLinks
 from coordinator.routing.fallback import LoadFallback
 from coordinator.routing.foreign_ranks import ForeignRanks
+from coordinator.routing.model_gate import ModelGate
 from coordinator.routing.slices import SliceSender
 
 _FAILED = Outcome(succeeded=False)
@@ -91,6 +92,7 @@ class ConductorClient:
         self.links = ConductorLinks(self._receive, self._switch, dial)
         self.leases: dict[int, Lease] = {}
         self.fallback = LoadFallback()
+        self.gate = ModelGate()
         self._on_notice = on_notice
         self._catalog = Catalog()
         self._numbers = itertools.count(1)
@@ -105,6 +107,22 @@ class ConductorClient:
         return Lease(self, next(self._numbers), self._avoiding_foreign(request), sender)
 
     async def place(self, lease: Lease) -> None:
+        """A request that was queued when its model came to be held, or lost its last instance, goes back to wait."""
+        gate, request, since = self.gate, lease.request, time.monotonic()
+        while True:
+            if gate.must_wait(request):
+                await gate.wait(request, since)
+            try:
+                await self._place(lease)
+                if not gate.is_held(request):
+                    return
+            except RoutingError as error:
+                if error.code != "no_instance" or not gate.must_wait(request):
+                    raise
+            self.release(lease)
+            lease.placed = None
+
+    async def _place(self, lease: Lease) -> None:
         """The wait is bounded by the conductor's queue limit, and by its heartbeat."""
         self.leases[lease.number] = lease
         answer = None
@@ -153,7 +171,8 @@ class ConductorClient:
         self.fallback.placed_elsewhere(lease.number, lease.request, placement)
 
     def release(self, lease: Lease) -> None:
-        del self.leases[lease.number]
+        if self.leases.pop(lease.number, None) is None:
+            return
         lease.stop_slices()
         self.send(Release(lease.number, lease.outcome))
         self.fallback.release(lease.number, lease.outcome, time.monotonic())

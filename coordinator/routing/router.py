@@ -59,6 +59,7 @@ class RoutingCore:
         self._owners.ids_are_bound = any(key.cache_salt is not None for key in config.api_keys)
         self.prompts.configure(models, catalog)
         self.conductor.set_catalog(catalog)
+        self.conductor.gate.configure(config.scheduler, models, catalog)
         self.conductor.links.configure(config.conductor)
 
     async def close(self) -> None:

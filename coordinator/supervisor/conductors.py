@@ -164,6 +164,6 @@ class Conductors:
                 return await channel.call(GetStatus(0), Status, CALL_SECONDS)
         return None
 
-    async def resync(self, rank: RankId) -> list[Done]:
-        calls = [channel.call(Resync(0, rank), Done, CALL_SECONDS) for channel in self._channels]
+    async def resync(self, rank: RankId, replay: bool = True) -> list[Done]:
+        calls = [channel.call(Resync(0, rank, replay), Done, CALL_SECONDS) for channel in self._channels]
         return [reply for reply in await asyncio.gather(*calls, return_exceptions=True) if isinstance(reply, Done)]

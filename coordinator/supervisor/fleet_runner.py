@@ -11,6 +11,7 @@ from typing import Any
 from coordinator.config.schema import Config
 from coordinator.core.fleet import EngineLoad
 from coordinator.core.records import RankActivity
+from coordinator.fleet.holds import hold_ends
 from coordinator.fleet.member import Member
 from coordinator.fleet.membership import Membership
 from coordinator.fleet.sources.kubernetes.discovery import PodDiscovery
@@ -82,6 +83,11 @@ class FleetRunner(ABC):
     def config(self) -> Config:
         return self.membership.config
 
+    @property
+    def holds(self) -> dict[str, float]:
+        """For each model whose requests are held, the Unix time at which they go on."""
+        return hold_ends(self.membership.overrides, time.time())
+
     def start(self) -> None:
         for link in self.conductors.links:
             self.spawn(link.run())
@@ -104,9 +110,13 @@ class FleetRunner(ABC):
     def unready_reason(self) -> str | None:
         if not self.started:
             return "starting"
-        if not any(member.state == "serving" and member.settled for member in self.membership.members.values()):
-            return "no instance is serving"
-        return None
+        # Requests must reach us if they are to wait for an instance.
+        if self._has_serving_instance() or any(model.autoscaling.wait_seconds for model in self.config.models):
+            return None
+        return "no instance is serving"
+
+    def _has_serving_instance(self) -> bool:
+        return any(member.state == "serving" and member.settled for member in self.membership.members.values())
 
     async def sync(self) -> None:
         """Returns when the changes so far have reached every front end and conductor that answers."""
@@ -125,7 +135,7 @@ class FleetRunner(ABC):
 
     async def before_settling(self, member: Member) -> None:
         async with self._first_to_settle:
-            if self.started and self.unready_reason() is not None:
+            if self.started and not self._has_serving_instance():
                 await self._streams_connected([member])
 
     async def _streams_connected(self, members: list[Member]) -> None:

@@ -47,6 +47,8 @@ class FrontEndProcess(Child):
         self.listening = False
         self.has_conductor = False
         self.activity: list[RankActivity] = []
+        self.waiting: dict[str, int] = {}
+        """By model, its requests that wait for a hold to end or for an instance."""
         self.families: list[MetricFamily] = []
         self.quiet_checks = 0
         self.heartbeats = 0
@@ -85,6 +87,7 @@ class FrontEndProcess(Child):
             self.channel.abort()
         self._front_ends.retired = add_families(self._front_ends.retired + cumulative(self.families))
         self.channel, self.listening, self.activity, self.families = None, False, [], []
+        self.waiting = {}
         if not self._front_ends.has_listened and self.restarts + 1 >= MAX_FAILED_STARTS:
             self._front_ends.on_fatal(f"{self.name} keeps exiting before it listens; see its output above")
 
@@ -103,6 +106,9 @@ class FrontEndProcess(Child):
         if isinstance(message, Heartbeat):
             self.activity, self.has_conductor = message.ranks, message.has_conductor
             self.heartbeats += 1
+            self.waiting = message.waiting
+            for model in message.waiting:
+                self._front_ends.on_asked_for(model)
             if message.ranks:
                 self._front_ends.was_busy = True
                 self._front_ends.on_activity(message.ranks)
@@ -129,6 +135,8 @@ class FrontEnds:
         self.on_activity = on_activity
         self.on_fatal = on_fatal
         self.on_unknown_model: Callable[[], None] = lambda: None
+        self.on_asked_for: Callable[[str], None] = lambda model: None
+        """Called while a model has requests that cannot ask for a rank."""
         self.state: Configure | None = None
         self.retired: list[MetricFamily] = []
         self.accepting = True

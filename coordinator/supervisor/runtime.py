@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from coordinator.config.schema import Config
 from coordinator.fleet.view import FleetView
 from coordinator.ipc.front_end import Configure, GetRequests, ModelsSearched, Requests, Tokenize, Tokenized
+from coordinator.supervisor.autoscaling import DesiredInstances
 from coordinator.supervisor.child import Child
 from coordinator.supervisor.conductors import ConductorProcess, Conductors
 from coordinator.supervisor.fleet_runner import COALESCE_SECONDS, TOKENIZER_LOAD_SECONDS, FleetRunner, wait_until
@@ -31,6 +32,8 @@ class Runtime(FleetRunner):
         super().__init__(config, Conductors(config.conductor, conductor_process), on_fatal)
         self.front_ends = FrontEnds(config.listen.processes, self.observe, on_fatal)
         self.front_ends.on_unknown_model = self.search_models
+        self.desired_instances = DesiredInstances(self)
+        self.front_ends.on_asked_for = self.desired_instances.asked_for
         self.conductor_process = conductor_process
         self.children: list[Child] = [*self.front_ends.all, *filter(None, [conductor_process])]
         self.stopping = False
@@ -56,6 +59,7 @@ class Runtime(FleetRunner):
 
     def start(self) -> None:
         self.spawn(self.front_ends.watch())
+        self.spawn(self.desired_instances.run())
         super().start()
 
     def unready_reason(self) -> str | None:
@@ -78,7 +82,7 @@ class Runtime(FleetRunner):
     def _configure_front_ends(self, view: FleetView) -> None:
         config = replace(self.config, admin=replace(self.config.admin, api_key=None))
         models, instances = list(view.models.values()), list(view.instances.values())
-        self.front_ends.configure(Configure(0, config, models, instances, view.access))
+        self.front_ends.configure(Configure(0, config, models, instances, view.access, holds=self.holds))
 
     async def _front_ends_caught_up(self) -> None:
         await self.front_ends.ask(GetRequests(0, limit=0), Requests)

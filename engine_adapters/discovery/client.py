@@ -13,7 +13,7 @@ from engine_adapters.discovery.fields import section
 from engine_adapters.discovery.load import LoadReading
 from engine_adapters.discovery.polling import MAX_REPLY_BYTES, Answer, CannotConnect, Poller
 from engine_adapters.engines import DEFAULT_ENGINE, ENGINES, Engine, profile_of
-from engine_adapters.engines.base import EngineAdapter, Replies
+from engine_adapters.engines.base import ClearRefusal, EngineAdapter, Replies
 from engine_adapters.profile import RANK_HEADER, EngineProfile
 from engine_adapters.tls import client_context
 
@@ -132,6 +132,12 @@ class EngineClient:
         status = (await self.request("/v1/completions", body, headers)).status
         if status >= 500:
             raise EngineError("failed", f"a one-token completion got {status}")
+
+    async def clear_cache(self, engine: Engine) -> ClearRefusal | None:
+        """None if the engine has emptied its prefix cache."""
+        if (route := ENGINES[engine].clear_cache_route) is None:
+            return ClearRefusal(f"{engine} has no route that clears its cache")
+        return ENGINES[engine].read_clear_reply(*await self.request(route, {}))
 
     async def request(
         self, route: str, body: Mapping[str, Any] | None = None, headers: Mapping[str, str] | None = None

@@ -24,6 +24,14 @@ class Remedies(NamedTuple):
     handoff: str
 
 
+class ClearRefusal(NamedTuple):
+    """Why an engine did not clear its prefix cache."""
+
+    reason: str
+    is_busy: bool = False
+    """Whether it may do so when its requests have ended."""
+
+
 class EngineAdapter(ABC):
     """Everything that the coordinator knows about one inference engine; it parses replies and does no I/O."""
 
@@ -35,6 +43,8 @@ class EngineAdapter(ABC):
     """For a discovery route that does not answer, the one that earlier releases have in its place."""
     recognised_by: str | None = None
     """The route by which `recognises` tells this engine, for releases that do not name it in /v1/models."""
+    clear_cache_route: str | None = None
+    """A POST to it empties the prefix cache of every rank."""
     metrics: MetricNames
     remedies: Remedies
     dialects: tuple[Dialect, ...]
@@ -54,6 +64,14 @@ class EngineAdapter(ABC):
     def read_load(self, route: str, body: bytes) -> LoadReading:
         """`route` is the `load_route` that `read_facts` chose."""
         return read_metrics(body, self.metrics)
+
+    def read_clear_reply(self, status: int, body: bytes) -> ClearRefusal | None:
+        """None if the engine has cleared its cache."""
+        if status == 200:
+            return None
+        said = " ".join(body[:200].decode(errors="replace").split())
+        advice = "; check the instance's api_key" if status in (401, 403) else ""
+        return ClearRefusal(f"{self.clear_cache_route} answered {status}{f' ({said})' if said else ''}{advice}")
 
     def dialect(self, release: Version) -> Dialect:
         return next((each for each in reversed(self.dialects) if each.release <= release), self.dialects[0])

@@ -51,6 +51,7 @@ def router(runtime: Runtime) -> APIRouter:
         """Prometheus text."""
         totals, status = await asyncio.gather(runtime.front_ends.metrics(), runtime.conductors.status())
         families = [*map(_from_front_ends, totals), *process_families(runtime), *fleet_families(runtime)]
+        families += model_families(runtime)
         families += pod_families(runtime) if runtime.pods.sources else []
         families += conductor_families(runtime, status) if status else []
         # With a thousand ranks this is long enough to delay the linked workers' tokens, which share the loop.
@@ -118,6 +119,16 @@ def rollout_families(runtime: Runtime) -> Iterator[Metric]:
     yield _family("instance_label", "1 for each of the instance's labels.", (*labels, "name", "value"), named)
     conflicts = [((), len(runtime.replicas.conflicts))]
     yield _family("replica_conflicts", "Settings that differ between the conductor's replicas.", (), conflicts)
+
+
+def model_families(runtime: Runtime) -> Iterator[Metric]:
+    models, holds, front_ends = runtime.membership.view().models, runtime.holds, runtime.front_ends.all
+    desired = runtime.desired_instances.current().items()
+    yield _family("desired_instances", "Instances that the model's demand needs.", ("model", "role"), desired)
+    held = (((model,), model in holds) for model in models)
+    yield _family("model_held", "1 while the model's requests are held.", ("model",), held)
+    waiting = (((model,), sum(one.waiting.get(model, 0) for one in front_ends)) for model in models)
+    yield _family("waiting_requests", "Requests that wait for a hold to end, or for an instance.", ("model",), waiting)
 
 
 def pod_families(runtime: Runtime) -> Iterator[Metric]:

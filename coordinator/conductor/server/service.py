@@ -197,7 +197,7 @@ class ConductorService:
         if resync.rank not in self.index.ranks:
             link.send(m.Done(resync.id, f"there is no {rank_name(resync.rank)}"))
             return
-        if (rank_ingest := self.ingest.by_rank.get(resync.rank)) is not None:
+        if resync.replay and (rank_ingest := self.ingest.by_rank.get(resync.rank)) is not None:
             rank_ingest.resync()
         else:
             self.index.drop(resync.rank)
