@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable
 
 from coordinator.config.schema import Scheduling
+from coordinator.core.demand import PromptDemand
 from coordinator.core.fleet import EngineLoad, Instance, RankId
 from coordinator.core.placement import (
     Outcome,
@@ -14,6 +15,7 @@ from coordinator.core.placement import (
     SliceStatus,
     TeamQueue,
 )
+from coordinator.scheduler.autoscaling.meter import DemandMeter
 from coordinator.scheduler.cache_view import CacheView
 from coordinator.scheduler.decode_alone import sooner_alone
 from coordinator.scheduler.load.full_reports import learn_limits
@@ -41,6 +43,7 @@ class Scheduler:
         self._reservations = self._selector.reservations
         self._dispatcher = Dispatcher(self._selector, order)
         self._queue = self._dispatcher.queue
+        self._meter = DemandMeter()
 
     def configure(self, settings: Scheduling) -> None:
         self._selector.configure(settings)
@@ -55,6 +58,7 @@ class Scheduler:
         for waiter in waiters:
             dispatcher.match_again(waiter, now)
         dispatcher.overload.keep_models(self._ledger.speeds)
+        self._meter.keep_models(self._ledger.speeds)
         dispatcher.recent_teams.keep_models(self._ledger.speeds)
 
     def place(self, key: Hashable, request: PlacementRequest, now: float) -> Placement | Refusal | None:
@@ -67,6 +71,7 @@ class Scheduler:
             request = self._steering.steer(request, now)
         if (hits := selector.look_up(self._dispatcher.with_bounded_team(request))) is None:
             return Refusal("no_instance")
+        self._meter.arrived(request, hits.longest, self._ledger.speeds[request.model], now)
         choice = selector.choose(hits, now)
         if hits.eligible.decoders and (alone := sooner_alone(selector, choice)):
             return self._dispatcher.commit(key, alone, 0.0)
@@ -180,6 +185,9 @@ class Scheduler:
     def deferred(self, model: str, now: float) -> tuple[int, int]:
         """How many of the model's requests are deferred, and the uncached tokens of those and of the refused."""
         return self._dispatcher.overload.waiting(model, now)
+
+    def demands(self, now: float) -> list[PromptDemand]:
+        return self._meter.demands(now)
 
     def slice_statuses(self, now: float) -> list[SliceStatus]:
         return self._dispatcher.slicer.statuses(now)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
+from msgspec.structs import replace
+
 from coordinator.conductor.state import ConductorState
 from coordinator.config.schema import Health, Scheduling
 from coordinator.core.fleet import EngineLoad, EventSource, Instance, Rank, RankId
@@ -60,7 +62,7 @@ class Simulation:
         self.jobs: list[SimulatedRequest] = []
         self._scenario = scenario
         self._progress = progress
-        self._instances: list[Instance] = []
+        self.instances: list[Instance] = []
         self._hop_seconds = scenario.round_trip_seconds / 2
         self._slices: dict[int, tuple[int, Slice]] = {}
         """The request of each open slice. Slices have negative numbers on the ranks."""
@@ -72,9 +74,9 @@ class Simulation:
     def add_ranks(self, specs: Sequence[RankSpec]) -> None:
         block_tokens = self._scenario.block_tokens
         for spec in specs:
-            name = f"{spec.role}-{len(self._instances)}"
+            name = f"{spec.role}-{len(self.engines)}"
             self.engines[name, 0] = SimulatedRank(spec, block_tokens, self.clock, partial(self._stepped, (name, 0)))
-            self._instances.append(
+            self.instances.append(
                 Instance(
                     id=name,
                     url=name,
@@ -86,7 +88,22 @@ class Simulation:
                     capacity_tokens=spec.cache_blocks * block_tokens,
                 )
             )
-        self.state.set_fleet(self._instances, self.clock.now)
+        self._set_fleet(self.instances)
+
+    def drain(self, name: str) -> None:
+        self._set_fleet([replace(each, state="draining") if each.id == name else each for each in self.instances])
+
+    def remove_drained(self) -> None:
+        def is_drained(instance: Instance) -> bool:
+            load = self.scheduler.rank_load((instance.id, 0), self.clock.now)
+            return instance.state == "draining" and not load.in_flight
+
+        if any(map(is_drained, self.instances)):
+            self._set_fleet([each for each in self.instances if not is_drained(each)])
+
+    def _set_fleet(self, instances: list[Instance]) -> None:
+        self.instances = instances
+        self.state.set_fleet(instances, self.clock.now)
         self._poll()
 
     def run(self, requests: Sequence[TraceRequest]) -> list[Answer]:

@@ -7,7 +7,7 @@ from engine_adapters.discovery.addresses import EVENTS_PORT, MAX_RANKS, Endpoint
 from engine_adapters.discovery.facts import EngineFacts, Publisher, publishers_from
 from engine_adapters.discovery.fields import endpoint, flag, number, section, sections, text, whole
 from engine_adapters.discovery.load import LoadReading, MetricNames, rank_reading, read_metrics
-from engine_adapters.engines.base import EngineAdapter, Remedies, Replies
+from engine_adapters.engines.base import ClearRefusal, EngineAdapter, Remedies, Replies
 from engine_adapters.engines.dialect import Dialect
 from engine_adapters.profile import NEWEST, OPENAI_ROUTES, EngineProfile, EventTraits, PriorityOrder, Route, Version
 
@@ -113,6 +113,7 @@ class Sglang(EngineAdapter):
     older_routes = {"/server_info": "/get_server_info", "/model_info": "/get_model_info"}  # noqa: RUF012
     recognised_by = "/server_info"
     dialects = (_S0, _S12, _S13, _S17, _S20, _S22, _S23, _S100)
+    clear_cache_route = "/flush_cache"
     metrics = MetricNames(
         rank_label="dp_rank",
         running=b"sglang:num_running_reqs",
@@ -190,6 +191,14 @@ class Sglang(EngineAdapter):
             facts.learn(
                 "/metrics", load_route="/metrics", started=read_metrics(replies["/metrics"], self.metrics).started
             )
+
+    def read_clear_reply(self, status: int, body: bytes) -> ClearRefusal | None:
+        """It gives only its first rank's answer, so the caller must know that the others are idle."""
+        if status == 400:
+            return ClearRefusal("it still has running or waiting requests, or is flushing already", is_busy=True)
+        if status in (401, 403):
+            return ClearRefusal(f"/flush_cache answered {status}; it wants --admin-api-key if set, or else --api-key")
+        return super().read_clear_reply(status, body)
 
     def read_load(self, route: str, body: bytes) -> LoadReading:
         return _read_loads(body) if route == "/v1/loads" else super().read_load(route, body)

@@ -8,7 +8,7 @@ from engine_adapters.discovery.addresses import MAX_RANKS
 from engine_adapters.discovery.facts import EngineFacts, Publisher, publishers_from
 from engine_adapters.discovery.fields import endpoint, flag, section, sections, text, whole
 from engine_adapters.discovery.load import MetricNames, read_metrics, samples
-from engine_adapters.engines.base import EngineAdapter, Remedies, Replies
+from engine_adapters.engines.base import ClearRefusal, EngineAdapter, Remedies, Replies
 from engine_adapters.engines.dialect import Dialect
 from engine_adapters.profile import (
     OPENAI_ROUTES,
@@ -111,6 +111,8 @@ class Vllm(EngineAdapter):
     name = "vllm"
     discovery_routes: tuple[str, ...] = ("/version", "/metrics", "/kv_event_sources", _SERVER_INFO)
     dialects: tuple[Dialect, ...] = (_V10, _V23, _V24, _V26, _V28, _V31, _V32, _V33, _V34, _V35, _V36)
+    # Blocks that a connector has offloaded would otherwise be loaded again.
+    clear_cache_route = "/reset_prefix_cache?reset_external=true"
     metrics = MetricNames(
         rank_label="engine",
         running=b"vllm:num_requests_running",
@@ -158,6 +160,13 @@ class Vllm(EngineAdapter):
         if replies.get("/kv_event_sources", b"").lstrip().startswith(b"{"):
             _event_sources(facts, section(replies["/kv_event_sources"]))
         _server_info(facts, section(section(replies.get(_SERVER_INFO)).get("vllm_config")))
+
+    def read_clear_reply(self, status: int, body: bytes) -> ClearRefusal | None:
+        if status == 404:
+            return ClearRefusal("it has no /reset_prefix_cache; start the engine with VLLM_SERVER_DEV_MODE=1")
+        if status == 200 and section(body).get("success") is False:
+            return ClearRefusal("blocks are still in use, or its back end or KV connector cannot clear", is_busy=True)
+        return super().read_clear_reply(status, body)
 
 
 ADAPTER = Vllm()

@@ -209,6 +209,12 @@ class StandIn(Listener):
             if received.state == "open":
                 received.state = "aborted"
 
+    def _clear_if_idle(self):
+        """As a real engine that is idle, it announces nothing yet."""
+        for cache in () if self.open_requests else self.caches:
+            cache.blocks.clear()
+        return not self.open_requests
+
     async def _describe(self, path, received):
         if path == "/health":
             await asyncio.sleep(self.health_seconds)
@@ -226,6 +232,8 @@ class StandIn(Listener):
             cards = [base | {"id": self.model, "root": self._model_root(), "parent": None}]
             cards += [base | {"id": name, "root": name, "parent": self.model} for name in self.adapters]
             return web.json_response({"object": "list", "data": cards})
+        if (reply := self._clear_caches(path)) is not None:
+            return reply
         found = self._discovery(path)
         if found is None:
             return web.json_response({"detail": "Not Found"}, status=404)

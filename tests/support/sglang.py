@@ -1,6 +1,8 @@
 import itertools
 import json
 
+from aiohttp import web
+
 from tests.support.engine import ROUTES, StandIn
 from tests.support.exchange import Rejected
 
@@ -104,6 +106,13 @@ class Sglang(StandIn):
     def _untold(self):
         # With events off the conventional ports might be tried, and they are not ours.
         return {} if self.events else {"kv_events": {"endpoint": f"tcp://*:{self.events_port}"}}
+
+    def _clear_caches(self, path):
+        if path != "/flush_cache":
+            return None
+        if self._clear_if_idle():
+            return web.Response(text="Cache flushed.\n")
+        return web.Response(text="Flush cache failed.\n", status=400)
 
     def _discovery(self, path):
         if path == "/ready" and self._has((0, 5, 20)):

@@ -1,3 +1,5 @@
+from aiohttp import web
+
 from tests.support.engine import ROUTES, StandIn
 from tests.support.exchange import Rejected
 
@@ -14,7 +16,7 @@ class Vllm(StandIn):
     kind = "vllm"
     version = "0.35.0"
     dev_mode = False
-    """VLLM_SERVER_DEV_MODE=1, which adds /server_info."""
+    """VLLM_SERVER_DEV_MODE=1, which adds /server_info and /reset_prefix_cache."""
     routes = ROUTES
     default_handoff = "nixl"
     maps_since = (0, 24, 0)
@@ -114,6 +116,11 @@ class Vllm(StandIn):
             ports = {"endpoint": self.events_port, "replay_endpoint": self.replay_port}
             settings["kv_events"] = {name: f"tcp://*:{port}" for name, port in ports.items()}
         return settings
+
+    def _clear_caches(self, path):
+        if path == "/reset_prefix_cache" and self.dev_mode:
+            return web.json_response({"success": self._clear_if_idle()})
+        return None
 
     def _discovery(self, path):
         if path == "/version":
