@@ -9,6 +9,9 @@ import sys
 import uvloop
 
 from bench.chaos.run import Plan, Report, run
+from bench.chaos.usage import ASKING, SILENT
+
+_KINDS = ("prompt", "cached", "output")
 
 
 def _listed(counts: dict[str, float] | dict[str, int]) -> str:
@@ -27,6 +30,12 @@ def _print(report: Report) -> None:
         f"recovery   retries {metric('retries_total', 0):g}, streams continued {metric('continued_streams_total', 0):g}"
     )
     print(f"           routed by load alone {metric('fallbacks_total', 0):g}, cached share {cached_share:.2f}")
+    for team in (ASKING, SILENT):
+        tokens = (
+            f"{kind} {report.usage.get((team, kind), 0):.0f} ({report.estimated.get((team, kind), 0):.0f} estimated)"
+            for kind in _KINDS
+        )
+        print(f"usage      {team}: {', '.join(tokens)}")
     print(f"left over  {_listed(report.left_over)}")
     print(f"{'PASS' if report.passed else 'FAIL'} after {report.seconds:.0f} s")
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ class Fleet(contextlib.ExitStack):
         self._admin_url = local_url(self._admin_port)
         self.workers: list[Worker] = []
 
-    def start(self, tokenizer: str, roles: list[str]) -> None:
+    def start(self, tokenizer: str, roles: list[str], api_keys: Sequence[dict[str, Any]] = ()) -> None:
         for role in roles:
             self.workers.append(Worker(tokenizer, role))
             self.callback(self.workers[-1].stop)
@@ -64,6 +65,7 @@ class Fleet(contextlib.ExitStack):
             "conductor": {"snapshot_file": str(folder / "snapshot")},
             # Quicker than the defaults, so that more faults fit into a run.
             "health": {"interval_seconds": 0.25, "timeout_seconds": 1.5, "failures": 2, "breaker_seconds": 1},
+            "api_keys": list(api_keys),
             "logging": {"requests": False},
             "models": [{"name": MODEL, "tokenizer": tokenizer, "instances": [w.config() for w in self.workers]}],
         }
@@ -95,6 +97,15 @@ class Fleet(contextlib.ExitStack):
                 if (await reply.json()).get("reason") in ("cold", "cache_hit", "load"):
                     return
             await asyncio.sleep(0.2)
+
+    async def usage(self, name: str = "usage_tokens") -> dict[tuple[str, str], float]:
+        """By team and kind."""
+        async with self._session.get(f"{self._admin_url}/metrics") as reply:
+            families = text_string_to_metric_families(await reply.text())
+        samples = (
+            sample for family in families if family.name == f"kv_coordinator_{name}" for sample in family.samples
+        )
+        return {(sample.labels["key"], sample.labels["kind"]): sample.value for sample in samples}
 
     async def metrics(self, url: str | None = None) -> dict[str, float]:
         """Each name's samples, summed. By default those of `serve`."""

@@ -15,6 +15,7 @@ from bench.chaos.faults import break_conductor, break_engines
 from bench.chaos.fleet import RANKS, Fleet
 from bench.chaos.lossy_events import EventCounts, relay_events
 from bench.chaos.traffic import Traffic
+from bench.chaos.usage import api_keys
 
 REQUEST_TIMEOUT_SECONDS = 60
 _LEDGER = ("open_requests", "rank_in_flight", "queue_length")
@@ -40,6 +41,9 @@ class Report:
     faults: Counter[str] = field(default_factory=Counter)
     events: EventCounts = field(default_factory=EventCounts)
     metrics: dict[str, float] = field(default_factory=dict)
+    usage: dict[tuple[str, str], float] = field(default_factory=dict)
+    """The usage counters, by team and kind."""
+    estimated: dict[tuple[str, str], float] = field(default_factory=dict)
     left_over: dict[str, float] = field(default_factory=dict)
     """What the ledger and the engines still hold at the end."""
     seconds: float = 0.0
@@ -55,7 +59,8 @@ async def run(plan: Plan) -> Report:
     timeout = aiohttp.ClientTimeout(total=REQUEST_TIMEOUT_SECONDS)
     async with aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(limit=0)) as session:
         with Fleet(session) as fleet:
-            fleet.start(plan.tokenizer, ["prefill", "decode"] * 2 if plan.disaggregated else ["mixed"] * 3)
+            roles = ["prefill", "decode"] * 2 if plan.disaggregated else ["mixed"] * 3
+            fleet.start(plan.tokenizer, roles, api_keys(plan.clients))
             traffic = Traffic(session, fleet.url, plan.tokenizer, plan.seed)
             report.replies, report.failures = traffic.counts, traffic.failures
             ports = [(w.events_port + rank, w.relayed_port + rank) for w in fleet.workers for rank in range(RANKS)]
@@ -69,6 +74,8 @@ async def run(plan: Plan) -> Report:
                     await fleet.wait_for_conductor()
                     await _storm(plan, fleet, traffic, report)
                     await _settle(fleet, report)
+                    report.usage, report.estimated = await fleet.usage(), await fleet.usage("usage_estimated_tokens")
+                    report.failures += traffic.usage.differences(report.usage, plan.disaggregated)
             except TimeoutError:
                 report.failures.append(f"not finished after {plan.timeout_seconds:g} s")
             finally:

@@ -15,6 +15,7 @@ from bench.real_engines.official_clients import check_chats, check_clients
 from bench.real_engines.record import record
 from bench.real_engines.slices import check_sliced_handoff, check_slices
 from bench.real_engines.throughput import check_throughput
+from bench.real_engines.usage import check_usage
 
 SETUPS: dict[str, tuple[type[RealEngine], Layout]] = {
     "vllm": (RealVllm, "one rank"),
@@ -33,6 +34,7 @@ CHECKS: dict[str, tuple[Callable[[Setup], str], Collection[str]]] = {
     "pinning": (check_pinning, [*TWO_RANKS, "sglang-pair"]),
     "chats": (check_chats, TWO_RANKS),
     "clients": (check_clients, ONE_RANK + TWO_RANKS),
+    "usage": (check_usage, ONE_RANK),
     "eviction": (check_eviction, SETUPS),
     "tenants": (check_tenants, SETUPS),
     "library": (check_library, TWO_RANKS),

@@ -47,7 +47,6 @@ class Proxy:
         self.callbacks.server.sweep(now)
         self._forwarder.sweep(now)
         self.engines.sweep(now)
-        self.core.limits.follow_conductor()
 
     async def close(self) -> None:
         self.requests.close()

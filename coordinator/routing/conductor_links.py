@@ -45,6 +45,8 @@ class ConductorLinks:
         self.layouts: dict[str, list[tuple[str, int]]] = {}
         self.serving: dict[str, list[RankId]] = {}
         self.admits_claims = False
+        self.on_chosen: Callable[[], None] = lambda: None
+        """Called whenever the conductor in charge, or what it can do, may have changed."""
         self._on_message = on_message
         self._on_switch = on_switch
         self._dial = dial
@@ -126,3 +128,4 @@ class ConductorLinks:
             elif not self._closed:
                 log.warning("no conductor is answering; routing by this front end's own load")
             self._on_switch(previous)
+        self.on_chosen()

@@ -33,6 +33,7 @@ class TeamLimits:
         """The conductor that knows of our claims."""
         self._own = Allowances()
         self._tickets = itertools.count(1)
+        links.on_chosen = self._follow_conductor
 
     async def admit(self, key: ClientKey, tokens: int, requests: int) -> Admission:
         """Raises RoutingError."""
@@ -53,8 +54,8 @@ class TeamLimits:
         if self._channel is not None:
             self._channel.send(Settle(admission.ticket, tokens))
 
-    def follow_conductor(self) -> None:
-        """Tells a conductor that has taken over what is open and spent. Call it a few times a second."""
+    def _follow_conductor(self) -> None:
+        """Tells a conductor that has taken over what is open and spent."""
         channel = self._links.channel if self._links.admits_claims else None
         if channel is self._channel:
             return
@@ -69,7 +70,6 @@ class TeamLimits:
 
     async def _ask(self, ticket: int, claim: Claim) -> Verdict | None:
         """None if no conductor is in charge of the answer."""
-        self.follow_conductor()
         if (channel := self._channel) is None:
             return None
         verdict = None
