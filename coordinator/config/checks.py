@@ -32,6 +32,12 @@ def config_problems(config: Config) -> Iterator[Problem]:
     yield from _writable(config.telemetry.trace_file, ("telemetry", "trace_file"))
     yield from _client_keys(config)
     yield from _repeats(((("models", i, "name"), model.name) for i, model in enumerate(config.models)), "model name")
+    aliases = (
+        (("models", i, "aliases", j), alias)
+        for i, one in enumerate(config.models)
+        for j, alias in enumerate(one.aliases)
+    )
+    yield from _repeats(aliases, "alias")
     motor_instance = InstanceConfig(**asdict(config.motor_instances), url="http://engine")
     yield from instance_problems(motor_instance, ("motor_instances",))
     sound: dict[KeyPath, InstanceConfig] = {}

@@ -279,6 +279,8 @@ class ModelConfig(Section, frozen=True, kw_only=True):
 
     name: Text | None = None
     """What clients send as "model". If absent, each instance joins the model that it says it serves."""
+    aliases: tuple[Text, ...] = ()
+    """Other names that clients may send. In one, `*` stands for any text."""
     tokenizer: Text | None = None
     chat_template: Text | None = None
     """A file, for engines started with --chat-template."""

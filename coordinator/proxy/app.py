@@ -13,6 +13,7 @@ from coordinator.proxy.forwarding.attempts import Forwarder
 from coordinator.proxy.http.exchange import Exchange
 from coordinator.proxy.upstream import read_exchange
 from coordinator.routing import paths
+from coordinator.routing.input_tokens import count_input_tokens
 from coordinator.routing.model_search import ModelSearch
 from coordinator.routing.router import RoutingCore
 from coordinator.routing.tenants import may_use
@@ -115,7 +116,9 @@ class App:
         }
         if path == "/v1/models":
             return {"object": "list", "data": list(cards.values())}
-        if (card := cards.get(unquote(path).removeprefix("/v1/models/"))) is None:
+        name = unquote(path).removeprefix("/v1/models/")
+        aliased = catalog.aliases.model_for(name) if path.startswith("/v1/models/") else None
+        if (card := cards.get(name) or cards.get(aliased or "")) is None:
             raise RoutingError("not_found", "no such model or route")
         return card
 
@@ -133,6 +136,9 @@ class App:
             upstream = await read_exchange(exchange, self._core)
         request = upstream.request
         context.record.model = request.model
+        if exchange.path == paths.INPUT_TOKENS and (tokens := await count_input_tokens(self._core, request)):
+            exchange.respond(200, _JSON, b'{"object":"response.input_tokens","input_tokens":%d}' % tokens)
+            return
         await self._forwarder.forward(exchange, context, upstream)
         if request.keys:
             context.prompt = request.keys[0], (request.model, request.adapter, request.salt)

@@ -21,7 +21,7 @@ REMEMBERED_ORIGINS = 256
 
 _METHODS = b"GET, HEAD, POST, DELETE, OPTIONS"
 _EXPOSED = (
-    b"access-control-expose-headers: retry-after, x-request-id, x-kv-instance, x-kv-dp-rank, "
+    b"access-control-expose-headers: retry-after, x-request-id, request-id, x-kv-instance, x-kv-dp-rank, "
     b"x-kv-predicted-cached-tokens, x-kv-reason, x-kv-rendering-differs\r\nvary: origin\r\n"
 )
 _ASKING = (b"origin", b"access-control-request-method", b"access-control-request-headers")

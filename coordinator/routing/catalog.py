@@ -1,6 +1,6 @@
 """The fleet, arranged for the questions that a request asks of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from coordinator.config.schema import ModelConfig
@@ -8,6 +8,7 @@ from coordinator.core.errors import RoutingError, no_instance
 from coordinator.core.fitness import why_unfit
 from coordinator.core.fleet import Instance, RankId
 from coordinator.core.placement import Placement, PlacementRequest, Reason
+from coordinator.routing.aliases import Aliases
 from engine_adapters.apis import Api
 from engine_adapters.apis.fields import Body
 
@@ -15,9 +16,10 @@ from engine_adapters.apis.fields import Body
 class Catalog:
     """The models and instances that requests can name, looked up by name, rank or dialect."""
 
-    def __init__(self, models: Iterable[ModelConfig] = (), instances: Iterable[Instance] = ()) -> None:
+    def __init__(self, models: Sequence[ModelConfig] = (), instances: Iterable[Instance] = ()) -> None:
         self.instances = {instance.id: instance for instance in instances}
         self.by_model: dict[str, list[Instance]] = {model.name: [] for model in models if model.name}
+        self.aliases = Aliases(models)
         self.pins: dict[RankId, int] = {}
         self.serving_by_dialect: dict[tuple[str, str], Instance] = {}
         """One instance for each (model, dialect)."""
@@ -51,6 +53,8 @@ class Catalog:
         """The model and the adapter that a request's "model" stands for."""
         if name is not None and name in self._names:
             return self._names[name]
+        if name is not None and (model := self.aliases.model_for(name)) is not None:
+            return model, None
         if not self.by_model:
             raise no_instance(None)
         known = ", ".join(sorted(self.by_model))

@@ -13,6 +13,10 @@ GENERATION: dict[str, Route] = {path: api.route for path, api in API_BY_PATH.ite
 FORMS = frozenset({"/v1/audio/transcriptions", "/v1/audio/translations"})
 """The only routes whose body need not be JSON."""
 
+INPUT_TOKENS, COMPACT = "/v1/responses/input_tokens", "/v1/responses/compact"
+BESIDE_RESPONSES = frozenset({INPUT_TOKENS, COMPACT})
+"""They take a body like that of /v1/responses. An engine may well lack them."""
+
 COMPUTING = FORMS | frozenset(
     {
         "/v1/embeddings",
@@ -26,11 +30,14 @@ COMPUTING = FORMS | frozenset(
         "/classify",
         "/v1/classify",
         "/encode",
+        COMPACT,
     }
 )
 """Passed through by load, and counted as prefill work in proportion to their size."""
 
-TOKENIZING = frozenset({"/tokenize", "/detokenize", "/v1/tokenize", "/v1/detokenize", "/v1/messages/count_tokens"})
+TOKENIZING = frozenset(
+    {"/tokenize", "/detokenize", "/v1/tokenize", "/v1/detokenize", "/v1/messages/count_tokens", INPUT_TOKENS}
+)
 """Passed through by load. They use no accelerator, so they never wait in the queue."""
 
 CHARGED = frozenset(GENERATION) | COMPUTING

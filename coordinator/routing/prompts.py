@@ -102,7 +102,7 @@ class Prompts:
         old, self._loaded = self._loaded, {}
         for model in models:
             if model.name and model.tokenizer:
-                settings = replace(model, instances=())
+                settings = replace(model, instances=(), aliases=())
                 unchanged = model.name in old and old[model.name].settings == settings
                 self._loaded[model.name] = old.pop(model.name) if unchanged else LoadedTokenizer(settings)
         for loaded in old.values():

@@ -103,13 +103,12 @@ class RouteRequest:
     def edits_for(self, instance: Instance) -> Edits:
         """With the model, the adapter and the salt written as this instance needs them."""
         fields, edits = self.body.fields, self.edits
-        name, served = fields.get("model"), instance.served_names
+        name, served = fields.get("model"), instance.served_names or (self.model,)
         # An engine refuses a model name that is only ours, or that only its peers have.
-        if (name == self.model or (name and self.adapter is None)) and served and name not in served:
+        if (name == self.model or (name and self.adapter is None)) and name not in served:
             edits = edits | {"model": served[0]}
         if self.adapter is not None and fields:
-            base = served[0] if served else self.model
-            edits = edits | adapter_edits(instance.profile, self.route, fields, base, self.adapter)
+            edits = edits | adapter_edits(instance.profile, self.route, fields, served[0], self.adapter)
         if self.salt is not None:
             extra_key = edits.get("extra_key", fields.get("extra_key"))
             edits = edits | salt_edits(instance.profile, self.route, self.salt, extra_key)

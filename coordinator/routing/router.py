@@ -24,6 +24,7 @@ from coordinator.routing.response_owners import ResponseOwners
 from coordinator.routing.shortcomings import Shortcomings
 from coordinator.routing.slices import SliceSender, can_slice
 from coordinator.routing.tenants import ApiKeys, tenant_of
+from engine_adapters.apis import APIS
 from engine_adapters.profile import Route
 from engine_adapters.refusals import lack_in
 
@@ -108,6 +109,9 @@ class RoutingCore:
     def read_posted(self, path: str, body: JsonBody, key: ClientKey | None = None) -> RouteRequest:
         """As `read`, for any of `paths.POSTED`."""
         request = self.read(paths.GENERATION.get(path, "other"), body, key)
+        if path in paths.BESIDE_RESPONSES and (earlier := APIS["responses"].stored_response_id(body.fields)):
+            self._check_owner(earlier, key)
+            request.response_id = earlier
         if path in paths.TOKENIZING:
             # Nothing is computed or cached.
             request.prompt_tokens, request.salt, request.has_team_priority = 0, None, False

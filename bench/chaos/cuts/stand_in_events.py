@@ -93,7 +93,8 @@ def response_events(key: str, body: Json, deltas: Sequence[Delta], prompt: int, 
             item["arguments"] = whole
         else:
             is_text, place = kind == "text", place | {"content_index": 0}
-            item |= {"type": "message", "role": "assistant", "content": []} if is_text else {"type": "reasoning"}
+            message = {"type": "message", "role": "assistant", "content": []}
+            item |= message if is_text else {"type": "reasoning", "summary": []}
             part = {"type": "output_text", "annotations": []} if is_text else {"type": "reasoning_text"}
             more = {"logprobs": []} if is_text else {}
             yield event("output_item.added", output_index=index, item=item)

@@ -96,13 +96,14 @@ async def _coordinator(
     port, admin_port = free_ports(), free_ports()
     async with contextlib.AsyncExitStack() as stack:
         urls = [await stack.enter_async_context(serving(cutter(session, engine_url))) for _ in range(2)]
+        instances = [{"url": url, "kv_events": {"enabled": False}} for url in urls]
         config = {
             "listen": {"port": port, "processes": 1},
             "admin": {"port": admin_port},
             # Every request fails at least once, which must not take the instances out.
             "health": {"breaker_failures": 1_000_000, "timeout_seconds": 60},
             "logging": {"requests": False},
-            "models": [{"name": model, "tokenizer": str(folder), "instances": [{"url": url} for url in urls]}],
+            "models": [{"name": model, "tokenizer": str(folder), "instances": instances}],
         }
         file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "fleet.yaml")
         file.write_text(yaml.safe_dump(config))

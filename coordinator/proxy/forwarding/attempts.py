@@ -171,6 +171,9 @@ class Forwarder:
         if status := reply.error_status():
             if is_continuation:
                 raise LegFailure(reply.rank, "busy", f"the engine refused the continuation with {status}")
+            if status == 405 and (path := delivery.exchange.path) in paths.BESIDE_RESPONSES:
+                # The engine has taken the path's last part for the id of a response.
+                raise ApiError(404, "not_found", f"the engine of model {request.model!r} does not have {path}")
             if status == 404 and request.response_id is not None and lease.request.only_instance is None:
                 raise LegFailure(reply.rank, "not_held", "the instance does not hold that response", reply)
             await reply.wait_complete()

@@ -26,7 +26,7 @@ Request = tuple[bytes, ...]
 
 HOP_HEADERS = frozenset(
     b"connection keep-alive proxy-connection proxy-authorization te trailer transfer-encoding upgrade "
-    b"content-length x-request-id".split()
+    b"content-length x-request-id request-id".split()
 )
 
 

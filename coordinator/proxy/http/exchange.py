@@ -128,7 +128,11 @@ class Exchange(ABC):
         """With the lines that every reply to this request gets."""
         if self.cors_headers:
             headers = CORS_LINES.sub(b"", headers) + self.cors_headers
-        return b"%b%bx-request-id: %b\r\n" % (headers, self.added_headers, self.request_id.encode())
+        request_id = self.request_id.encode()
+        if self.path.startswith("/v1/messages"):
+            # Anthropic's clients show this one in their errors.
+            headers += b"request-id: %b\r\n" % request_id
+        return b"%b%bx-request-id: %b\r\n" % (headers, self.added_headers, request_id)
 
 
 def _request_id(given: bytes) -> str:
