@@ -17,7 +17,7 @@ demo-timed: $(VENV)/.base ## The same with modelled compute: no torch and no wei
 test: $(VENV)/.dev ## Run the tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-tools: ## Fetch kube-apiserver, etcd, helm and Prometheus, without which their tests are skipped
+tools: ## Fetch kube-apiserver, etcd, helm, Prometheus and Envoy, without which their tests are skipped
 	.ci/tools
 
 lint: $(VENV)/.dev ## Check style, types and the direction of imports

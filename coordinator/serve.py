@@ -24,6 +24,7 @@ from coordinator.supervisor.runtime import EXIT_SECONDS, Runtime
 from coordinator.supervisor.takeover.first_release import FirstRelease
 from coordinator.supervisor.takeover.offers import Offers, listen_for_successors
 from coordinator.supervisor.takeover.predecessor import Predecessor, ask_for_ports
+from engine_adapters.discovery.addresses import host_port
 
 if TYPE_CHECKING:
     from coordinator.admin.server import AdminServer
@@ -140,6 +141,8 @@ class Supervisor:
         for name, section in (("inference", config.listen), ("admin", config.admin)):
             url = listener_url(section.host, section.port, section.tls is not None)
             log.info("%s on %s%s", name, url, "" if section.host in url else f" (bound to {section.host})")
+        if (picker := config.picker) is not None:
+            log.info("endpoint picker on %s", host_port(picker.host, picker.port))
         log.info("conductor at %s", ", ".join(config.conductor.urls))
         if not self._runtime.membership.members:
             log.warning("no instances are configured; give --engine URL, or add them through the admin API")

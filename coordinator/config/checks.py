@@ -22,6 +22,7 @@ _HEADER_SAFE = re.compile(r"[!-~]+")
 
 def config_problems(config: Config) -> Iterator[Problem]:
     yield from _listeners(config)
+    yield from _picker(config)
     for index, url in enumerate(config.conductor.urls):
         if fault := url_fault(url):
             yield Problem(("conductor", "urls", index), fault)
@@ -78,7 +79,7 @@ def exposure_problems(config: Config) -> Iterator[Problem]:
 
 
 def _listeners(config: Config) -> Iterator[Problem]:
-    listen, admin, conductor = config.listen, config.admin, config.conductor
+    listen, admin, conductor, picker = config.listen, config.admin, config.conductor, config.picker
     for name, section in (("listen", listen), ("admin", admin), ("conductor", conductor)):
         yield from _host(section.host, (name, "host"))
     yield from _host(listen.callback_host, ("listen", "callback_host"))
@@ -100,12 +101,28 @@ def _listeners(config: Config) -> Iterator[Problem]:
         ("admin", "port", admin.host, admin.port, 1),
         ("conductor", "port", conductor.host, 0 if conductor.urls else conductor.port, 1),
         ("listen", "callback_port", listen.host, listen.callback_port, listen.processes),
+        *(("picker", key, picker.host, getattr(picker, key) or 0, 1) for key in ("port", "health_port") if picker),
     ):
         for other, other_host, ports in taken:
             same_address = machine_of(host) == machine_of(other_host) or is_wildcard(host) or is_wildcard(other_host)
             if first and same_address and ports.start in range(first, first + count):
                 yield Problem((name, key), f"port {ports.start} is already {other}; choose another")
         taken.append((f"{name}.{key}", host, range(first, first + count)))
+
+
+def _picker(config: Config) -> Iterator[Problem]:
+    if (picker := config.picker) is None:
+        return
+    if find_spec("grpc") is None or find_spec("grpc_health") is None:
+        yield Problem(("picker",), f"needs gRPC; {install_advice('picker')}")
+    yield from _host(picker.host, ("picker", "host"))
+    yield from _certificate(picker.tls, ("picker", "tls"))
+    engines = [
+        each for model in config.models for each in (*model.instances, model.kubernetes and model.kubernetes.instance)
+    ]
+    if not is_loopback(picker.host) and any(each and each.api_key for each in (*engines, config.motor_instances)):
+        message = "the picker gives its callers the engines' keys to send on, so let only the gateway reach its port"
+        yield Problem(("picker", "host"), message, fatal=False)
 
 
 def _client_keys(config: Config) -> Iterator[Problem]:
@@ -136,7 +153,19 @@ def _kubernetes(settings: Kubernetes, path: KeyPath) -> Iterator[Problem]:
         yield Problem(path, f"needs a Kubernetes client; {install_advice('kubernetes')}")
     if settings.namespace and not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", settings.namespace):
         yield Problem((*path, "namespace"), "a namespace has up to 63 lower-case letters, digits and hyphens")
-    if ":" in settings.selector:
+    if settings.inference_pool is None:
+        if settings.selector is None:
+            yield Problem(path, 'missing key "selector", or "inference_pool"')
+    elif settings.selector is not None or settings.port != Kubernetes().port:
+        yield Problem(
+            (*path, "inference_pool"), 'the pool gives the pods and their ports; remove "selector" and "port"'
+        )
+    elif not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", settings.inference_pool):
+        message = (
+            'a pool\'s name has lower-case letters, digits, dots and hyphens; its namespace goes under "namespace"'
+        )
+        yield Problem((*path, "inference_pool"), message)
+    if ":" in (settings.selector or ""):
         yield Problem((*path, "selector"), 'write it as for kubectl -l, such as "app=vllm,tier=prod"')
     yield from _readable(settings.kubeconfig, (*path, "kubeconfig"))
     yield from instance_problems(InstanceConfig(url="http://pod", **asdict(settings.instance)), (*path, "instance"))

@@ -32,6 +32,9 @@ def plan_reload(at_start: Config, running: Config, wanted: Config) -> Reload:
         first, live, new = (getattr(one, name) for one in (at_start, running, wanted))
         deferred += [f"{name}.{key}" for key in keys if getattr(first, key) != getattr(new, key)]
         config = replace(config, **{name: replace(new, **{key: getattr(live, key) for key in keys})})
+    if wanted.picker != at_start.picker:
+        deferred.append("picker")
+    config = replace(config, picker=running.picker)
     # The file may drop the key and move to loopback, of which only the first would take effect.
     for problem in exposure_problems(config):
         raise ConfigError(problem.describe("until a restart"))

@@ -66,6 +66,18 @@ class Listen(Section, frozen=True, kw_only=True):
     """The header in which a gateway names the team of a request that it has authenticated."""
 
 
+class Picker(Section, frozen=True, kw_only=True):
+    """The endpoint picker, which a gateway asks over gRPC where to send each request."""
+
+    host: Text = LOOPBACK
+    port: Port = 9002
+    health_port: Port | None = None
+    """A second port with only the health service, and never TLS."""
+    tls: Tls | None = None
+    fallbacks: Annotated[int, Meta(ge=0, le=8)] = 0
+    """How many more endpoints to name after the chosen one. Some gateways take no list."""
+
+
 class Admin(Section, frozen=True, kw_only=True):
     """The admin port, which serves metrics, probes, the status page and the admin API."""
 
@@ -251,7 +263,9 @@ class InstanceConfig(InstanceSettings, frozen=True, kw_only=True):
 class Kubernetes(Section, frozen=True, kw_only=True):
     """Which pods are a model's instances."""
 
-    selector: Text
+    selector: Text | None = None
+    inference_pool: Text | None = None
+    """An InferencePool of the namespace, whose selector and ports stand in for `selector` and `port`."""
     namespace: Text | None = None
     """Default: the coordinator's own, or that of the kubeconfig's context."""
     port: Annotated[int, Meta(ge=1, le=65535)] = 8000
@@ -296,6 +310,7 @@ class Config(Section, frozen=True, kw_only=True):
     """The whole config file."""
 
     listen: Listen = Listen()
+    picker: Picker | None = None
     admin: Admin = Admin()
     conductor: Conductor = Conductor()
     scheduler: Scheduling = Scheduling()

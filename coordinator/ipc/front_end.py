@@ -27,6 +27,8 @@ class Configure(Message):
     instances: list[Instance]
     access: dict[str, EngineAccess]
     """By instance id."""
+    is_ready: bool = True
+    """False until the fleet has been discovered, and again once `serve` is stopping."""
     accepting: bool = True
     """False while the `serve` that this one is to replace still takes all connections."""
     holds: dict[str, float] = msgspec.field(default_factory=dict)

@@ -28,12 +28,14 @@ _JSON = b"content-type: application/json\r\n"
 class App:
     """Answers each request of the inference port, and sees that it is logged however it ends."""
 
-    def __init__(self, core: RoutingCore, forwarder: Forwarder, requests: RequestLog, cors: Cors) -> None:
+    def __init__(
+        self, core: RoutingCore, forwarder: Forwarder, requests: RequestLog, cors: Cors, model_search: ModelSearch
+    ) -> None:
         self._core = core
         self._forwarder = forwarder
         self._requests = requests
         self._cors = cors
-        self.model_search = ModelSearch()
+        self.model_search = model_search
 
     def screen(self, exchange: Exchange) -> None:
         """A stranger is turned away before its body is read."""

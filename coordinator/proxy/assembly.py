@@ -8,6 +8,7 @@ from coordinator.proxy.forwarding.attempts import Forwarder
 from coordinator.proxy.forwarding.callbacks import Callbacks
 from coordinator.proxy.forwarding.engines import Engines
 from coordinator.proxy.http.server import HttpServer
+from coordinator.routing.model_search import ModelSearch
 from coordinator.routing.router import RoutingCore
 from coordinator.telemetry.metrics import FrontEndMetrics
 from coordinator.telemetry.request_log import RequestLog
@@ -22,10 +23,17 @@ class Proxy:
         self.core = RoutingCore(self.engines)
         self.metrics = FrontEndMetrics()
         self.requests = RequestLog(self.metrics)
-        self._forwarder = Forwarder(self.core, self.engines, self.callbacks, self.metrics)
+        self._model_search = ModelSearch()
+        self._forwarders: list[Forwarder] = []
         self._cors = Cors(self.core, self.engines)
-        self.app = app = App(self.core, self._forwarder, self.requests, self._cors)
+        self.app = app = self.add_app(Forwarder)
         self.http = HttpServer(Listen(), app.handle, app.screen, app.refused)
+
+    def add_app(self, kind: type[Forwarder]) -> App:
+        """An app that reaches engines through this kind of forwarder, and shares all else with the others."""
+        forwarder = kind(self.core, self.engines, self.callbacks, self.metrics)
+        self._forwarders.append(forwarder)
+        return App(self.core, forwarder, self.requests, self._cors, self._model_search)
 
     def configure(self, message: Configure) -> None:
         config = message.config
@@ -34,7 +42,8 @@ class Proxy:
         self.core.configure(config, message.models, message.instances)
         self.core.conductor.gate.set_holds(message.holds)
         self.callbacks.configure(config.listen, message.index)
-        self._forwarder.configure(config)
+        for forwarder in self._forwarders:
+            forwarder.configure(config)
         self.metrics.keep_only(self.core.catalog.by_model)
         self.metrics.instances.keep_only(self.core.catalog.instances.values())
         self.metrics.teams.configure(self.core.keys.listed_teams, self.core.catalog.by_model)
@@ -45,7 +54,8 @@ class Proxy:
         """Ends whatever has timed out, and keeps silent streams alive."""
         self.http.sweep(now)
         self.callbacks.server.sweep(now)
-        self._forwarder.sweep(now)
+        for forwarder in self._forwarders:
+            forwarder.sweep(now)
         self.engines.sweep(now)
 
     async def close(self) -> None:

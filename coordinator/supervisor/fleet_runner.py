@@ -206,6 +206,7 @@ class FleetRunner(ABC):
         if any(link.is_up for link in self.conductors.links):
             await wait_until(self._front_ends_have_conductor, CONDUCTOR_START_SECONDS)
         self.started = True
+        self._dirty.set()
         reason = self.unready_reason()
         log.info("ready" if reason is None else f"started, but not ready: {reason}")
 

@@ -69,7 +69,7 @@ class FrontEndProcess(Child):
             own = [each.fileno() for each in self.sockets]
             others = [each.fileno() for one in self._front_ends.all if one is not self for each in one.sockets]
             arguments = [theirs.fileno(), ",".join(map(str, own)), ",".join(map(str, others))]
-            await self.spawn("coordinator.proxy", arguments, [theirs.fileno(), *own, *others])
+            await self.spawn(self._front_ends.module, arguments, [theirs.fileno(), *own, *others])
         self.quiet_checks = 0
         self.configure()
 
@@ -132,6 +132,8 @@ class FrontEnds:
     def __init__(
         self, count: int, on_activity: Callable[[list[RankActivity]], None], on_fatal: Callable[[str], None]
     ) -> None:
+        self.module = "coordinator.proxy"
+        """What each of them runs."""
         self.on_activity = on_activity
         self.on_fatal = on_fatal
         self.on_unknown_model: Callable[[], None] = lambda: None

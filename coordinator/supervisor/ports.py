@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from coordinator.config.reload import admin_key_guards_conductor
-from coordinator.config.schema import LOOPBACK, Config
+from coordinator.config.schema import LOOPBACK, Config, Picker
 from coordinator.process.listening import listening_socket
 from engine_adapters.discovery.addresses import host_port, is_wildcard
 
@@ -58,8 +58,18 @@ def claim_ports(config: Config, inherited: InheritedPorts = NOTHING_INHERITED) -
             listen=listen,
             admin=replace(config.admin, port=admin.getsockname()[1]),
             conductor=conductor,
+            picker=config.picker and _with_real_ports(config.picker, held, bool(inherited.inference)),
         )
         return ClaimedPorts(config, inherited.admin or admin.dup())
+
+
+def _with_real_ports(picker: Picker, held: contextlib.ExitStack, takes_over: bool) -> Picker:
+    """The picker's ports are bound by gRPC in each front end, and only tried here. A takeover shares them."""
+    for key in ("port", "health_port"):
+        if (port := getattr(picker, key)) is not None and not (port and takes_over):
+            bound = held.enter_context(_bind(picker.host, port, f"picker.{key}"))
+            picker = replace(picker, **{key: bound.getsockname()[1]})
+    return picker
 
 
 def listener_url(host: str, port: int, tls: bool = False) -> str:

@@ -34,6 +34,8 @@ class Runtime(FleetRunner):
         self.front_ends.on_unknown_model = self.search_models
         self.desired_instances = DesiredInstances(self)
         self.front_ends.on_asked_for = self.desired_instances.asked_for
+        if config.picker is not None:
+            self.front_ends.module = "coordinator.ext_proc"
         self.conductor_process = conductor_process
         self.children: list[Child] = [*self.front_ends.all, *filter(None, [conductor_process])]
         self.stopping = False
@@ -46,6 +48,7 @@ class Runtime(FleetRunner):
 
     def retire_children(self) -> None:
         self.stopping = True
+        self._dirty.set()
         for child in self.children:
             child.retire()
 
@@ -82,7 +85,10 @@ class Runtime(FleetRunner):
     def _configure_front_ends(self, view: FleetView) -> None:
         config = replace(self.config, admin=replace(self.config.admin, api_key=None))
         models, instances = list(view.models.values()), list(view.instances.values())
-        self.front_ends.configure(Configure(0, config, models, instances, view.access, holds=self.holds))
+        is_ready = self.started and not self.stopping
+        self.front_ends.configure(
+            Configure(0, config, models, instances, view.access, is_ready=is_ready, holds=self.holds)
+        )
 
     async def _front_ends_caught_up(self) -> None:
         await self.front_ends.ask(GetRequests(0, limit=0), Requests)

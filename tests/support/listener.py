@@ -50,6 +50,14 @@ class Listener:
         self._halt()
 
     @on_loop
+    def refuse_connections(self):
+        """Only the HTTP port goes, so its events stay connected."""
+        self._server.close()
+        for connection in self._protocols.connections:
+            if connection.transport:
+                connection.transport.abort()
+
+    @on_loop
     def freeze(self):
         """Like SIGSTOP: connections are accepted and nothing is answered."""
         self._thawed.clear()

@@ -47,6 +47,8 @@ class EngineResponse:
         self.complete = False
         self.ended_by_close = False
         self.failure: LegFailure | None = None
+        self.may_move = False
+        """Whether a gateway may have sent the request to another rank, and has not yet said which."""
         self.moved = False
         self.paused = False
         self.transport: asyncio.Transport | None = None

@@ -46,7 +46,7 @@ class Engines:
         for pool in old.values():
             pool.close()
         for reply in self._open:
-            if reply.rank[0] in down and reply.transport is not None:
+            if reply.rank[0] in down and reply.transport is not None and not reply.may_move:
                 reply.fail("down", _DOWN)
 
     def pool(self, rank: RankId) -> ConnectionPool:
@@ -61,13 +61,15 @@ class Engines:
     def request(
         self, rank: RankId, method: bytes, target: bytes, headers: bytes, body: EngineBody, credentials: bytes
     ) -> Request:
-        """With the rank's pin, and with the client's `credentials` unless the instance has a key of its own."""
-        pool = self.pool(rank)
-        if pool.access.api_key is None:
-            headers += credentials
+        headers += self.added_headers(rank, body, credentials)
+        return self.pool(rank).request(method, target, headers, body.content)
+
+    def added_headers(self, rank: RankId, body: EngineBody, credentials: bytes) -> bytes:
+        """The rank's pin, the priority, and the client's `credentials` unless the instance has a key of its own."""
+        headers = credentials if self.pool(rank).access.api_key is None else b""
         if body.header_pin is not None:
             headers += _PIN % body.header_pin
-        return pool.request(method, target, headers + body.priority_header, body.content)
+        return headers + body.priority_header
 
     async def post(self, rank: RankId, path: str, body: EngineBody, credentials: bytes) -> bytes:
         """For the routing core's own calls. They say nothing of an instance's health: the client's request will."""

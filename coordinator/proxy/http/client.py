@@ -41,9 +41,8 @@ class ConnectionPool:
         self.host = address.hostname or ""
         self._port = address.port or (443 if self._secure else 80)
         self._prefix = address.path.rstrip("/").encode()
-        self._headers = b"host: %b\r\n" % address.netloc.encode()
-        if access.api_key is not None:
-            self._headers += b"authorization: Bearer %b\r\n" % access.api_key.encode()
+        self.key_header = b"" if access.api_key is None else b"authorization: Bearer %b\r\n" % access.api_key.encode()
+        self._headers = b"host: %b\r\n%b" % (address.netloc.encode(), self.key_header)
         self.idle: dict[EngineConnection, float] = {}
         """When each became idle, oldest first."""
         self.closed = False

@@ -1,11 +1,12 @@
-"""Lists and watches pods through `kubernetes_asyncio`, which knows every way to reach and log in to a cluster."""
+"""Lists and watches pods and pools through `kubernetes_asyncio`, which knows every way to log in to a cluster."""
 
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
@@ -13,6 +14,17 @@ from kubernetes_asyncio import client, config
 
 from coordinator.config.schema import Kubernetes
 from coordinator.fleet.sources.kubernetes.pod import Pod, PodList
+from coordinator.fleet.sources.kubernetes.pool import (
+    GROUP,
+    PLURAL,
+    VERSION,
+    InferencePool,
+    PoolError,
+    PoolList,
+    PoolSpec,
+)
+
+Kind = TypeVar("Kind", Pod, InferencePool)
 
 NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 PAGE_PODS = 500
@@ -27,8 +39,10 @@ WATCH_SECONDS = 60
 class KubernetesError(Exception):
     """The API server refused a call."""
 
-    def __init__(self, code: int, message: str) -> None:
-        advice = {401: "; check the token or the kubeconfig", 403: '; grant "list" and "watch" on pods'}.get(code, "")
+    def __init__(self, code: int, message: str, kind: str = "pods") -> None:
+        advice = {401: "; check the token or the kubeconfig", 403: f'; grant "list" and "watch" on {kind}'}.get(
+            code, ""
+        )
         super().__init__(f"the API server answered {code}: {message[:500]}{advice}")
         self.code = code
 
@@ -44,55 +58,83 @@ class _Failure(msgspec.Struct):
 
 
 class Pods:
-    """Lists and watches the pods that match a selector.
+    """Lists and watches the pods that match a selector, and the InferencePools of their namespace.
 
     Replies are decoded here: the library's models would build every field of every pod, on the event loop.
     """
 
-    def __init__(self, api: Any, namespace: str, selector: str) -> None:
-        self._api = api
+    def __init__(self, session: Any, namespace: str, selector: str) -> None:
         self.namespace = namespace
-        self._selector = selector
+        self.selector = selector
+        custom = client.CustomObjectsApi(session)
+        self._calls: dict[str, Callable[..., Any]] = {
+            "pods": partial(client.CoreV1Api(session).list_namespaced_pod, namespace),
+            PLURAL: partial(custom.list_namespaced_custom_object, GROUP, VERSION, namespace, PLURAL),
+        }
 
     async def list(self) -> tuple[dict[str, Pod], str]:
         """The pods by name, and the version from which to watch."""
         pods: dict[str, Pod] = {}
         paging: dict[str, str] = {}
         while True:
-            async with self._request(LIST_SECONDS, limit=PAGE_PODS, **paging) as reply:
+            async with self._request(
+                "pods", LIST_SECONDS, label_selector=self.selector, limit=PAGE_PODS, **paging
+            ) as reply:
                 page = msgspec.json.decode(await reply.read(), type=PodList)
             pods |= {pod.name: pod for pod in page.items or ()}
             if not page.metadata.next_page:
                 return pods, page.metadata.resource_version
             paging = {"_continue": page.metadata.next_page}
 
-    @contextlib.asynccontextmanager
-    async def watch(self, version: str) -> AsyncIterator[AsyncIterator[tuple[str, Pod]]]:
-        options = {"resource_version": version, "allow_watch_bookmarks": True, "timeout_seconds": WATCH_SECONDS}
-        async with self._request(WATCH_SECONDS + CONNECT_SECONDS, watch=True, **options) as reply:
-            yield (_change(line) async for line in reply.content if line.endswith(b"\n"))
+    def watch(self, version: str) -> contextlib.AbstractAsyncContextManager[AsyncIterator[tuple[str, Pod]]]:
+        return self._watch("pods", Pod, version, label_selector=self.selector, allow_watch_bookmarks=True)
+
+    async def pools(self) -> PoolList:
+        try:
+            async with self._request(PLURAL, LIST_SECONDS) as reply:
+                return msgspec.json.decode(await reply.read(), type=PoolList)
+        except KubernetesError as error:
+            if error.code != 404:
+                raise
+        raise PoolError(f"the cluster has no InferencePool in {GROUP}/{VERSION}; install the extension's definitions")
+
+    async def pool_changed(self, name: str, spec: PoolSpec | None, version: str) -> bool:
+        """Waits until the pool is gone or has another spec. False if the server ends the watch before then."""
+        async with self._watch(PLURAL, InferencePool, version, field_selector=f"metadata.name={name}") as changes:
+            async for change, pool in changes:
+                if change == "DELETED" or pool.spec != spec:
+                    return True
+        return False
 
     @contextlib.asynccontextmanager
-    async def _request(self, total_seconds: float, **options: object) -> AsyncIterator[aiohttp.ClientResponse]:
-        reply = await self._api.list_namespaced_pod(
-            self.namespace,
-            label_selector=self._selector,
+    async def _watch(
+        self, plural: str, kind: type[Kind], version: str, **options: object
+    ) -> AsyncIterator[AsyncIterator[tuple[str, Kind]]]:
+        options |= {"watch": True, "resource_version": version, "timeout_seconds": WATCH_SECONDS}
+        async with self._request(plural, WATCH_SECONDS + CONNECT_SECONDS, **options) as reply:
+            yield (_change(line, kind) async for line in reply.content if line.endswith(b"\n"))
+
+    @contextlib.asynccontextmanager
+    async def _request(
+        self, plural: str, total_seconds: float, **options: object
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        reply = await self._calls[plural](
             _preload_content=False,
             _request_timeout=aiohttp.ClientTimeout(total=total_seconds, connect=CONNECT_SECONDS),
             **options,
         )
         with contextlib.closing(reply):
             if reply.status != 200:
-                raise KubernetesError(reply.status, _failure(await reply.read()).message or reply.reason or "")
+                raise KubernetesError(reply.status, _failure(await reply.read()).message or reply.reason or "", plural)
             yield reply
 
 
-def _change(line: bytes) -> tuple[str, Pod]:
+def _change(line: bytes, kind: type[Kind]) -> tuple[str, Kind]:
     event = msgspec.json.decode(line, type=_Event)
     if event.type == "ERROR":
         failure = _failure(bytes(event.object))
         raise KubernetesError(failure.code, failure.message)
-    return event.type, msgspec.json.decode(event.object, type=Pod)
+    return event.type, msgspec.json.decode(event.object, type=kind)
 
 
 def _failure(body: bytes) -> _Failure:
@@ -115,4 +157,4 @@ async def connect(settings: Kubernetes) -> AsyncIterator[Pods]:
             loader = await config.load_kube_config(file, settings.context, access, persist_config=False)
         namespace = settings.namespace or loader.current_context["context"].get("namespace") or "default"
     async with client.ApiClient(access) as session:
-        yield Pods(client.CoreV1Api(session), namespace, settings.selector)
+        yield Pods(session, namespace, settings.selector or "")

@@ -7,11 +7,14 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from msgspec.structs import replace
+
 from coordinator.config.schema import Kubernetes, ModelConfig
 from coordinator.fleet.member import Wanted
 from coordinator.fleet.membership import Membership
 from coordinator.fleet.sources.kubernetes.follower import Follower
 from coordinator.fleet.sources.kubernetes.plan import PodPlan, plan_fleet
+from coordinator.fleet.sources.kubernetes.pool_follower import PoolFollower
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +34,11 @@ class PodSource:
         self._settings = settings
         self._membership = membership
         self._stale = asyncio.Event()
-        self.follower = Follower(name, settings, self._stale.set)
+        if settings.inference_pool is None:
+            self.follower = Follower(name, settings, self._stale.set)
+        else:
+            self.follower = PoolFollower(name, settings.inference_pool, settings, self._stale.set)
+            self._settings = replace(settings, every_pod_serves=True)
         self._told: dict[str, tuple[int, ...]] = {}
         self._asked: list[Wanted] | None = None
         self._refusals: list[str] = []

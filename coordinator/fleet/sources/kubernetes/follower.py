@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from coordinator.config.schema import Kubernetes
 from coordinator.fleet.sources.kubernetes.pod import Pod
+from coordinator.fleet.sources.kubernetes.pool import PoolError
 
 if TYPE_CHECKING:
     from coordinator.fleet.sources.kubernetes.api import Pods
@@ -53,6 +54,8 @@ class Follower:
                     log.info("model %s: the pod watch is too far behind to resume (410); listing again", self._model)
                 else:
                     self._failed(str(error))
+            except PoolError as error:
+                self._failed(str(error))
             except Exception as error:  # Kubeconfigs, credential plug-ins and the network each have their own.
                 self._failed(f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")
             if time.monotonic() - began > LAST_RETRY_SECONDS:
@@ -63,12 +66,13 @@ class Follower:
     async def _follow(self, pods: "Pods") -> None:
         if self.pods is None or self._version is None or time.monotonic() - self._listed_at > RELIST_SECONDS:
             is_first = self.pods is None
-            self.pods, self._version = await pods.list()
+            listed, self._version = await pods.list()
+            self.pods = {name: self._as_member(pod) for name, pod in listed.items()}
             self._listed_at = time.monotonic()
             if is_first:
                 line = "model %s: %d pods in namespace %s match %s"
                 level = logging.INFO if self.pods else logging.WARNING
-                log.log(level, line, self._model, len(self.pods), pods.namespace, self._settings.selector)
+                log.log(level, line, self._model, len(self.pods), pods.namespace, pods.selector)
             self._on_change()
         async with pods.watch(self._version) as changes:
             if self._error is not None:
@@ -79,8 +83,11 @@ class Follower:
                 if kind == "DELETED":
                     self.pods.pop(pod.name, None)
                 elif kind != "BOOKMARK":
-                    self.pods[pod.name] = pod
+                    self.pods[pod.name] = self._as_member(pod)
                 self._on_change()
+
+    def _as_member(self, pod: Pod) -> Pod:
+        return pod
 
     def _failed(self, error: str) -> None:
         if error != self._error:

@@ -21,6 +21,8 @@ def complaint_about(tmp_path, capsys):
     [
         ("{kubernetes: {selector: a=b}}", 'missing key "name"'),
         ("{name: m, kubernetes: {port: 80}}", 'missing key "selector"'),
+        ("{name: m, kubernetes: {inference_pool: p, selector: a=b}}", 'remove "selector" and "port"'),
+        ("{name: m, kubernetes: {inference_pool: llm/p}}", 'its namespace goes under "namespace"'),
         ("{name: m, kubernetes: {selector: 'a: b'}}", "as for kubectl -l"),
         ("{name: m, kubernetes: {selector: a=b, namespace: A/b}}", "lower-case letters"),
         ("{name: m, kubernetes: {selector: a=b, kubeconfig: absent}}", "cannot read"),
