@@ -84,7 +84,7 @@ def test_the_index_lists_every_page():
     assert [page.name for page in PAGES[1:] if page != index and f"({page.name})" not in index.read_text()] == []
 
 
-@pytest.mark.parametrize("name", ["tenants.md", "prefill-decode.md", "deployment.md"])
+@pytest.mark.parametrize("name", ["teams.md", "tenants.md", "prefill-decode.md", "deployment.md"])
 def test_the_guides_config_files_load(name, tmp_path):
     examples = re.findall(
         r"```yaml\n((?:listen|models|conductor):.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL
