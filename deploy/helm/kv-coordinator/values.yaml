@@ -6,7 +6,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# The coordinator's config file. The chart sets the hosts, ports and keys under listen, admin and conductor.
+# The coordinator's config file. The chart sets the hosts, ports and keys under listen, admin, conductor and picker.
 # ${NAME} reads frontEnd.env or frontEnd.envFrom, which keeps keys out of the ConfigMap.
 config:
   listen:
@@ -36,6 +36,11 @@ service:
   type: ClusterIP
   port: 8080
   annotations: {}
+
+picker:
+  # Makes the front ends an endpoint picker too, behind the Service NAME-picker on port 9002. See docs/gateway.md.
+  # Its other settings go under config.picker.
+  enabled: false
 
 frontEnd:
   replicas: 2
@@ -87,7 +92,7 @@ serviceAccount:
   name: ""
 
 rbac:
-  # "list" and "watch" on pods, in each namespace that config.models names.
+  # "list" and "watch" on pods, and on InferencePools if a model names one, in each namespace that config.models names.
   create: true
 
 disruptionBudget:

@@ -12,6 +12,11 @@
   "listen" (dict "host" .Values.bindAddress "port" 8080)
   "admin" (dict "host" .Values.bindAddress "port" 8081 "api_key" "${ADMIN_KEY}")
   "conductor" (dict "urls" $urls "api_key" "${CONDUCTOR_KEY}") -}}
+{{- if (.Values.picker).enabled -}}
+{{- $_ := set $own "picker" (dict "host" .Values.bindAddress "port" 9002 "health_port" 9003) -}}
+{{- else if hasKey .Values.config "picker" -}}
+{{- fail "config.picker has no effect without picker.enabled: true" -}}
+{{- end -}}
 {{- range $section, $keys := $own -}}
 {{- range $key, $_ := $keys -}}
 {{- if hasKey (get $.Values.config $section | default dict) $key -}}

@@ -42,6 +42,10 @@ spec:
           ports:
             - {name: http, containerPort: 8080}
             - {name: admin, containerPort: 8081}
+            {{- if (.Values.picker).enabled }}
+            - {name: picker, containerPort: 9002}
+            - {name: picker-health, containerPort: 9003}
+            {{- end }}
           startupProbe:
             httpGet: {path: /livez, port: admin, scheme: {{ $scheme }}}
             periodSeconds: 2

@@ -10,7 +10,7 @@ automountServiceAccountToken: false
 {{- if .Values.rbac.create }}
 {{- /* Releases of one name in two namespaces may follow the same third one. */}}
 {{- $name := printf "%s.%s" (include "kv-coordinator.name" .) .Release.Namespace }}
-{{- range include "kv-coordinator.namespaces" . | fromJsonArray }}
+{{- range $namespace := include "kv-coordinator.namespaces" . | fromJsonArray }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -22,6 +22,17 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  {{- $hasPool := false }}
+  {{- range $.Values.config.models }}
+  {{- if and (.kubernetes).inference_pool (eq (.kubernetes.namespace | default $.Release.Namespace) $namespace) }}
+  {{- $hasPool = true }}
+  {{- end }}
+  {{- end }}
+  {{- if $hasPool }}
+  - apiGroups: [inference.networking.k8s.io]
+    resources: [inferencepools]
+    verbs: [list, watch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -211,6 +211,52 @@ async def test_refusals_are_explained(cluster, namespace, caplog):
         assert complaint in caplog.text
 
 
+def test_the_gateway_guides_chart_follows_its_pool_and_names_what_is_missing(cluster, namespace, smol_tokenizer):
+    page = (DEPLOY.parent / "docs/gateway.md").read_text().partition("## On Kubernetes")[2]
+    values, pool, _ = (
+        each for block in re.findall(r"```yaml\n(.*?)```", page, re.S) for each in yaml.safe_load_all(block)
+    )
+    values["image"] = {"repository": "kv-coordinator"}
+    helm(cluster.folder, cluster.kubeconfig(namespace.name), "install", "kv-coordinator", CHART, values=values)
+    config = yaml.safe_load(fetch(namespace, "configmaps")["data"]["config.yaml"])
+    reference, pod = pool["spec"]["endpointPickerRef"], pod_templates(namespace)[0]
+    service = fetch(namespace, "services", reference["name"])["spec"]
+    (port,), ports = (
+        service["ports"],
+        {each["name"]: each["containerPort"] for each in pod["spec"]["containers"][0]["ports"]},
+    )
+    assert service["selector"].items() <= pod["metadata"]["labels"].items()
+    assert (port["port"], ports[port["targetPort"]]) == (reference["port"]["number"], config["picker"]["port"])
+
+    (model,), group = config["models"], pool["apiVersion"].partition("/")[0]
+    model["tokenizer"] = str(smol_tokenizer)
+    model["kubernetes"]["kubeconfig"] = cluster.kubeconfig(namespace.name, namespace.token_of("kv-coordinator"))
+    pools = f"/apis/{pool['apiVersion']}/namespaces/{namespace.name}/inferencepools"
+
+    def change_pool(spec):
+        cluster.call("PATCH", f"{pools}/qwen3-8b", {"spec": spec}, "application/merge-patch+json")
+
+    with Vllm(smol_tokenizer) as first, Vllm(smol_tokenizer) as second, Coordinator(models=[model]) as coordinator:
+        namespace.add_pod("a", labels={"app": "qwen3-8b", "kv-coordinator/port": str(second.port)})
+        namespace.add_pod("b", labels={"app": "other"})
+        eventually(lambda: "the cluster has no InferencePool" in coordinator.log())
+        install_custom_kinds(cluster, group, ["InferencePool"])
+        pool["spec"]["targetPorts"] = [{"number": first.port}]
+        cluster.call("POST", pools, pool | {"metadata": {"name": "qwen3-8b-old"}})
+        cluster.call("POST", pools, pool)
+        wait_states(coordinator, {f"a.{namespace.name}:{first.port}": "serving"})
+
+        both = [{"number": engine.port} for engine in (first, second)]
+        change_pool({"selector": {"matchLabels": {"app": "other"}}, "targetPorts": both})
+        wait_states(coordinator, serving := {f"b.{namespace.name}:{each['number']}": "serving" for each in both})
+
+        cluster.call("DELETE", f"{pools}/qwen3-8b")
+        complaint = f'there is no InferencePool "qwen3-8b" in namespace {namespace.name}; did you mean "qwen3-8b-old"?'
+        eventually(lambda: complaint in coordinator.log())
+        assert coordinator.metric("kubernetes_watch_up") == 0
+        wait_states(coordinator, serving)
+
+
 @pytest.fixture(scope="module")
 def release(cluster, smol_tokenizer):
     """The chart with everything switched on, following pods in another namespace."""
