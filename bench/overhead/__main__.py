@@ -8,7 +8,7 @@ from pathlib import Path
 
 import uvloop
 
-from bench import namespace, peers
+from bench import envoy, namespace, peers
 from bench.overhead import rig
 from bench.overhead.workloads import WORKLOADS, measure
 
@@ -18,7 +18,7 @@ ROUTERS = (rig.OURS, "vllm-router:kv_aware", "smg:cache_aware", "dynamo:kv")
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.overhead", description=__doc__)
     parser.add_argument("--work", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--routers", nargs="+", choices=ROUTERS, default=ROUTERS)
+    parser.add_argument("--routers", nargs="+", choices=(*ROUTERS, envoy.PICKER), default=ROUTERS)
     parser.add_argument("--baseline", type=Path, metavar="FOLDER", help="another checkout of ours to run beside these")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--processes", type=int, default=1, help="our front ends")
@@ -61,9 +61,10 @@ def _row(work: str, costs: dict[str, list[dict[str, float]]]) -> str:
     cells = []
     for name, median in medians.items():
         digits = 1 if median < 100 else 0
-        if name == rig.OURS:
-            parts = [statistics.median(each[role] for each in costs[name]) for role in ("front end", "conductor")]
-            note = f" ({parts[0]:,.{digits}f} + {parts[1]:,.{digits}f})"
+        if name in (rig.OURS, envoy.PICKER):
+            roles = [role for role in ("front end", "conductor", "Envoy") if role in costs[name][0]]
+            parts = [statistics.median(each[role] for each in costs[name]) for role in roles]
+            note = f" ({' + '.join(f'{part:,.{digits}f}' for part in parts)})"
         else:
             note = f" ({medians[rig.OURS] / median:.2f})" if rig.OURS in medians else ""
         cells.append(f"{median:,.{digits}f}{note}")

@@ -1,6 +1,7 @@
 """Four engines that compute nothing, a router in front of them, and a meter on the router's processes."""
 
 import contextlib
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from pathlib import Path
 import psutil
 from huggingface_hub import snapshot_download
 
-from bench import peers
+from bench import envoy, peers
 from coordinator.demo.launch import Server, free_ports, local_url, start_coordinator
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,10 +30,12 @@ class Router:
     server: Server
     url: str
     admin_url: str | None
+    gateway: Server | None = None
 
     def processes(self) -> list[psutil.Process]:
         parent = psutil.Process(self.server.process.pid)
-        return [parent, *parent.children(recursive=True)]
+        gateway = [psutil.Process(self.gateway.process.pid)] if self.gateway else []
+        return [parent, *parent.children(recursive=True), *gateway]
 
     def cpu_seconds(self) -> dict[str, float]:
         """User plus system time, by role."""
@@ -56,6 +59,7 @@ def _cpu_seconds(pid: int) -> float:
 
 def _role(process: psutil.Process) -> str:
     roles = {"coordinator.proxy": "front end", "coordinator.conductor": "conductor", "coordinator": "supervisor"}
+    roles |= {"coordinator.ext_proc": "front end", envoy.CONFIG_FLAG: "Envoy"}
     return next((roles[word] for word in process.cmdline() if word in roles), "router")
 
 
@@ -76,6 +80,10 @@ def router(name: str, fleet: list[peers.Engine], *our_flags: object, checkout: P
     """`checkout` is the source tree that BASELINE runs."""
     port = free_ports(2)
     flags = ["--engine", *(engine.url for engine in fleet), *our_flags]
+    if name == envoy.PICKER:
+        with _picker(port, fleet, flags) as running:
+            yield running
+        return
     if name == OURS:
         server = start_coordinator(port, port + 1, *flags)
     elif name == BASELINE and checkout:
@@ -87,3 +95,16 @@ def router(name: str, fleet: list[peers.Engine], *our_flags: object, checkout: P
     with server:
         peers.wait_until_serving(port, MODEL)
         yield Router(server, local_url(port), local_url(port + 1) if name in (OURS, BASELINE) else None)
+
+
+@contextlib.contextmanager
+def _picker(port: int, fleet: list[peers.Engine], flags: list[object]) -> Iterator[Router]:
+    picker_port, admin_port = free_ports(), free_ports()
+    with tempfile.TemporaryDirectory() as folder:
+        (config := Path(folder) / "picker.yaml").write_text(f"picker: {{port: {picker_port}}}")
+        with (
+            start_coordinator(free_ports(), admin_port, "--config", config, *flags) as server,
+            envoy.launch(envoy.settings(port, picker_port, [engine.port for engine in fleet])) as gateway,
+        ):
+            peers.wait_until_serving(port, MODEL)
+            yield Router(server, local_url(port), local_url(admin_port), gateway)

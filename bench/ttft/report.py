@@ -12,7 +12,7 @@ from bench.ttft.results import Run
 from bench.ttft.routers import NAMES, OURS, split
 from bench.ttft.workloads import WORKLOADS
 
-COLOURS = ("#0b6bcb", "#5fa3e8", "#a9cdf3", "#3a9d5d", "#9bd0ad", "#e8890c", "#f3c07e", "#8a63d2")
+COLOURS = ("#0b6bcb", "#5fa3e8", "#a9cdf3", "#17a2a2", "#3a9d5d", "#9bd0ad", "#e8890c", "#f3c07e", "#8a63d2")
 """One for each of NAMES."""
 
 ByWorkload = dict[str, list[Run]]

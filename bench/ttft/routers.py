@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bench import peers
+from bench import envoy, peers
 from bench.ttft import chats, scaled
 from bench.ttft.results import Plan
 from coordinator.config.schema import Scheduling
@@ -22,7 +22,7 @@ PEERS = {
     "vllm-router:kv_aware": "vllm-router:kv_aware",
     "smg:cache_aware": "smg:cache_aware",
 }
-NAMES = (OURS, NO_SLICES, NO_QUEUE, *PEERS)
+NAMES = (OURS, NO_SLICES, NO_QUEUE, envoy.PICKER, *PEERS)
 
 # Where a peer does best with another value than the one in `peer_flags`.
 DYNAMO_CREDITS = {
@@ -71,12 +71,18 @@ def launch(plan: Plan, port: int, fleet: Sequence[peers.Engine], folder: Path) -
             servers.append(peers.launch(PEERS[name], port, fleet, scaled.MODEL, scaled.BLOCK_WORDS, flags))
         else:
             scheduler = {"max_queue_seconds": Scheduling().max_queue_seconds / plan.speed}
-            settings = {"scheduler": scheduler if name == OURS else scheduler | {"slice_prefill": False}}
+            settings = {
+                "scheduler": scheduler if name in (OURS, envoy.PICKER) else scheduler | {"slice_prefill": False}
+            }
             if name == NO_QUEUE:
                 url = local_url(conductor_port := free_ports())
                 conductor = Server.module("bench.ttft.conductor_without_queue", "--port", conductor_port)
                 servers.append(conductor.wait_ready(f"{url}/health"))
                 settings["conductor"] = {"urls": [url]}
+            if name == envoy.PICKER:
+                settings["picker"] = {"port": (picker_port := free_ports())}
+                servers.append(envoy.launch(envoy.settings(port, picker_port, [engine.port for engine in fleet])))
+                port = free_ports()
             (folder / "settings.yaml").write_text(json.dumps(settings))
             flags += ["--config", str(folder / "settings.yaml"), "--engine", *(engine.url for engine in fleet)]
             flags += chats.coordinator_flags(plan.chats, folder)
