@@ -214,7 +214,7 @@ class _Reader:
     def _part(self, part: Any, seed: int) -> None:
         if type(part) is not dict:
             self._parts(part, seed)
-        elif (kind := part.get("type")) in _TEXT_TYPES:
+        elif (kind := part.get("type", "")) in _TEXT_TYPES:
             self._parts(part.get("text"), seed)
         elif kind in _MEDIA_TYPES or "image_url" in part:
             self.media(_without_cache_control(part))

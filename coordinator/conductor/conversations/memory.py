@@ -106,6 +106,7 @@ class Conversations:
         turn = self._open[key] = Turn(
             next(self._serials),
             _scope(request),
+            request.route,
             content,
             cache,
             instance.dialect,
@@ -120,7 +121,7 @@ class Conversations:
         earlier = next((each for each in self.earlier_turns(request, content) if each.keys), None)
         if earlier and earlier.keys and (earlier.keys.dialect, earlier.keys.block_size) == _layout(turn):
             turn.expected, turn.differs = earlier.keys.hashes, earlier.differs
-            cache.device.touch(cache.tree.walk(cache.root(request.adapter, request.salt or None), turn.expected), now)
+            cache.device.touch(cache.tree.walk(turn.root, turn.expected), now)
         self.turns.add(turn)
 
     def prefilled(self, key: Hashable, now: float) -> None:
@@ -183,7 +184,7 @@ class Conversations:
     def _was_stored(self, turn: Turn, ours: PromptKeys) -> bool:
         """Whether the rank has these blocks, or had them a moment ago."""
         cache = turn.cache
-        root = cache.root(turn.scope[2], turn.scope[3] or None)
+        root = turn.root
         steps = reach(cache.tree.walk(root, ours.hashes), DEVICE, cache.bit)
         held = steps[0][0] if steps else 0
         if held >= ours.max_hit_blocks:
@@ -215,7 +216,7 @@ class Conversations:
 
 
 def _scope(request: PlacementRequest) -> Scope:
-    return request.model, request.route, request.adapter, request.salt
+    return request.model, request.adapter, request.salt
 
 
 def _layout(turn: Turn) -> tuple[str, int]:

@@ -29,7 +29,7 @@ class OwnBlocks(NamedTuple):
 
 def find_own_blocks(turn: Turn, outcome: Outcome) -> OwnBlocks | None:
     cache, size = turn.cache, turn.cache.block_size
-    root, blocks = cache.root(turn.scope[2], turn.scope[3] or None), turn.tokens // size
+    root, blocks = turn.root, turn.tokens // size
     stores = list(takewhile(lambda store: store[0] >= turn.sent_at, reversed(cache.long_stores)))
     if outcome.prompt_tokens is None:
         least, most = blocks // ESTIMATE_ERROR, blocks * ESTIMATE_ERROR

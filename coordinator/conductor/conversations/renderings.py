@@ -71,7 +71,7 @@ class Renderings:
             log.warning(
                 "%s renders a %s request differently from us, probably because of its %s: %s. Such conversations "
                 "are followed by their content; check the model's chat_template and the instance's version",
-                *(instance, turn.scope[1], feature, evidence),
+                *(instance, turn.route, feature, evidence),
             )
 
     def statuses(self, now: float) -> list[WrongRendering]:

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from coordinator.conductor.index.rank_cache import RankCache
+from coordinator.conductor.index.tree import Root
 from coordinator.core.content import Content
 from coordinator.core.placement import Outcome, PromptKeys
 
@@ -16,8 +17,8 @@ MAX_EXACT_BYTES = 16 << 20
 _TURN_BYTES = 2048
 """What a turn is charged besides its hashes."""
 
-Scope = tuple[str, str, str | None, str | None]
-"""A model, a route, an adapter and a salt, which holds the tenant. Turns of different scopes never meet."""
+Scope = tuple[str, str | None, str | None]
+"""A model, an adapter and a salt, which holds the tenant. Turns of different scopes never meet."""
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +27,7 @@ class Turn:
 
     serial: int
     scope: Scope
+    route: str
     content: Content
     cache: RankCache
     dialect: str
@@ -56,6 +58,11 @@ class Turn:
     """If our ids were wrong, the feature that is blamed."""
     reuse: float = 1.0
     """The share of an earlier turn's blocks that a later one keeps. A template can rewrite what came before."""
+
+    @property
+    def root(self) -> Root:
+        _, adapter, salt = self.scope
+        return self.cache.root(adapter, salt or None)
 
 
 class Turns:
