@@ -11,10 +11,10 @@ TEMPLATE = "chat_template"
 FEATURES = (
     *("namespace_tools", "deferred_tools", "custom_tools", "other_tools", "other_content", "reasoning_content"),
     *("tool_calls", "tool_results", "documents", "chat_template_kwargs", "reasoning_settings", "response_format"),
-    *("continued_reply", "tool_choice", "late_system_message", "developer_message", "tools", "content_parts"),
-    *("assistant_message", "system_message", TEMPLATE),
+    *("continued_reply", "tool_choice", "late_system_message", "developer_message", "tools", TEMPLATE),
+    *("content_parts", "assistant_message", "system_message"),
 )
-"""What a request can have that engines render in a way of their own, the least common first."""
+"""What a request can have that engines render in a way of their own, the likeliest cause of a difference first."""
 
 
 class Content(Struct, frozen=True, array_like=True, gc=False):

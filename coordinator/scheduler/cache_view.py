@@ -46,6 +46,9 @@ class ConversationView(Protocol):
     def earlier_turns(self, request: PlacementRequest, content: Content) -> list[EarlierTurn]:
         """The longest first, and only those that reach further than the request's own ids."""
 
+    def doubts_ids(self, request: PlacementRequest, dialect: str) -> bool:
+        """Whether the request has a feature for which our ids have lately been wrong."""
+
     def rank_of_key(self, request: PlacementRequest, cache_key: int) -> RankId | None: ...
 
     def sent(

@@ -5,13 +5,14 @@ import zlib
 from itertools import count
 
 import pytest
+from msgspec.structs import replace
 
 from coordinator.conductor.conversations import turns
 from coordinator.conductor.state import ConductorState
 from coordinator.config.schema import Scheduling
 from coordinator.core.blocks import block_hashes
 from coordinator.core.fleet import EventSource, Instance, Rank
-from coordinator.core.placement import Outcome, PlacementRequest, PromptKeys
+from coordinator.core.placement import Outcome, PlacementRequest, PromptKeys, Slice
 from coordinator.routing.content import read_content
 from engine_adapters.apis import APIS
 from engine_adapters.events import Cleared, Removed, Stored
@@ -188,6 +189,18 @@ def test_the_feature_that_only_wrong_requests_have_is_blamed(caplog):
     assert (fleet.blamed(), placement.rendering_differs) == ({"namespace_tools": 3}, "namespace_tools")
     (line,) = caplog.messages
     assert "namespace_tools" in line and "401 tokens here and 400 there" in line and "at token 0" in line
+
+
+def test_ids_that_have_been_wrong_are_not_sent_in_slices():
+    def first_decision(ours):
+        fleet = Fleet(ours, ranks=1)
+        for words in (30, 2000, 100, 5000, 500, 9000) * 2:
+            fleet.serve([said("user", words)])
+        fleet.scheduler.place("long", replace(fleet.request([said("user", 30_000)]), sliceable=True), fleet.now)
+        return [type(answer) for _, answer in fleet.scheduler.poll(fleet.now)], fleet.blamed()
+
+    assert first_decision(right) == ([Slice], {})
+    assert first_decision(one_more) == ([], {"chat_template": 12})
 
 
 def test_memory_is_bounded_and_goes_with_its_rank(monkeypatch):

@@ -203,6 +203,6 @@ def test_requests_go_by_load_when_no_tokenizer_works(serve, vllm, tmp_path, mode
     engine = vllm(has_tokenize=False)
     coordinator = serve(engine, models=[model_of(engine, tokenizer=str(tmp_path))], wait=False)
     body = request_body(CHAT, model, prose(100))
-    eventually(lambda: coordinator.post(CHAT, body).status == 200)
-    assert coordinator.post(CHAT, body).reason == "no_tokens"
+    eventually(lambda: coordinator.probe("/readyz") == 200 and coordinator.post(CHAT, body).status == 200, 60)
+    assert coordinator.post(CHAT, request_body(CHAT, model, prose(100))).reason == "no_tokens"
     assert coordinator.metric("fallbacks_total") > 0

@@ -86,6 +86,10 @@ class Conversations:
                 found.append(EarlierTurn(turn.cache.rank, blocks * size, prompt_tokens, keys, turn.differs))
         return sorted(found, key=lambda each: -each.tokens)
 
+    def doubts_ids(self, request: PlacementRequest, dialect: str) -> bool:
+        content = request.content
+        return content is not None and self.renderings.in_doubt(request.model, dialect, content.features)
+
     def rank_of_key(self, request: PlacementRequest, cache_key: int) -> RankId | None:
         turn = self.turns.with_key(_scope(request), cache_key)
         return None if turn is None or self._is_gone(turn) else turn.cache.rank

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from coordinator.conductor.conversations.turns import Turn
@@ -15,7 +15,7 @@ MAX_SCORE = 8
 POSITION_SLACK = 0.05
 """A token's place in the content is known to about this share of the prompt."""
 
-_RARITY = {feature: place for place, feature in enumerate(FEATURES)}
+_ORDER = {feature: place for place, feature in enumerate(FEATURES)}
 
 
 @dataclass(slots=True)
@@ -41,28 +41,34 @@ class Renderings:
     def was_right(self, turn: Turn) -> None:
         scores = self._scores.setdefault((turn.scope[0], turn.dialect), {})
         for feature in (TEMPLATE, *turn.content.features):
-            if (score := scores.get(feature, 0)) < MAX_SCORE and feature in _RARITY:
+            if (score := scores.get(feature, 0)) < MAX_SCORE and feature in _ORDER:
                 scores[feature] = score + 1
+
+    def in_doubt(self, model: str, dialect: str, features: Iterable[str]) -> bool:
+        scores = self._scores.get((model, dialect))
+        if not scores or min(scores.values()) >= 0:
+            return False
+        return any(scores.get(feature, 0) < 0 for feature in (TEMPLATE, *features))
 
     def blame(self, turn: Turn, right_share: float | None) -> str:
         """`right_share` is how much of the prompt comes before the first wrong block, if the events show that."""
         scores, content = self._scores.get((turn.scope[0], turn.dialect), {}), turn.content
         limit = 1.0 if right_share is None else right_share + POSITION_SLACK
-        starts = {name: content.share(part) for name, part in content.features.items() if name in _RARITY}
+        starts = {name: content.share(part) for name, part in content.features.items() if name in _ORDER}
         suspects = [TEMPLATE, *(name for name, start in starts.items() if start <= limit)]
         if scores.get(TEMPLATE, 0) < 0:
             return TEMPLATE
         unproven = [name for name in suspects if scores.get(name, 0) <= 0]
         if right_share is None:
-            return min(unproven or suspects, key=_RARITY.__getitem__)
+            return min(unproven or suspects, key=_ORDER.__getitem__)
         # Of those, the ones that begin nearest to the first wrong block.
         latest = max(starts.get(name, 0.0) for name in unproven or suspects)
         near = (name for name in unproven or suspects if starts.get(name, 0.0) >= latest - POSITION_SLACK)
-        return min(near, key=_RARITY.__getitem__)
+        return min(near, key=_ORDER.__getitem__)
 
     def was_wrong(self, turn: Turn, feature: str, evidence: str) -> None:
         scores = self._scores.setdefault((turn.scope[0], turn.dialect), {})
-        scores[feature] = max(scores.get(feature, 0) - 1, -1)
+        scores[feature] = max(scores.get(feature, 0) // 2 - 1, -1)
         instance, now = turn.cache.rank[0], turn.ended_at
         count = self._counts.setdefault((instance, feature), _Count())
         count.requests, count.last_at, count.evidence = count.requests + 1, now, evidence

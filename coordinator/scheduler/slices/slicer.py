@@ -205,8 +205,9 @@ class Slicer:
         selector, state, instance = self._selector, choice.state, choice.state.instance
         if instance is None or not selector.settings.slice_prefill or not selector.may_hold(choice):
             return False
-        if choice.hits.earlier_turn is not None:
-            # Its ids have been wrong before, and slices of wrong ids are wasted.
+        hits, conversations = choice.hits, selector.cache.conversations
+        if hits.earlier_turn or (conversations and conversations.doubts_ids(hits.request, instance.dialect)):
+            # Slices of wrong ids are wasted.
             return False
         # Such an instance refuses a request that names no decode peer.
         needs_peer = instance.role == "prefill" and instance.handoff == "bootstrap"
