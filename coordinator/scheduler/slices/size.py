@@ -38,6 +38,8 @@ def slice_end(state: RankState, keys: PromptKeys, first: int, start: int, second
     share, speed = left_seconds / pieces / state.sampler.slowdown.factor, state.speed
     linear = speed.b + 2 * speed.c * start
     tokens = 2 * share / (linear + math.sqrt(linear**2 + 4 * speed.c * share))
+    # An engine's limit for a step is usually a power of two, and a slice that fills whole steps adds no step.
+    tokens = 2 ** round(math.log2(tokens))
     new_tokens = keys.tokens - first
     growth = new_tokens / max(RESENT_PROMPTS * keys.tokens, RESENT_TOKENS)
     tokens = max(tokens, growth * start, new_tokens / MAX_SLICES, MIN_BLOCKS * keys.block_size)
