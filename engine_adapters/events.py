@@ -150,6 +150,7 @@ class _Batch(Struct, Generic[E], array_like=True):
 _Map = _StoredMap | _RemovedMap | _ClearedMap
 _Array = _StoredArray | _RemovedArray | _ClearedArray
 _batch_decoders = (msgspec.msgpack.Decoder(_Batch[_Map]).decode, msgspec.msgpack.Decoder(_Batch[_Array]).decode)
+_event_decoders = {False: msgspec.msgpack.Decoder(_Map).decode, True: msgspec.msgpack.Decoder(_Array).decode}
 _KNOWN_TYPES = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
 UNREADABLE = (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError)
 _tier_of_medium: dict[str | None, int] = {None: DEVICE, "": DEVICE}
@@ -167,6 +168,16 @@ def decode_batch(payload: bytes) -> Batch:
         return _decode_one_by_one(payload)
     except UNREADABLE:
         return Batch([], garbled=1)
+
+
+def decode_with_lists(event: bytes, is_array: bool, hashes: list[int], tokens: list[Any]) -> list[Event]:
+    """For one event whose two long lists were taken out and decoded apart. Raises one of UNREADABLE."""
+    item = _event_decoders[is_array](event)
+    if isinstance(item, _Stored | _Removed):
+        item.block_hashes = hashes
+    if isinstance(item, _Stored):
+        item.token_ids = tokens
+    return _translate([item])
 
 
 def _decode_one_by_one(payload: bytes) -> Batch:

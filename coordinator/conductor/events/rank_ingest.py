@@ -15,7 +15,7 @@ from coordinator.conductor.snapshot.file import SavedRank
 from coordinator.conductor.snapshot.rank_dump import RankDump, dump_rank, restore_rank
 from coordinator.core.fleet import EventSource, RankId
 from engine_adapters.event_parts import PART_BYTES, PART_EVENTS, decode_in_parts
-from engine_adapters.events import Batch, Event, decode_batch
+from engine_adapters.events import Batch, Cleared, Event, decode_batch
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +24,10 @@ ApplyEvents = Callable[[RankId, Iterable[Event]], None]
 
 def rank_name(rank: RankId) -> str:
     return f"{rank[0]} rank {rank[1]}"
+
+
+def _clears(batch: Batch) -> bool:
+    return Cleared in map(type, batch.events)
 
 
 class RankIngest:
@@ -83,7 +87,7 @@ class RankIngest:
     def apply(self, payload: bytes) -> None:
         if len(payload) <= PART_BYTES and not self._unfinished:
             batch = decode_batch(payload)
-            if len(batch.events) <= PART_EVENTS:
+            if len(batch.events) <= PART_EVENTS and not _clears(batch):
                 self._apply_part(batch)
                 return
         self._unfinished.append(decode_in_parts(payload))
@@ -94,6 +98,11 @@ class RankIngest:
             if (part := next(self._unfinished[0], None)) is None:
                 self._unfinished.popleft()
             else:
+                if _clears(part):
+                    unfinished = self._unfinished[0]
+                    yield from self.entry.cache.shrink_for_clear()
+                    if not self._unfinished or self._unfinished[0] is not unfinished:
+                        continue  # The rank was dropped meanwhile.
                 self._apply_part(part)
                 yield
 

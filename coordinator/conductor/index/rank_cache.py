@@ -5,7 +5,7 @@ import math
 import struct
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 from xxhash import xxh3_64_digest
@@ -29,6 +29,8 @@ _MAX_GROUPS = 256
 _MAX_LONG_STORES = 512
 _MAX_TOKEN_ID = (1 << 32) - 1
 _SURPLUS_STEP_BLOCKS = 1024
+CLEARED_AT_ONCE_BLOCKS = 1 << 18
+CLEARED_AT_ONCE_RUNS = 2048
 
 
 class RankCache:
@@ -107,14 +109,26 @@ class RankCache:
         self.clears += 1
         for tier in tiers:
             if tier == DEVICE:
-                for run, part in self.device.by_run.items():
+                for part in self.device.by_run.values():
                     for start, end in held_ranges(part.ids):
-                        self._evicted.add(run, start, end, "rank_removed" if self.retired else "cleared")
+                        self._note_cleared(part, start, end)
                 self.anchors = Anchors(self.device)
                 self.evicted_last_use = math.nan
             self.tiers[tier].clear()
         if not any(self.tiers[HOST:OFFERED]):
             self.offload_in_doubt = False
+
+    def shrink_for_clear(self) -> Iterator[None]:
+        """Removes, in short steps, as much of what a clear event is about to remove as would make it slow."""
+        for blocks in self.tiers[: 1 if self.layout.traits.clear_keeps_offloaded else None]:
+            while len(blocks) > CLEARED_AT_ONCE_BLOCKS or len(blocks.by_run) > CLEARED_AT_ONCE_RUNS:
+                self.changes += 1
+                on_gone = self._note_cleared if blocks is self.device else None
+                blocks.shrink_to(max(len(blocks) - _SURPLUS_STEP_BLOCKS, 0), on_gone)
+                yield
+
+    def _note_cleared(self, part: RunBlocks, start: int, end: int) -> None:
+        self._evicted.add(part.run, start, end, "rank_removed" if self.retired else "cleared")
 
     def forget(self) -> None:
         """Drops the blocks and what was learnt of the groups, since the engine may restart with other settings."""

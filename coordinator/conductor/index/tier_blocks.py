@@ -149,12 +149,12 @@ class TierBlocks:
             # Emptied dictionaries keep their tables.
             self.clear()
 
-    def take_all_copies(self, ids: Sequence[int]) -> None:
+    def take_all_copies(self, ids: Sequence[int], on_gone: OnGone | None = None) -> None:
         for block_id in ids:
             self.copies.pop(block_id, None)
-        self.take(ids)
+        self.take(ids, on_gone)
 
-    def shrink_to(self, blocks: int) -> list[int]:
+    def shrink_to(self, blocks: int, on_gone: OnGone | None = None) -> list[int]:
         """Removes the oldest runs' blocks, but passes over once those that a prompt has hit. Returns their ids."""
         removed: list[int] = []
         while len(self) > blocks:
@@ -166,7 +166,7 @@ class TierBlocks:
                     self.by_run[run] = self.by_run.pop(run)
                 else:
                     ids = self.ids_at(run, 0, len(part.ids) // HASH_BYTES)[-excess:]
-                    self.take_all_copies(ids)
+                    self.take_all_copies(ids, on_gone)
                     removed += ids
         return removed
 

@@ -116,6 +116,50 @@ def test_no_part_takes_many_calls(name):
     assert 0 < most < MAX_CALLS_A_PART
 
 
+@pytest.mark.parametrize("as_array", [False, True])
+def test_one_event_at_its_limits_is_decoded_in_parts(as_array, monkeypatch):
+    """With hashes as bytes and tokens as pairs, the forms that cost the most."""
+    monkeypatch.setattr(event_parts, "PART_ITEMS", 1000)
+    hashes, pairs = [n.to_bytes(32) for n in range(20_000)], [(token, 0) for token in LONG]
+    event = ["BlockStored", hashes, None, pairs, 4] if as_array else long_store(block_hashes=hashes, token_ids=pairs)
+    index, calls, most = new_index(), 0, 0
+    list(decode_in_parts(encode(event)))  # Compiles the patterns.
+    parts = decode_in_parts(encode(event))
+
+    def count(frame, event, argument):
+        nonlocal calls
+        calls += event == "call"
+
+    try:
+        sys.setprofile(count)
+        for part in parts:
+            sys.setprofile(None)
+            index.apply(RANK, part.events, 0.0)
+            calls, most = 0, max(most, calls)
+            sys.setprofile(count)
+    finally:
+        sys.setprofile(None)
+    assert (matched(index, LONG), most < 2000) == (20_000, True)
+
+
+async def test_a_large_cache_is_cleared_in_parts(conductors, engines):
+    engine, client = engines(), await conductors()
+    await client.set_fleet(instance(sources=[engine.source]))
+    await until(client.states, ["live"])
+    await engine.heard()
+    index, seen = client.service.index, set()
+    cache = index.ranks[RANK].cache
+    engine.publish(*many(lambda n: one_block(n, None, [n] * 4), 6000))
+    engine.publish(["AllBlocksCleared"], one_block(9000, None))
+    async with asyncio.timeout(60):
+        while not cache.counts["cleared"]:
+            seen |= {len(cache.device)} if cache.counts["stored"] >= 6000 else set()
+            await asyncio.sleep(0)
+    assert (any(1 < blocks < 6000 for blocks in seen), len(cache.device)) == (True, 1)
+    asked = [demand([n] * 5) for n in (2, 6000)]
+    assert [index.how_lost(each, each.keys[0], 0) for each in asked] == ["cleared"] * 2
+
+
 MILLION_LISTS = msgspec.Raw(b"\xdd" + (1 << 20).to_bytes(4) + b"\x90" * (1 << 20))
 
 
@@ -131,6 +175,19 @@ def test_bytes_that_would_each_become_an_object_are_refused_unread(field):
         tracemalloc.stop()
     assert (sum(part.garbled for part in parts), sum(len(part.events) for part in parts)) == (1, bool(field))
     assert peak_bytes < 10 * len(payload)
+
+
+def test_many_lists_in_a_small_event_are_refused():
+    parts = list(decode_in_parts(encode(wire_stored(prompt(1, 1), extra_keys=[[]] * 100_000))))
+    assert (sum(part.garbled for part in parts), sum(len(part.events) for part in parts)) == (1, 0)
+
+
+@pytest.mark.parametrize("spell", [int, lambda n: -n, lambda n: n.to_bytes(32), str, "{:064x}".format])
+def test_a_long_list_is_cut_between_items_of_every_width(spell, monkeypatch):
+    monkeypatch.setattr(event_parts, "PART_BYTES", 100)
+    monkeypatch.setattr(event_parts, "PART_ITEMS", 7)
+    payload = encode(wire_removed([]) | {"block_hashes": [spell((1 << bits) - 1) for bits in range(64)]})
+    assert [event for part in decode_in_parts(payload) for event in part.events] == decode_batch(payload).events != []
 
 
 def test_damaged_batches_never_raise():
