@@ -10,10 +10,11 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from coordinator.admin.documents import error_reply
+from coordinator.admin.status_page.static_files import FILES
 from coordinator.config.schema import Admin, Config
 from engine_adapters.discovery.addresses import is_address
 
-OPEN_PATHS = frozenset({"/livez", "/readyz", "/startup", "/liveness", "/readiness", "/", "/status.js", "/status.css"})
+OPEN_PATHS = frozenset({"/livez", "/readyz", "/startup", "/liveness", "/readiness", *FILES})
 """Served without the key: the probes, since a kubelet has none, and the status page's files, which hold no data."""
 MOTOR_KEY_HEADER = "x-motor-management-key"
 MAX_BODY_BYTES = 4 << 20

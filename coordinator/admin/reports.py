@@ -10,7 +10,7 @@ from coordinator.core.fleet import EventSource, RankId, TokenSource
 from coordinator.core.placement import RankLoad
 from coordinator.fleet.member import Member, MemberState
 from coordinator.fleet.view import FleetView
-from coordinator.ipc.conductor import RankStatus, StreamStatus
+from coordinator.ipc.conductor import RankStatus, Status, StreamStatus
 from coordinator.supervisor.runtime import Runtime
 from engine_adapters.engines import Engine
 from engine_adapters.profile import HandoffKind, Role
@@ -75,7 +75,10 @@ _FROM_INSTANCE = (
 
 async def report_instances(runtime: Runtime, members: Iterable[Member]) -> list[InstanceReport]:
     members = list(members)
-    status = await runtime.conductors.status()
+    return reports_from(runtime, members, await runtime.conductors.status())
+
+
+def reports_from(runtime: Runtime, members: Iterable[Member], status: Status | None) -> list[InstanceReport]:
     by_rank = {(rank.instance, rank.dp_rank): rank for rank in status.ranks} if status else {}
     view, open_requests = runtime.membership.view(), runtime.front_ends.open_requests()
     return [_report(member, view, open_requests[member.id], by_rank) for member in members]

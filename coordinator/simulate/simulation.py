@@ -143,6 +143,7 @@ class Simulation:
             streamed=self._scenario.streamed,
             max_output_tokens=request.output_tokens,
             sliceable=True,
+            team=request.team,
         )
         if answer := self.scheduler.place(number, wanted, self.clock.now):
             self._send(number, answer)

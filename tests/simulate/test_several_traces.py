@@ -4,7 +4,11 @@ import json
 
 import pytest
 
-from coordinator.simulate.trace import TraceError, read_traces
+from coordinator.simulate.engine import RankSpec
+from coordinator.simulate.simulation import Scenario, Simulation
+from coordinator.simulate.trace import TraceError, TraceRequest, read_traces
+from engine_adapters.npu_worker.core.cost import CostModel
+from tests.scheduler.rig import fresh
 from tests.simulate.test_command import simulate
 
 EPOCH = 1_790_000_000
@@ -56,6 +60,17 @@ def test_seconds_from_zero_are_named_as_the_likely_cause(tmp_path, times):
 @pytest.mark.parametrize("times", [range(0, 60_000, 200), [0] * 50, range(EPOCH * 1000, EPOCH * 1000 + 50)])
 def test_milliseconds_get_no_warning(tmp_path, times):
     assert read_traces([write(tmp_path / "a", times)]).warnings == []
+
+
+def test_a_team_does_not_wait_behind_anothers_flood():
+    def last_wait(team):
+        lessons = [TraceRequest(10 * at, 512 * size, 1, fresh(size)) for at, size in enumerate((1, 9, 2, 30) * 5)]
+        flood = [TraceRequest(500, 8192, 1, fresh(16), "batch") for _ in range(12)]
+        simulation = Simulation(Scenario([RankSpec(CostModel(), 2000)], 512))
+        simulation.run([*lessons, *flood, TraceRequest(501, 8192, 1, fresh(16), team)])
+        return simulation.answers[32].first_token_seconds
+
+    assert last_wait("chat") < last_wait("batch") / 2
 
 
 def test_a_target_that_is_met_only_for_lack_of_lengths_comes_with_a_warning(tmp_path, capsys):

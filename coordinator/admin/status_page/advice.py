@@ -45,6 +45,16 @@ def fleet_troubles(
         yield Trouble(f"{name} has gone", detail)
 
 
+def hold_troubles(holds: Mapping[str, float], waiting: Mapping[str, int], now: float) -> Iterator[Trouble]:
+    """`holds` gives the time at which each model's hold ends, and `waiting` how many of its requests wait for that."""
+    for model, ends_at in holds.items():
+        detail = (
+            f"{model} is held for up to {max(ends_at - now, 0):.0f} s more, with {waiting.get(model, 0):,} waiting. "
+            f"POST /models/{model}/resume ends a hold; one for clearing the caches ends by itself."
+        )
+        yield Trouble(f"{model} is held", detail)
+
+
 def _is_served(instances: Iterable[InstanceReport]) -> bool:
     serving = {(each.role, each.handoff, each.group) for each in instances if each.state == "serving"}
     return any(role == "mixed" or (role == "prefill" and ("decode", *pair) in serving) for role, *pair in serving)

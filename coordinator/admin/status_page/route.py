@@ -1,37 +1,28 @@
-"""The page's files, which hold no data and need no key, and /status, which does."""
+"""The status page's routes: its files, and /status with all that it shows."""
 
 import asyncio
 import contextlib
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from importlib.resources import files
 
 from fastapi import APIRouter, Response
 from msgspec import Struct
 
 from coordinator.admin.documents import described, json_reply
-from coordinator.admin.reports import InstanceReport, report_instances
+from coordinator.admin.reports import InstanceReport, reports_from
 from coordinator.admin.routes.requests import newest_first
-from coordinator.admin.status_page.advice import Trouble, fleet_troubles
-from coordinator.admin.status_page.history import POINTS, STEP_SECONDS, History, Point, RankShare
+from coordinator.admin.status_page import tables
+from coordinator.admin.status_page.advice import Trouble, fleet_troubles, hold_troubles
+from coordinator.admin.status_page.history import POINTS, RECENT_STEPS, STEP_SECONDS, History, Point, RankShare
+from coordinator.admin.status_page.recent_counts import RecentCounts
+from coordinator.admin.status_page.static_files import add_files
 from coordinator.core.fleet import RankId
 from coordinator.core.records import RequestRecord
 from coordinator.ipc.front_end import GetRequests, Requests
 from coordinator.supervisor.runtime import Runtime
 
 RECENT_REQUESTS = 15
-
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/status.js": ("status.js", "text/javascript"),
-    "/status.css": ("status.css", "text/css"),
-}
-_HEADERS = {
-    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'",
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",
-}
 
 
 class StatusDocument(Struct):
@@ -49,16 +40,23 @@ class StatusDocument(Struct):
     recent: Point | None
     recent_seconds: float
     rank_shares: list[RankShare]
+    recent_misses: dict[str, float]
+    """With the fallbacks."""
+    divergences: list[tables.DivergenceRow]
+    queues: list[tables.QueueRow]
+    teams: list[tables.TeamRow]
+    canaries: list[tables.CanaryRow]
 
 
 def router(runtime: Runtime) -> APIRouter:
-    history = History()
+    history, counts = History(), RecentCounts(RECENT_STEPS)
 
     async def keep_history() -> None:
         front_ends, lost = runtime.front_ends, runtime.membership.lost
         steps_lost: dict[str, int] = {}
         while True:
-            history.add(await front_ends.metrics(), time.time(), front_ends.finished, front_ends.seen_open)
+            counts.add(families := await front_ends.metrics())
+            history.add(families, time.time(), front_ends.finished, front_ends.seen_open)
             front_ends.finished, front_ends.seen_open = Counter(), Counter()
             # A lost worker is shown for as long as the charts reach back.
             steps_lost = {name: steps_lost.get(name, 0) + 1 for name in lost}
@@ -73,16 +71,19 @@ def router(runtime: Runtime) -> APIRouter:
         sampling.cancel()
 
     routes = APIRouter(lifespan=lifespan)
-    for path, (name, media_type) in _FILES.items():
-        _add_file(routes, path, files(__package__).joinpath(name).read_bytes(), media_type)
+    add_files(routes)
 
     @routes.get("/status", **described(StatusDocument))
     async def status() -> Response:
         """What the status page shows. Its shape follows the page's needs, and may change."""
-        instances, recent = await asyncio.gather(
-            report_instances(runtime, runtime.membership.members.values()),
+        conductor, recent = await asyncio.gather(
+            runtime.conductors.status(),
             runtime.front_ends.ask(GetRequests(0, limit=RECENT_REQUESTS), Requests),
         )
+        instances, increases = reports_from(runtime, runtime.membership.members.values(), conductor), counts.increases
+        teams, working_sets = (conductor.teams, conductor.working_sets) if conductor else ([], [])
+        misses = increases.by("cache_misses_total", "cause") | increases.by("fallbacks_total", "reason")
+        waiting = sum((Counter(one.waiting) for one in runtime.front_ends.all), Counter[str]())
         document = StatusDocument(
             runtime.unready_reason(),
             runtime.config.scheduler.policy,
@@ -93,12 +94,18 @@ def router(runtime: Runtime) -> APIRouter:
             dict(history.fallbacks),
             newest_first(recent)[:RECENT_REQUESTS],
             [
+                *hold_troubles(runtime.holds, waiting, time.time()),
                 *fleet_troubles(runtime.membership.view().models, instances, runtime.membership.lost),
                 *_process_troubles(runtime),
             ],
             history.recent(),
             history.recent_seconds,
             history.rank_shares(_peers(instances)),
+            {cause: times for (cause,), times in misses.items()},
+            tables.divergence_rows(increases),
+            list(tables.queue_rows(instances, teams, working_sets, increases)),
+            tables.team_rows(teams, increases),
+            list(tables.canary_rows(instances, increases)),
         )
         return json_reply(document)
 
@@ -120,11 +127,7 @@ def _process_troubles(runtime: Runtime) -> Iterator[Trouble]:
     if runtime.started and (missing := len(runtime.front_ends.all) - runtime.front_ends.listening):
         summary = f"{missing} of {len(runtime.front_ends.all)} front ends not answering"
         yield Trouble(summary, f"{summary}. They are restarted by themselves; the log has the cause.")
+    for conflict in runtime.replicas.conflicts:
+        yield Trouble(f"replicas differ on {conflict.setting}", f"The {conflict.describe()}. Give them one config.")
     if runtime.reload_failed:
         yield Trouble("the last reload was refused", "The old settings still apply. The log names the line to fix.")
-
-
-def _add_file(routes: APIRouter, path: str, content: bytes, media_type: str) -> None:
-    @routes.get(path, include_in_schema=False)
-    async def serve_file() -> Response:
-        return Response(content, headers=_HEADERS, media_type=media_type)
