@@ -13,7 +13,7 @@ from coordinator.fleet.view import FleetView
 from coordinator.ipc.conductor import RankStatus, Status, StreamStatus
 from coordinator.supervisor.runtime import Runtime
 from engine_adapters.engines import Engine
-from engine_adapters.profile import HandoffKind, Role
+from engine_adapters.profile import HandoffKind, PriorityOrder, Role
 
 
 class RankReport(Struct):
@@ -56,6 +56,7 @@ class InstanceReport(Struct, kw_only=True):
     token_source: TokenSource | None = None
     hybrid: bool | None = None
     output_parsers: bool | None = None
+    priority_order: PriorityOrder | None = None
     handoff: HandoffKind | None = None
     group: str | None = None
     started: float | None = None
@@ -69,7 +70,7 @@ class InstanceReport(Struct, kw_only=True):
 
 _FROM_INSTANCE = (
     *("role", "engine", "version", "block_size", "capacity_tokens", "max_model_len", "served_names", "adapters"),
-    *("dialect", "token_source", "hybrid", "output_parsers", "handoff", "group", "started"),
+    *("dialect", "token_source", "hybrid", "output_parsers", "priority_order", "handoff", "group", "started"),
 )
 
 

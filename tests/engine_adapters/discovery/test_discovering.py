@@ -107,6 +107,21 @@ async def test_the_connector_gives_the_hand_off_and_the_role(engine, transfer, e
     assert (facts.handoff, facts.role) == expected
 
 
+@pytest.mark.parametrize(
+    ("owner", "info", "order"),
+    [
+        ("vllm", {"vllm_config": {"scheduler_config": {"policy": "priority"}}}, "lower_first"),
+        ("vllm", {"vllm_config": {"scheduler_config": {"policy": "fcfs"}}}, "none"),
+        ("sglang", {"enable_priority_scheduling": False, "schedule_low_priority_values_first": True}, "none"),
+        ("sglang", {"enable_priority_scheduling": True, "schedule_low_priority_values_first": False}, "higher_first"),
+        ("sglang", {"enable_priority_scheduling": True, "schedule_low_priority_values_first": True}, "lower_first"),
+    ],
+)
+async def test_whether_it_schedules_by_priority(engine, owner, info, order):
+    facts = await (await engine({"/v1/models": card(owner), "/server_info": info})).discover()
+    assert facts.priority_order == order
+
+
 async def test_sglang_with_dp_attention_across_hosts(engine):
     events = {"endpoint_host": "*", "endpoint_port_base": 5557, "replay_endpoint_port_base": 6667, "block_size": 128}
     info = {
