@@ -52,7 +52,7 @@ class FirstRelease(Predecessor):
             self._ours = shared_sockets(listen.host, listen.port)
             our_admin = shared_sockets(their_admin[0].getsockname()[0], admin.port)[0] if their_admin else None
         except PermissionError:
-            reason = "copying its sockets takes the same user, and the right to trace it (see docs/deployment.md)"
+            reason = "copying its sockets takes the same user, and the right to trace it (see docs/restarts.md)"
             raise PortError(f"cannot take over from process {pid}: {reason}") from None
         except (OSError, OverflowError, AttributeError) as error:
             raise PortError(f"cannot take over from process {pid}: {error}") from None

@@ -11,6 +11,8 @@ image:
 config:
   listen:
     processes: 2
+    # After SIGTERM, a replica serves on for this long with /readyz failing, and asks clients to reconnect.
+    drain_delay_seconds: 10
     shutdown_grace_seconds: 120
   logging:
     format: json

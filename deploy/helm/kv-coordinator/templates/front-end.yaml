@@ -1,6 +1,10 @@
 {{- $own := .Values.frontEnd }}
 {{- $scheme := ternary "HTTP" "HTTPS" (empty (dig "admin" "tls" nil .Values.config)) }}
 {{- $grace := dig "listen" "shutdown_grace_seconds" 30 .Values.config | ceil }}
+{{- $delay := dig "listen" "drain_delay_seconds" 0 .Values.config }}
+{{- if kindIs "string" $delay }}
+{{- fail "write config.listen.drain_delay_seconds as a plain number: the chart adds it to the pod's grace period" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -25,7 +29,7 @@ spec:
       {{- include "kv-coordinator.pod" (list . "front-end" $own) | nindent 6 }}
       serviceAccountName: {{ include "kv-coordinator.account" . }}
       automountServiceAccountToken: {{ include "kv-coordinator.namespaces" . | fromJsonArray | empty | not }}
-      terminationGracePeriodSeconds: {{ add $own.preStopSeconds $grace 15 }}
+      terminationGracePeriodSeconds: {{ add $own.preStopSeconds (ceil $delay) $grace 15 }}
       containers:
         - name: front-end
           {{- include "kv-coordinator.container" . | nindent 10 }}

@@ -53,6 +53,7 @@ def test_the_rendered_config_passes_check(render, tmp_path, monkeypatch):
         ({"frontend": {"replicas": 3}}, "'frontend' not allowed"),
         ({"conductor": {"replicas": 0}}, "/conductor/replicas"),
         ({"config": EXAMPLE["config"] | {"listen": {"port": 80}}}, "remove config.listen.port"),
+        ({"config": EXAMPLE["config"] | {"listen": {"drain_delay_seconds": "1m"}}}, "as a plain number"),
     ],
 )
 def test_bad_values_are_refused_by_name(render, changes, complaint):
@@ -68,6 +69,14 @@ def test_a_fixed_fleet_gets_no_rights_and_an_existing_secret_is_used(render):
     assert not any(pod["automountServiceAccountToken"] for pod in pods)
     secrets = {one["valueFrom"]["secretKeyRef"]["name"] for pod in pods for one in pod["containers"][0]["env"]}
     assert secrets == {"own-keys"}
+
+
+def test_a_pod_is_given_time_for_its_drain_delay(render):
+    def grace_seconds(delay):
+        text = render({"config": EXAMPLE["config"] | {"listen": {"drain_delay_seconds": delay}}})
+        return of_kind(text, "Deployment")[0]["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
+
+    assert grace_seconds(29.5) == grace_seconds(0) + 30
 
 
 def test_the_longest_release_name_still_fits(render):
