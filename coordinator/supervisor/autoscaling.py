@@ -3,6 +3,8 @@
 import asyncio
 import time
 
+from coordinator.config.schema import Autoscaling
+from coordinator.core.fleet import Instance
 from coordinator.scheduler.autoscaling.estimator import UPDATE_SECONDS, Estimator
 from coordinator.supervisor.fleet_runner import FleetRunner
 from engine_adapters.profile import Role
@@ -16,11 +18,10 @@ class DesiredInstances:
         self._estimator = Estimator()
 
     def current(self) -> dict[tuple[str, Role], int]:
-        """None until the fleet is known, since an autoscaler would act on a 0."""
+        """Empty until the fleet is known, since an autoscaler would act on a 0."""
         if not self._fleet.started or not self._fleet.pods.has_answered:
             return {}
-        view = self._fleet.membership.view()
-        self._estimator.set_fleet(view.models, list(view.instances.values()), time.monotonic())
+        self._estimator.set_fleet(*self._settings_and_instances(), time.monotonic())
         return self._estimator.desired()
 
     def asked_for(self, model: str) -> None:
@@ -33,7 +34,9 @@ class DesiredInstances:
             await asyncio.sleep(UPDATE_SECONDS)
             status = await self._fleet.conductors.status() if self.current() else None
             if status is not None and status.demands is not None:
-                view = self._fleet.membership.view()
-                settings = {name: model.autoscaling for name, model in view.models.items()}
                 loads = {(rank.instance, rank.dp_rank): rank.load for rank in status.ranks}
-                self._estimator.update(settings, list(view.instances.values()), loads, status.demands, time.monotonic())
+                self._estimator.update(*self._settings_and_instances(), loads, status.demands, time.monotonic())
+
+    def _settings_and_instances(self) -> tuple[dict[str, Autoscaling], list[Instance]]:
+        view = self._fleet.membership.view()
+        return {name: model.autoscaling for name, model in view.models.items()}, list(view.instances.values())

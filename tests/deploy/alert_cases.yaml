@@ -61,6 +61,11 @@
   series:
     kv_coordinator_instance_state{model="m",state="serving"}: 1x30 stale
     kv_coordinator_prompt_tokens_total{model="m"}: 500x40
+- when: an idle model has been scaled to zero
+  fires: nothing
+  series:
+    kv_coordinator_desired_instances{model="m",role="mixed"}: 0x40
+    kv_coordinator_prompt_tokens_total{model="m"}: 500x40
 - when: one request in twenty fails
   fires: KvCoordinatorErrors
   series:

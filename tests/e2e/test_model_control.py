@@ -120,7 +120,7 @@ def test_a_request_waits_for_a_models_first_instance_and_asks_for_one(serve, vll
     engine = vllm(model="patient")
     coordinator = serve(engine, wait=False, models=[model("patient", 60), model("hasty", 0.1), model("plain", 0)])
     eventually(lambda: coordinator.probe("/readyz") == 200)
-    eventually(lambda: [each.value for each in coordinator.samples("desired_instances", role="mixed")] == [0, 0, 0])
+    eventually(lambda: [each.value for each in coordinator.samples("desired_instances", role="mixed")] == [0, 0, 1])
     eventually(lambda: coordinator.open("/health", None, method="GET").finish().status == 200)
     for name in ("hasty", "plain"):
         reply = coordinator.post(CHAT, BODY | {"model": name})

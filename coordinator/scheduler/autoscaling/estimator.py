@@ -76,9 +76,9 @@ class Estimator:
     def desired(self) -> dict[tuple[str, Role], int]:
         return {(model, role): one.desired for model, roles in self._roles.items() for role, one in roles.items()}
 
-    def set_fleet(self, models: Collection[str], instances: Sequence[Instance], now: float) -> None:
+    def set_fleet(self, settings: Mapping[str, Autoscaling], instances: Sequence[Instance], now: float) -> None:
         """A new number starts at the count of instances. A model that has had none gets a number for every role."""
-        self._seen = {model: self._seen.get(model, set()) for model in models}
+        self._seen = {model: self._seen.get(model, set()) for model in settings}
         counts: dict[tuple[str, Role], int] = {}
         for each in instances:
             if each.model in self._seen and _stays(each):
@@ -92,6 +92,9 @@ class Estimator:
                 roles[role] = before.get(model, {}).get(role) or RoleEstimator(now)
                 if roles[role].is_new(now):
                     roles[role].keep_at_least(counts.get((model, role), 0), now)
+                if not settings[model].wait_seconds:
+                    # With no instance, its next request would be refused.
+                    roles[role].keep_at_least(1, now)
 
     def asked_for(self, model: str, now: float) -> None:
         """Requests are held, or find no instance. They are missing from the demand, so no number may fall."""

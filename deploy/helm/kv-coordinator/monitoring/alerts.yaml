@@ -22,6 +22,7 @@ groups:
           sum by (namespace, job, model) (
             kv_coordinator_instance_state{state="serving"} or 0 * kv_coordinator_prompt_tokens_total
           ) == 0
+          unless max by (namespace, job, model) (kv_coordinator_desired_instances) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
