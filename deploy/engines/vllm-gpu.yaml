@@ -35,7 +35,7 @@ spec:
           readinessProbe:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 5
-          # The coordinator stops sending as soon as the pod is deleted. This is the time that open requests get.
+          # Once the pod is deleted, its conversations move away over half of this time. Open requests get the rest.
           lifecycle:
             preStop:
               exec:

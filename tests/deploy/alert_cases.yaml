@@ -130,6 +130,10 @@
   fires: KvCoordinatorReloadRefused
   series:
     kv_coordinator_config_reload_failed: 0x30 1x9
+- when: one replica has not reloaded
+  fires: KvCoordinatorReplicasDiffer
+  series:
+    kv_coordinator_replica_conflicts: 1x40
 - when: the API server is away
   fires: KvCoordinatorPodWatchDown
   series:

@@ -19,7 +19,7 @@ from coordinator.scheduler.load.reservations import keys_for
 SHARED_WAYS = 3
 """A fork with this many ways ends a shared prefix, as does the prompt's first fork. A conversation has later forks of
 two ways by itself, wherever a turn does not repeat the last reply token for token."""
-MAX_MATCH_ENDS = 4096
+MAX_REMEMBERED = 4096
 
 
 class Residence(NamedTuple):
@@ -40,10 +40,12 @@ class Residences:
         self._cache = cache
         self._next_blocks: OrderedDict[int, set[bytes]] = OrderedDict()
         """By matched prefix, how recent prompts went on. It shows a fork before their events do."""
+        self._prompts: OrderedDict[int, None] = OrderedDict()
+        """Hashes of recent prompts, whose next turns may come before their events do."""
 
     def find(self, hits: CacheHits, remember: bool) -> Residence | None:
         """None for a new conversation, or one that no eligible rank has any more."""
-        reach = hits.announced
+        reach = hits.cached if self._follows_recent_prompt(hits, remember) else hits.announced
         for further in (hits.host, hits.disk, hits.by_content):
             reach = reach if further is None else np.maximum(reach, further)
         if not (tokens := int(reach.max())):
@@ -66,12 +68,22 @@ class Residences:
         own_tokens = (blocks - shared) * keys.block_size
         return Residence(instances, own_tokens, PromptKeys(keys.dialect, keys.block_size, tokens, matched))
 
+    def _follows_recent_prompt(self, hits: CacheHits, remember: bool) -> bool:
+        """Whether its longest match is all of a recent prompt. Any less, of one in flight, is only a shared start."""
+        tokens, all_keys = int(hits.cached.max()), hits.request.keys
+        follows = any(hash(keys.hashes[: tokens // keys.block_size * HASH_BYTES]) in self._prompts for keys in all_keys)
+        for keys in all_keys if remember else ():
+            self._prompts[hash(keys.hashes)] = None
+            if len(self._prompts) > MAX_REMEMBERED:
+                self._prompts.popitem(last=False)
+        return follows
+
     def _recent_ways(self, matched: bytes, next_block: bytes, remember: bool) -> int:
         """In how many other ways recent prompts with the same match went on."""
         known = self._next_blocks.get(prefix := hash(matched), set())
         others = len(known - {next_block})
         if remember and next_block and len(known) < SHARED_WAYS:
             self._next_blocks[prefix] = known | {next_block}
-            if len(self._next_blocks) > MAX_MATCH_ENDS:
+            if len(self._next_blocks) > MAX_REMEMBERED:
                 self._next_blocks.popitem(last=False)
         return others

@@ -129,6 +129,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} refused its config file, and would not start with it."
           runbook: docs/runbook.md#kvcoordinatorreloadrefused
+      - alert: KvCoordinatorReplicasDiffer
+        expr: max by (namespace, job) (kv_coordinator_replica_conflicts) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} settings differ between the replicas of {{ $labels.job }}."
+          runbook: docs/runbook.md#kvcoordinatorreplicasdiffer
       - alert: KvCoordinatorPodWatchDown
         expr: min by (namespace, job, model) (kv_coordinator_kubernetes_watch_up) == 0
         for: 5m
