@@ -1,6 +1,7 @@
 """Kills, freezes and restarts engines and the conductor and drops events, while checking every reply's text.
 
 The seed fixes the requests, the order of the faults and their victims; how they interleave is up to the machine.
+Then streams with reasoning and tool calls are cut after each of their events, on the three chat APIs.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import sys
 
 import uvloop
 
+from bench.chaos.cuts.__main__ import main as run_cuts
 from bench.chaos.run import Plan, Report, run
 from bench.chaos.usage import ASKING, SILENT
 
@@ -50,7 +52,7 @@ def main() -> int:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     report = uvloop.run(run(Plan(**vars(parser.parse_args()))))
     _print(report)
-    return int(not report.passed)
+    return run_cuts() | int(not report.passed)
 
 
 if __name__ == "__main__":

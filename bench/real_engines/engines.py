@@ -15,6 +15,7 @@ from bench.real_engines.install import (
     SGLANG_VERSION,
     VLLM_VERSION,
     install_model,
+    install_reasoning_model,
     install_sglang,
     install_vllm,
 )
@@ -112,6 +113,7 @@ class RealVllm(RealEngine):
         report_cached_tokens: bool = True,
         arguments: Sequence[str] = (),
         model: Path | None = None,
+        parsers: bool = False,
     ) -> None:
         super().__init__(dp_size, role, cache_tokens)
         flags: list[object] = [
@@ -131,6 +133,9 @@ class RealVllm(RealEngine):
             flags += ["--data-parallel-size", dp_size, "--api-server-count", 1]
         if report_cached_tokens:
             flags.append("--enable-prompt-tokens-details")
+        if parsers:
+            flags += ["--reasoning-parser", "qwen3"]
+            model = install_reasoning_model()
         if events:
             settings = {
                 "enable_kv_cache_events": True,
@@ -167,7 +172,10 @@ class RealSglang(RealEngine):
     version = SGLANG_VERSION
     routes = (COMPLETIONS, CHAT, MESSAGES, RESPONSES, GENERATE)
 
-    def __init__(self, *, dp_size: int = 1, role: Role = "mixed", cache_tokens: int = 8192) -> None:
+    def __init__(
+        self, *, dp_size: int = 1, role: Role = "mixed", cache_tokens: int = 8192, parsers: bool = False
+    ) -> None:
+        model = install_reasoning_model() if parsers else install_model()
         super().__init__(dp_size, role, cache_tokens)
         events = {
             "publisher": "zmq",
@@ -176,7 +184,7 @@ class RealSglang(RealEngine):
             "replay_endpoint": f"tcp://{LOOPBACK}:{self.replay_port}",
         }
         flags: list[object] = [
-            *("--model-path", install_model(), "--served-model-name", MODEL, "--host", LOOPBACK, "--port", self.port),
+            *("--model-path", model, "--served-model-name", MODEL, "--host", LOOPBACK, "--port", self.port),
             *("--device", "cpu", "--dtype", "float32", "--attention-backend", "torch_native"),
             *("--sampling-backend", "pytorch", "--disable-overlap-schedule", "--sleep-on-idle"),
             *("--context-length", cache_tokens // 2, "--max-total-tokens", cache_tokens, "--page-size", BLOCK_SIZE),
@@ -186,6 +194,8 @@ class RealSglang(RealEngine):
         ]
         if role != "mixed":
             flags += ["--disaggregation-mode", role, "--disaggregation-transfer-backend", "nixl"]
+        if parsers:
+            flags += ["--reasoning-parser", "qwen3", "--tool-call-parser", "qwen25"]
         if role == "prefill":
             flags += ["--disaggregation-bootstrap-port", free_ports()]
         if role == "decode":

@@ -99,6 +99,11 @@ class Family(contextlib.ExitStack):
         """A set-up by itself, and for the others the source of the right text and the engine to fail over to."""
         return self.enter_context(self.engine_class())
 
+    @cached_property
+    def with_parsers(self) -> RealEngine:
+        """An engine of one rank that parses reasoning and tool calls."""
+        return self.enter_context(self.engine_class(parsers=True))
+
 
 class Setup(contextlib.ExitStack):
     """Engines of one family in one layout. They and their coordinator are started when first used."""

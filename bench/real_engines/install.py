@@ -12,6 +12,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from bench.chaos.cuts.model import write_reasoning_model
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLLM_VERSION = "0.32.0"
 SGLANG_VERSION = "0.5.23"
@@ -108,4 +110,12 @@ def install_model(tools: Path = TOOLS) -> Path:
         files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json", "special_tokens*"]
         snapshot_download(MODEL, allow_patterns=files, local_dir=folder)
     (folder / "chat_template.jinja").write_text(TEMPLATE.read_text())
+    return folder
+
+
+def install_reasoning_model(tools: Path = TOOLS) -> Path:
+    """Returns a folder with the same weights, and a tokenizer and a template that have marks for reasoning."""
+    folder = tools / "smollm2-with-reasoning"
+    if not (folder / "tokenizer_config.json").exists():
+        write_reasoning_model(install_model(tools), folder)
     return folder

@@ -16,8 +16,8 @@ TOOL = "read_file"
 EXAMPLES = 3
 MAX_TOKENS = 256
 
-_MARKS = {"<issue_start>": "<think>", "<issue_comment>": "</think>"}
-"""Reasoning parsers need their marks to be tokens, so two of SmolLM2's that no chat uses are renamed."""
+_MARKS = {"Introduction": "<think>", "Conclusion": "</think>"}
+"""Reasoning parsers need their marks to be tokens, so two ordinary ones are renamed. It never writes its spare ones."""
 _SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
 
 
@@ -48,11 +48,13 @@ def write_reasoning_model(smollm2: Path, folder: Path) -> Path:
             (folder / name).symlink_to((smollm2 / name).resolve())
     tokenizer = json.loads((smollm2 / "tokenizer.json").read_text())
     settings = json.loads((smollm2 / "tokenizer_config.json").read_text())
-    for token in (*tokenizer["added_tokens"], *settings["added_tokens_decoder"].values()):
-        if token["content"] in _MARKS:
-            token.update(content=_MARKS[token["content"]], special=False)
-    vocabulary = tokenizer["model"]["vocab"]
-    vocabulary |= {new: vocabulary.pop(old) for old, new in _MARKS.items()}
+    vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    for old, new in _MARKS.items():
+        vocabulary[new] = vocabulary.pop(old)
+        added = settings["added_tokens_decoder"]["0"] | {"content": new, "special": False}
+        settings["added_tokens_decoder"][str(vocabulary[new])] = added
+        tokenizer["added_tokens"].append(added | {"id": vocabulary[new]})
+    merges[:] = [merge for merge in merges if _MARKS.keys().isdisjoint([*merge.split(" "), merge.replace(" ", "")])]
     settings["chat_template"] = Path(__file__).with_name("reasoning.jinja").read_text()
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

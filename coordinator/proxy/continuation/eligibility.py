@@ -50,4 +50,4 @@ def output_format(body: Body) -> Body | None:
     holders = (body.get("text"), body.get("output_config"))
     formats = [body.get("response_format"), body.get("output_format")]
     formats += [each.get("format") for each in holders if isinstance(each, dict)]
-    return next((each for each in formats if isinstance(each, dict) and each.get("type") != "text"), None)
+    return next((each for each in formats if isinstance(each, dict) and each.get("type") not in (None, "text")), None)
