@@ -225,7 +225,7 @@ class ConductorService:
                 working_sets, slices = self._state.working_sets(now), self.scheduler.slice_statuses(now)
                 status = m.Status(call.id, statuses, queued, shadow, working_sets, slices)
                 status.wrong_renderings = self.index.conversations.renderings.statuses(now)
-                status.demands = self.scheduler.demands(now)
+                status.demands, status.teams = self.scheduler.demands(now), self.scheduler.teams(now)
                 link.send(status)
             return bool(left) and link.is_open
 
