@@ -142,6 +142,20 @@ def test_a_burst_follows_a_request_in_flight_unless_that_fails():
     assert fleet.explain(extended(chat)).cached_tokens == 0
 
 
+def test_under_overload_a_conversation_with_no_ids_counts_as_warm():
+    fleet, chat = Fleet(ranks=1), [said("user", 12_000)]
+    for words in (30, 2000, 100, 5000, 500, 900) * 2:
+        fleet.serve([said("user", words)])
+    fleet.serve(chat)
+    for number in range(16):
+        fleet.scheduler.place(("cold", number), fleet.request([said("user", 3000)]), fleet.now)
+    deferred, _ = fleet.scheduler.deferred("m", fleet.now)
+    assert fleet.scheduler.place("warm", fleet.request(extended(chat, 4000)), fleet.now) is None
+    assert fleet.scheduler.deferred("m", fleet.now)[0] == deferred > 0
+    fleet.scheduler.place("as long", fleet.request([said("user", 16_000)]), fleet.now)
+    assert fleet.scheduler.deferred("m", fleet.now)[0] == deferred + 1
+
+
 def test_nothing_crosses_tenants():
     fleet, chat = Fleet(), [said("user", 320)]
     fleet.serve(chat, salt="a", prompt_cache_key="k")
