@@ -9,6 +9,8 @@ from coordinator.scheduler.load.rank_state import MAX_STEP_TOKENS, RankState
 
 FRESH_OVERHEADS = 2.0
 """A request that was sent within so many fixed times may only be waiting for the next step."""
+LEAST_STEP_TOKENS = 2048
+"""Engines on accelerators prefill at least so many tokens in a step, so fewer leave room for the next request."""
 NEARLY_ALL = 0.95
 
 
@@ -27,9 +29,10 @@ def learn_limits(state: RankState, report: EngineLoad, now: float) -> None:
 
 
 def _evidence(state: RankState, report: EngineLoad, now: float) -> Evidence:
-    """There is some if all that runs is past its first token, and all that is not past it waits."""
-    prefills = len(state.prefilling)
-    if not 0 < report.running <= _sent(state) - prefills or report.waiting < max(prefills, 1):
+    """There is some if requests wait while the rank decodes, and has little or no prefill to keep them waiting."""
+    prefills = list(state.prefilling)
+    decoding, started = _sent(state) - len(prefills), max(len(prefills) - report.waiting, 0)
+    if not (report.waiting and decoding and 0 < report.running <= decoding + started):
         return 0
     if _has_other_traffic(state, report):
         return 0
@@ -38,12 +41,15 @@ def _evidence(state: RankState, report: EngineLoad, now: float) -> Evidence:
         return 1 if report.waiting > state.admission.incoming else 0
     if not prefills:
         return 2
-    waited = now - max(next(iter(state.prefilling)).sent, state.sampler.last_finish)
-    if waited < min(FRESH_OVERHEADS * state.overhead_seconds, now - state.reported):
+    first_waiting, last_finish = prefills[started], state.sampler.last_finish
+    if now - first_waiting.sent < min(FRESH_OVERHEADS * state.overhead_seconds, now - state.reported):
         return 0
-    # vLLM's figures are those of its last step, so a prefill shows as waiting for the whole of its first.
-    step_seconds = state.seconds_left() * min(MAX_STEP_TOKENS / state.prefill_tokens, 1.0)
-    if waited > step_seconds + state.overhead_seconds:
+    passed_over = report.waiting > 1 and max(first_waiting.sent, state.reported) < last_finish
+    if started:
+        return 1 if passed_over and sum(each.new_tokens for each in prefills[:started]) < LEAST_STEP_TOKENS else 0
+    # vLLM's figures are those of its last step, so a prefill can show as waiting for the whole of its first.
+    step_seconds = state.seconds_left() * min(MAX_STEP_TOKENS / state.prefill_tokens, 1.0) + state.overhead_seconds
+    if passed_over or now - max(first_waiting.sent, last_finish) > step_seconds:
         return 2
     return 0 if report == state.report else 1
 

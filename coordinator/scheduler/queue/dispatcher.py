@@ -16,6 +16,7 @@ from coordinator.scheduler.queue.overload import OverloadGuard
 from coordinator.scheduler.queue.pacing import BATCH_OVERHEADS, all_short, ready_at
 from coordinator.scheduler.queue.queue import LOOK_AHEAD, Queue
 from coordinator.scheduler.queue.recent_teams import RecentTeams
+from coordinator.scheduler.queue.shares import chargeable_seconds
 from coordinator.scheduler.queue.timers import Timers
 from coordinator.scheduler.queue.waiter import Waiter
 from coordinator.scheduler.selection import Selector
@@ -254,7 +255,7 @@ class Dispatcher:
     def _note_work(self, choice: ScoredChoice, seconds: float, was_deferred: bool) -> None:
         """Charges a prefill that has been sent to its team, and finds the waiters whose position it changes."""
         hits, state = choice.hits, choice.state
-        self.queue.shares.charge_prefill(hits.request, seconds, choice.context.now)
+        self.queue.shares.charge_prefill(hits.request, chargeable_seconds(seconds, state), choice.context.now)
         for waiter in self.queue.helped_by(hits.request, int(hits.cached.item(state.slot)), state):
             self._outdated[waiter.key] = None
         memory_seconds = len(hits.eligible.slots) * self._selector.settings.max_queue_seconds / 4

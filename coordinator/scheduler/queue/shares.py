@@ -10,15 +10,24 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from coordinator.core.placement import PlacementRequest
+from coordinator.scheduler.load.rank_state import RankState
 
 USUAL_BATCH = 256
 """The sequences that a rank is taken to run at once while its limit is not known."""
 MAX_LEAD_SECONDS = 30.0
 """A team that waits for a rank of its own while others are served falls behind by no more than this for each rank."""
-SLACK_PREFILLS = 8.0
-"""A deferred request goes before other teams' warm ones once its team is behind by so many times its prefill."""
+SLACK_PREFILLS = 4
+"""A deferred request goes before other teams' warm ones once its team is behind by its prefill times this and the
+number of teams that wait. Many small teams would otherwise evict each other's conversations in turn."""
 MAX_IDLE_ACCOUNTS = 256
 REPLY_MEMORY = 100
+MOST_FIXED_TOKENS = 200
+
+
+def chargeable_seconds(prefill_seconds: float, state: RankState) -> float:
+    """On a busy rank most of the fixed time is spent on others, so it costs no more than a short prompt's tokens."""
+    token_seconds = max(prefill_seconds - state.overhead_seconds, 0.0)
+    return token_seconds + min(state.overhead_seconds, MOST_FIXED_TOKENS * state.speed.b)
 
 
 @dataclass(slots=True, eq=False)
@@ -130,7 +139,8 @@ class Shares:
         pool, account = self._find(request)
         position = pool.settle(account, now).used + account.ranks_held * pool.reply_seconds / account.share
         if deferred_seconds:
-            position += min(SLACK_PREFILLS * deferred_seconds / account.share, pool.max_lead / 2)
+            slack_seconds = (SLACK_PREFILLS + len(pool.waiting)) * deferred_seconds
+            position += min(slack_seconds / account.share, pool.max_lead / 2)
         return request.priority, position
 
     def _find(self, request: PlacementRequest) -> tuple[Pool, Account]:
