@@ -42,11 +42,6 @@ class GatewayExchange(Exchange):
         return not self._head.is_last
 
     @property
-    def is_unanswered(self) -> bool:
-        """Whether the request has been sent on, and nothing has come back."""
-        return self._reply is not None and not self._engine_headers
-
-    @property
     def has_whole_reply(self) -> bool:
         return self.ended or self._engine_ended_with is not None
 
@@ -91,6 +86,11 @@ class GatewayExchange(Exchange):
             self.on_served(head.served)
         self._engine_headers, self.can_start = head.headers, not head.is_last
         take_head(reply, int(status), [pair for pair in head.headers if not pair[0].startswith(b":")])
+
+    def detach(self) -> None:
+        """For when the request has ended. These refer back to it, which would keep its body until a collection."""
+        self.task = self._reply = None
+        self.on_served = lambda endpoint: None
 
     def respond(self, status: int, headers: bytes, body: bytes) -> None:
         if self._engine_ended_with in ("response_body", "response_trailers"):

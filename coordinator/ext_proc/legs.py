@@ -11,8 +11,11 @@ from coordinator.ext_proc.exchange import GatewayExchange
 from coordinator.ext_proc.fallbacks import fallback_ranks
 from coordinator.proxy.forwarding.engine_response import EngineResponse, LegFailure
 from coordinator.proxy.forwarding.legs import Legs
+from coordinator.proxy.http import sse
 from coordinator.routing.conductor_client import Lease
 from engine_adapters.apis.fields import Edits
+
+_NO_REPLY_STATUSES = (502, 503, 504)
 
 
 class GatewayCall(NamedTuple):
@@ -46,23 +49,24 @@ class GatewayLegs(Legs):
         try:
             exchange.send_on(list(offered), headers, body.content, reply)
             await reply.wait_ready()
+            # Engines write their errors as JSON, and gateways as text.
+            if reply.status in _NO_REPLY_STATUSES and not sse.json_object(reply.held()):
+                raise LegFailure(reply.rank, "broken", f"the gateway got no reply from the engine ({reply.status})")
         except BaseException:
             self._engines.close(reply)
-            if exchange.is_unanswered:
-                # A gateway that cannot connect ends the call just as it does when the client leaves.
-                self._engines.unreachable(rank)
             raise
         return reply
 
     async def _endpoints_to_offer(self, rank: RankId) -> dict[str, RankId]:
         endpoints, lease = self.call.endpoints, self.call.lease
-        if (first := await endpoints.of(self.instance(rank))) is None:
-            raise LegFailure(rank, "refused", "the instance's host name has no address")
-        offered = {first: rank}
         others = fallback_ranks(
             self._catalog, self._request, lease.request, lease.placement, self._api_key_of, lease.number
         )
-        for other in list(islice(others, self.call.fallbacks)):
+        fallbacks = list(islice(others, self.call.fallbacks))
+        if (first := await endpoints.of(self.instance(rank))) is None:
+            raise LegFailure(rank, "refused", "the instance's host name has no address")
+        offered = {first: rank}
+        for other in fallbacks:
             if (endpoint := await endpoints.of(self.instance(other))) is not None:
                 offered.setdefault(endpoint, other)
         return offered

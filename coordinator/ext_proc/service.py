@@ -107,7 +107,7 @@ class ExternalProcessor:
 
     def _start(self, stream: GatewayStream, exchange: GatewayExchange) -> None:
         def finished(task: asyncio.Task[None]) -> None:
-            exchange.task = None
+            exchange.detach()
             self._http.held_bytes -= len(exchange.body)
             if not task.cancelled() and (error := task.exception()) is not None:
                 log.error("a request's handler failed", exc_info=error)

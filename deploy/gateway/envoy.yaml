@@ -65,12 +65,22 @@ static_resources:
                 override_host_sources:
                   - metadata: {key: envoy.lb, path: [{key: x-gateway-destination-endpoint}]}
                 selected_host_key: {key: envoy.lb, path: [{key: x-gateway-destination-endpoint-served}]}
+                # For when the picker's list is used up. No engine is in this subset, so the request fails.
+                # A policy that chose one could send the request to another model, or outside the subset hint.
                 fallback_policy:
                   policies:
                     - typed_extension_config:
-                        name: envoy.load_balancing_policies.round_robin
+                        name: envoy.load_balancing_policies.subset
                         typed_config:
-                          "@type": type.googleapis.com/envoy.extensions.load_balancing_policies.round_robin.v3.RoundRobin
+                          "@type": type.googleapis.com/envoy.extensions.load_balancing_policies.subset.v3.Subset
+                          fallback_policy: NO_FALLBACK
+                          subset_selectors: [{keys: [unused]}]
+                          subset_lb_policy:
+                            policies:
+                              - typed_extension_config:
+                                  name: envoy.load_balancing_policies.random
+                                  typed_config:
+                                    "@type": type.googleapis.com/envoy.extensions.load_balancing_policies.random.v3.Random
       load_assignment:
         cluster_name: engines
         endpoints:

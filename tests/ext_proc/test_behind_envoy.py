@@ -251,6 +251,15 @@ def test_an_operator_can_cancel_a_request_that_is_at_an_engine(fleet, stream):
     eventually(lambda: received.state == "aborted")
 
 
+def test_a_connection_that_the_engine_breaks_is_broken_for_the_client_too(fleet):
+    fleet.a.script(Fault(hold_at=2, cut_at=2))
+    call = fleet.gateway.open(CHAT, request_body(CHAT, "model", "Hi", stream=True), KEY, among=[fleet.a]).first_token()
+    fleet.a.release()
+    with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+        call.finish()
+    assert record_of(fleet, call)["status"] == 499
+
+
 def test_a_wrong_body_mode_is_named(fleet):
     call = Call(fleet.gateway.misconfigured_url, CHAT, request_body(CHAT, "model", "Hi"), KEY).finish()
     assert call.status == 500 and "request_body_mode: FULL_DUPLEX_STREAMED" in call.error["error"]["message"]
@@ -261,6 +270,9 @@ def test_the_reservation_follows_the_gateway_to_a_fallback(fleet):
     a, b, coordinator = fleet.a, fleet.b, fleet.coordinator
     first, second = cached_on(fleet, b, 1, 5000), cached_on(fleet, b, 1, 6000)
     b.refuse_connections()
+    alone = fleet.gateway.post(COMPLETIONS, first, KEY, among=[b])
+    assert (alone.status, alone.error["error"]["code"]) == (502, "engine_failed")
+    assert not a.requests + fleet.slow.requests + fleet.sglang.requests
     a.script(Fault(hold_at=2, times=2))
     streamed = fleet.gateway.open(COMPLETIONS, first | {"stream": True}, KEY).first_token()
     assert (streamed.rank, streamed.predicted, a.requests[0].rank) == ((a.id, 1), 0, 1)
