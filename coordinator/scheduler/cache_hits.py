@@ -38,6 +38,11 @@ class CacheHits:
     """The rank that last served the request's `prompt_cache_key`."""
 
     @property
+    def sharing_ranks(self) -> int:
+        """How many ranks work off the queue that the request is in, though a rollout may keep it from some."""
+        return len(self.eligible.slots) + len(self.request.passed_over)
+
+    @property
     def tiered(self) -> bool:
         return self.host is not None or self.disk is not None
 

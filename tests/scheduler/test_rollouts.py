@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from coordinator.core.content import Content
+from coordinator.core.placement import Refusal
 from tests.scheduler.rig import BLOCK, Rig, demand, fresh, instance
 
 
@@ -73,6 +74,15 @@ def test_a_share_of_zero_keeps_its_conversations_and_serves_others_only_when_not
     assert rig.place(demand(fresh(3), avoid=(("a", 0),))).rank[0] == "canary"
     rig.set_fleet(instance("a", state="down"), canary)
     assert Conversation(rig, system).turn() == "canary"
+
+
+def test_a_small_canary_is_not_refused_for_the_queue_of_the_whole_fleet():
+    rig = Rig(stable := instance("a", 16), max_queue_seconds=10).learn()
+    rig.set_fleet(stable, instance("canary", traffic_share=1 / 17))
+    answers = [rig.place(demand(fresh(100))) for _ in range(17 * 3)]
+    assert answers.count(None) >= 17
+    assert not [each for each in answers if isinstance(each, Refusal)]
+    assert rig.scheduler.deferred("m", rig.now) == (0, 0)
 
 
 def test_explaining_takes_no_turn():

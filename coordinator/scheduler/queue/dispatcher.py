@@ -55,7 +55,7 @@ class Dispatcher:
     def arrive(self, key: Hashable, choice: ScoredChoice) -> Placement | Refusal | None:
         request, now = choice.hits.request, choice.context.now
         team = self.queue.of_model(request.model).teams.get(request.team) if self.queue.waiters else None
-        self.recent_teams.saw(request, team is None or len(team.members) < len(choice.hits.eligible.slots), now)
+        self.recent_teams.saw(request, team is None or len(team.members) < choice.hits.sharing_ranks, now)
         ageing_since = self.overload.first_tried(request, now)
         waits = self._must_wait(choice)
         if not waits and (not request.sliceable or self.slicer.next_end(key, choice) is None):
@@ -258,7 +258,7 @@ class Dispatcher:
         self.queue.shares.charge_prefill(hits.request, chargeable_seconds(seconds, state), choice.context.now)
         for waiter in self.queue.helped_by(hits.request, int(hits.cached.item(state.slot)), state):
             self._outdated[waiter.key] = None
-        memory_seconds = len(hits.eligible.slots) * self._selector.settings.max_queue_seconds / 4
+        memory_seconds = hits.sharing_ranks * self._selector.settings.max_queue_seconds / 4
         if waiter_due := self.overload.count_work(hits.request, seconds, was_deferred, memory_seconds):
             self.queue.unlist(waiter_due)
             self.overload.admit(waiter_due, choice.context.now)

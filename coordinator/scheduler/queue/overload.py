@@ -85,7 +85,7 @@ class OverloadGuard:
         if waiter.admitted:
             return False
         hits, line = waiter.hits, self._queue.of_model(waiter.request.model)
-        crowded = line.length >= WAITERS_A_RANK * len(hits.eligible.slots) + SPARE_WAITERS
+        crowded = line.length >= WAITERS_A_RANK * hits.sharing_ranks + SPARE_WAITERS
         if not (waiter.deferred or line.deferred or crowded):
             waiter.admitted = True
             return False
@@ -156,14 +156,14 @@ class OverloadGuard:
     def _is_of_light_team(self, waiter: Waiter) -> bool:
         """Whether the overload is other teams' doing: its own has few waiters, and far fewer than its share of all."""
         line, own = self._queue.of_model(waiter.request.model), self._queue.line_of(waiter)
-        if len(line.teams) == 1 or len(own.members) > len(waiter.hits.eligible.slots):
+        if len(line.teams) == 1 or len(own.members) > waiter.hits.sharing_ranks:
             return False
         return 2 * len(own.members) * sum(team.share for team in line.teams.values()) <= line.length * own.share
 
     def _rate(self, waiter: Waiter) -> float:
         """The seconds of prefill that the work ahead of the waiter gets each second."""
         share = max(self._queue.line_of(waiter).deferred_share, DEFERRED_SHARE) if waiter.deferred else 1.0
-        return share * len(waiter.hits.eligible.slots)
+        return share * waiter.hits.sharing_ranks
 
     def _model(self, name: str) -> ModelOverload:
         return self._models.get(name) or self._models.setdefault(name, ModelOverload())

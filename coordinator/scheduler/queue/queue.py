@@ -103,7 +103,7 @@ class Queue:
         team = line.teams[request.team] = line.teams.get(request.team) or TeamLine()
         team.share = request.share
         team.members.add(waiter)
-        self.shares.start_waiting(request, len(waiter.hits.eligible.slots), waiter.arrived)
+        self.shares.start_waiting(request, waiter.hits.sharing_ranks, waiter.arrived)
 
     def add(self, waiter: Waiter) -> None:
         self.waiters[waiter.key] = waiter
