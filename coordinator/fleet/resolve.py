@@ -75,7 +75,7 @@ def resolve(config: InstanceConfig, facts: EngineFacts, model: str) -> Resolutio
         dialect=dialect_name(engine, version, reasoning_parser=output_parsers),
         max_model_len=facts.max_model_len,
         capacity_tokens=facts.capacity_tokens,
-        max_running=config.max_running,
+        max_running=config.max_running or facts.max_running,
         hybrid=bool(facts.hybrid),
         output_parsers=output_parsers,
         priority_order=choose("priority_order", config.priority_order, facts.priority_order, "none"),

@@ -19,6 +19,9 @@ from engine_adapters.apis.engine_edits import adapter_edits, engine_priority, sa
 from engine_adapters.apis.fields import REMOVE, Edits, cache_namespace, int_field, is_true, named_adapter, text_field
 from engine_adapters.profile import Route
 
+MAX_SEQUENCES = 1 << 20
+"""More than any rank runs. A client's `n` can be too large for our own messages."""
+
 
 class EngineBody(NamedTuple):
     """A request's body as one rank must receive it."""
@@ -97,6 +100,7 @@ class RouteRequest:
             among=self.among,
             team=self.team,
             share=self.share,
+            sequences=min(api.sequences(fields), MAX_SEQUENCES),
             max_wait_seconds=self.max_wait_seconds,
         )
 

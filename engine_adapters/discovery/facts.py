@@ -29,6 +29,8 @@ class EngineFacts:
     """The deployment's ranks that this HTTP port serves. A pin counts from the first of them."""
     block_size: int | None = None
     capacity_tokens: int | None = None
+    max_running: int | None = None
+    """How many sequences one rank runs at once."""
     publishers: dict[int, Publisher] | None = None
     """By rank. Empty if the engine said that it publishes no events."""
     prefix_caching: bool | None = None

@@ -227,6 +227,7 @@ def _server_info(facts: EngineFacts, route: str, info: dict[str, Any]) -> None:
     size = whole(events.get("dp_size")) or (replicas and replicas * (attention_ranks or 1))
     page = whole(info.get("page_size"))
     mode = info.get("disaggregation_mode")
+    rank_state = next(iter(sections(info.get("internal_states"))), {})
     no_cache = flag(info.get("disable_radix_cache"))
     facts.learn(
         route,
@@ -234,6 +235,7 @@ def _server_info(facts: EngineFacts, route: str, info: dict[str, Any]) -> None:
         ranks=tuple(range(size)) if size and size <= MAX_RANKS else None,
         block_size=whole(events.get("block_size")) or (page and page * (whole(info.get("dcp_size")) or 1)),
         capacity_tokens=whole(info.get("max_total_num_tokens")),
+        max_running=whole(rank_state.get("effective_max_running_requests_per_dp")),
         max_model_len=whole(info.get("context_length")),
         prefix_caching=None if no_cache is None else not no_cache,
         reports_cached_tokens=flag(info.get("enable_cache_report")),

@@ -223,11 +223,13 @@ def _server_info(facts: EngineFacts, config: dict[str, Any]) -> None:
         return
     route = "/server_info"
     model, parallel = section(config.get("model_config")), section(config.get("parallel_config"))
+    scheduler = section(config.get("scheduler_config"))
     parsers = section(config.get("structured_outputs_config") or config.get("decoding_config"))
     facts.learn(
         route,
         tokenizer=text(model.get("tokenizer")),
         max_model_len=whole(model.get("max_model_len")),
+        max_running=whole(scheduler.get("max_num_active_seqs")) or whole(scheduler.get("max_num_seqs")),
         ranks=_served_ranks(parallel),
         priority_order=_PRIORITY_ORDERS.get(str(section(config.get("scheduler_config")).get("policy"))),
         output_parsers=bool(parsers.get("reasoning_parser") or parsers.get("reasoning_backend")) if parsers else None,

@@ -3,7 +3,7 @@
 from typing import get_args
 
 from engine_adapters.discovery.facts import EngineFacts
-from engine_adapters.discovery.fields import number, section, text
+from engine_adapters.discovery.fields import number, section, text, whole
 from engine_adapters.engines.base import Remedies, Replies
 from engine_adapters.engines.vllm import Vllm
 from engine_adapters.profile import EngineProfile, HandoffKind, Role, Route, Version
@@ -46,6 +46,7 @@ class NpuWorker(Vllm):
             handoff=info["handoff"] if info.get("handoff") in get_args(HandoffKind) else None,
             group=text(info.get("group")),
             tokenizer=text(info.get("tokenizer")),
+            max_running=whole(info.get("max_running")),
             started=number(info.get("started")),
         )
         super().read_facts(facts, replies)

@@ -89,7 +89,14 @@ def test_a_stop_string_ends_the_request(worker):
 def test_discovery(worker, smol_tokenizer):
     (model,) = worker.http.get("/v1/models").json()["data"]
     assert (model["id"], model["owned_by"], model["root"]) == ("m", "npu_worker", str(smol_tokenizer))
-    assert worker.http.get("/worker_info").json().keys() == {"role", "handoff", "group", "tokenizer", "started"}
+    assert worker.http.get("/worker_info").json().keys() == {
+        "role",
+        "handoff",
+        "group",
+        "tokenizer",
+        "started",
+        "max_running",
+    }
     assert worker.metric("vllm:cache_config_info", block_size="4", kv_cache_size_tokens="256") == 2
 
 

@@ -213,6 +213,7 @@ class WorkerApp:
             "group": self._dispatcher.info.group(settings.model),
             "tokenizer": settings.tokenizer or settings.model,
             "started": self._started,
+            "max_running": None if settings.backend == "mindie" else settings.max_num_seqs,
         }
         await exchange.reply_json(info)
 
