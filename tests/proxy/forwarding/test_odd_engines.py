@@ -32,7 +32,7 @@ async def test_a_stream_that_ends_before_its_first_token_is_retried(rig, script)
     await rig.start()
     rig.scripts = [script, stream("a")]
     assert text_of(await complete(rig)) == "a"
-    assert rig.requests == [STREAMED] * 2
+    assert rig.requests == [STREAMED | {"stream_options": {"include_usage": True}}] * 2
 
 
 async def test_half_an_event_at_a_neat_end_is_not_relayed(rig):
