@@ -1,0 +1,1 @@
+"""Compares ways to size a fleet over a simulated day."""
