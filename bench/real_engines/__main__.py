@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Collection
 
 from bench.real_engines.cache import check_eviction, check_pinning, check_predictions, check_tenants
+from bench.real_engines.clearing import check_clear
 from bench.real_engines.doctor import check_doctor, check_faults
 from bench.real_engines.engines import RealEngine, RealSglang, RealVllm
 from bench.real_engines.failover import check_failover
@@ -37,6 +38,7 @@ CHECKS: dict[str, tuple[Callable[[Setup], str], Collection[str]]] = {
     "clients": (check_clients, ONE_RANK + TWO_RANKS),
     "usage": (check_usage, ONE_RANK),
     "eviction": (check_eviction, SETUPS),
+    "clear": (check_clear, ONE_RANK),
     "tenants": (check_tenants, SETUPS),
     "library": (check_library, TWO_RANKS),
     "handoff": (check_handoff, PAIRS),

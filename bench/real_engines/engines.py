@@ -113,6 +113,7 @@ class RealVllm(RealEngine):
         report_cached_tokens: bool = True,
         arguments: Sequence[str] = (),
         model: Path | None = None,
+        dev_mode: bool = False,
         parsers: bool = False,
     ) -> None:
         super().__init__(dp_size, role, cache_tokens)
@@ -127,6 +128,7 @@ class RealVllm(RealEngine):
             "OMP_NUM_THREADS": str(threads),
             "VLLM_HOST_IP": LOOPBACK,
             "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_SERVER_DEV_MODE": str(int(dev_mode)),
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         }
         if dp_size > 1:

@@ -16,7 +16,7 @@ MAX_PREFILL_SHARE = 0.8
 MIN_PREFILL_SHARE = 0.2
 """A target that would need ranks to be idler than this is too short for the prompts, and more would barely help."""
 TAIL_WAITS = 3.0
-"""All but about one request in twenty wait less than this many mean waits."""
+"""In a queue that is served in order, about nine requests in ten wait less than this many mean waits."""
 SEQUENCE_SHARE = 0.75
 """Of a rank's limit on running sequences, and of the memory that they can have."""
 CACHE_SHARE = 0.8
