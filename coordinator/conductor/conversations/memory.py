@@ -12,20 +12,18 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from coordinator.conductor.conversations.own_blocks import find_own_blocks
+from coordinator.conductor.conversations.comparison import examine
 from coordinator.conductor.conversations.renderings import Renderings
-from coordinator.conductor.conversations.turns import Scope, Turn, Turns
+from coordinator.conductor.conversations.turns import Scope, SentTurn, Turns
 from coordinator.conductor.index.approximate import DEFAULT_CAPACITY_TOKENS
 from coordinator.conductor.index.evictions import EvictedBlocks
 from coordinator.conductor.index.rank_cache import RankCache
-from coordinator.conductor.index.tree import reach
 from coordinator.core.blocks import HASH_BYTES
 from coordinator.core.content import TEMPLATE, Content
 from coordinator.core.fleet import Instance, RankId
 from coordinator.core.placement import Outcome, PlacementRequest, PromptKeys
 from coordinator.scheduler.cache_view import EarlierTurn
 from coordinator.scheduler.load.pending_blocks import GRACE_SECONDS, shared_blocks
-from engine_adapters.events import DEVICE
 
 BYTES_PER_TOKEN = 4
 MAX_UNSETTLED = 16_384
@@ -43,8 +41,8 @@ class Conversations:
         self._caches: Mapping[RankId, RankCache] = {}
         self._computed: dict[RankId, int] = {}
         """The uncached tokens of all the turns that each rank was sent."""
-        self._open: dict[Hashable, Turn] = {}
-        self._unsettled: deque[tuple[float, Turn]] = deque()
+        self._open: dict[Hashable, SentTurn] = {}
+        self._unsettled: deque[tuple[float, SentTurn]] = deque()
         self._serials = count()
 
     def set_fleet(self, instances: Mapping[str, Instance], caches: Mapping[RankId, RankCache]) -> None:
@@ -107,7 +105,7 @@ class Conversations:
         content, cache = request.content, self._caches.get(rank)
         if content is None or cache is None or not instance.prefix_caching:
             return
-        turn = self._open[key] = Turn(
+        turn = self._open[key] = SentTurn(
             next(self._serials),
             _scope(request),
             request.route,
@@ -148,54 +146,11 @@ class Conversations:
             self._unsettled.append((now + GRACE_SECONDS, turn))
         self.tick(now)
 
-    # What became of a turn
-
-    def _examine(self, turn: Turn, last_time: bool) -> None:
-        """Ties the turn to its blocks, as far as the events so far allow, and compares those with our own."""
-        outcome, ours = turn.outcome, turn.ours
-        assert outcome is not None
-        turn.checked_changes = turn.cache.changes
-        wrong_length = ours is not None and outcome.prompt_tokens not in (None, ours.tokens)
-        if ours is not None and self._was_stored(turn, ours):
-            turn.exact, turn.blocks, turn.differs, turn.certain = True, ours.hashes, None, True
-        elif turn.pinned and (own := find_own_blocks(turn, outcome)):
-            turn.blocks, turn.certain = own
-        elif not turn.blocks and turn.tokens // turn.cache.block_size - len(turn.expected) // HASH_BYTES <= 2:
-            # A turn that adds so little has no store that can be told from those of replies.
-            turn.blocks = turn.expected
-        evidence = None if ours is None or (turn.exact and not wrong_length) else self._compare(turn, ours)
-        # Where only the events speak against our ids, the store that would bear them out may yet come.
-        if last_time or (turn.certain and (ours is None or wrong_length or turn.exact)):
-            if evidence and turn.differs:
-                self.renderings.was_wrong(turn, turn.differs, evidence)
-            elif turn.exact:
-                self.renderings.was_right(turn)
+    def _examine(self, turn: SentTurn, last_time: bool) -> None:
+        if examine(turn, self._evicted, self.renderings, last_time):
             self._settle(turn)
 
-    def _compare(self, turn: Turn, ours: PromptKeys) -> str:
-        """Says how the engine's prompt differs from ours, if it does, and blames a feature."""
-        evidence, right_share = [], None
-        if turn.tokens != ours.tokens and turn.outcome and turn.outcome.prompt_tokens:
-            evidence.append(f"the prompt has {ours.tokens} tokens here and {turn.tokens} there")
-        same = shared_blocks(ours.hashes, turn.blocks)
-        if (evidence or turn.certain) and same < min(len(ours.hashes), len(turn.blocks)) // HASH_BYTES:
-            right_share = (same + 1) * ours.block_size / ours.tokens
-            evidence.append(f"its events part from our ids in the block at token {same * ours.block_size}")
-        if evidence:
-            turn.differs = self.renderings.blame(turn, right_share)
-        return ", and ".join(evidence)
-
-    def _was_stored(self, turn: Turn, ours: PromptKeys) -> bool:
-        """Whether the rank has these blocks, or had them a moment ago."""
-        cache = turn.cache
-        root = turn.root
-        steps = reach(cache.tree.walk(root, ours.hashes), DEVICE, cache.bit)
-        held = steps[0][0] if steps else 0
-        if held >= ours.max_hit_blocks:
-            return True
-        return bool(self._evicted.how_lost(root, held, ours.hashes[HASH_BYTES * held : HASH_BYTES * (held + 1)]))
-
-    def _settle(self, turn: Turn) -> None:
+    def _settle(self, turn: SentTurn) -> None:
         """Nothing more will be learnt of the turn, and it stands for those that it extends on its rank."""
         hashes, outcome = turn.content.hashes, turn.outcome
         if outcome and turn.expected and turn.blocks and outcome.cached_tokens is not None:
@@ -211,7 +166,7 @@ class Conversations:
                 self.turns.remove(other)
         self.turns.charge(turn)
 
-    def _is_gone(self, turn: Turn) -> bool:
+    def _is_gone(self, turn: SentTurn) -> bool:
         cache = turn.cache
         capacity_tokens = cache.layout.capacity_tokens or DEFAULT_CAPACITY_TOKENS
         if cache.clears != turn.clears or cache.retired or cache.evicted_last_use > turn.ended_at:
@@ -223,11 +178,11 @@ def _scope(request: PlacementRequest) -> Scope:
     return request.model, request.adapter, request.salt
 
 
-def _layout(turn: Turn) -> tuple[str, int]:
+def _layout(turn: SentTurn) -> tuple[str, int]:
     return turn.dialect, turn.cache.block_size
 
 
-def _parts_with_right_ids(request: PlacementRequest, content: Content, turn: Turn) -> int:
+def _parts_with_right_ids(request: PlacementRequest, content: Content, turn: SentTurn) -> int:
     """How many of the request's leading parts its own ids cover on the turn's rank."""
     wrong = None if turn.exact else turn.differs
     if wrong and (wrong == TEMPLATE or wrong in content.features or turn.content.opening == content.opening):
@@ -238,7 +193,7 @@ def _parts_with_right_ids(request: PlacementRequest, content: Content, turn: Tur
     return 0
 
 
-def _tokens_in(turn: Turn, parts: int) -> int:
+def _tokens_in(turn: SentTurn, parts: int) -> int:
     """How many of the turn's tokens its leading parts make."""
     content = turn.content
     tokens = int(turn.tokens * content.share(parts))

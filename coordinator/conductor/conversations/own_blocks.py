@@ -8,7 +8,7 @@ the same time, so it still leads to the right rank, and the next turn picks afre
 from itertools import takewhile
 from typing import NamedTuple
 
-from coordinator.conductor.conversations.turns import Turn
+from coordinator.conductor.conversations.turns import SentTurn
 from coordinator.conductor.index.tree import Run
 from coordinator.core.blocks import HASH_BYTES
 from coordinator.core.placement import Outcome
@@ -27,7 +27,7 @@ class OwnBlocks(NamedTuple):
     """Whether the engine's counts point to this store, or there was no other."""
 
 
-def find_own_blocks(turn: Turn, outcome: Outcome) -> OwnBlocks | None:
+def find_own_blocks(turn: SentTurn, outcome: Outcome) -> OwnBlocks | None:
     cache, size = turn.cache, turn.cache.block_size
     root, blocks = turn.root, turn.tokens // size
     stores = list(takewhile(lambda store: store[0] >= turn.sent_at, reversed(cache.long_stores)))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
-from coordinator.conductor.conversations.turns import Turn
+from coordinator.conductor.conversations.turns import SentTurn
 from coordinator.core.content import FEATURES, TEMPLATE, WrongRendering
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Renderings:
         self._counts = {key: count for key, count in self._counts.items() if key[0] in instances}
         self._scores = {key: scores for key, scores in self._scores.items() if key in dialects}
 
-    def was_right(self, turn: Turn) -> None:
+    def was_right(self, turn: SentTurn) -> None:
         scores = self._scores.setdefault((turn.scope[0], turn.dialect), {})
         for feature in (TEMPLATE, *turn.content.features):
             if (score := scores.get(feature, 0)) < MAX_SCORE and feature in _ORDER:
@@ -50,7 +50,7 @@ class Renderings:
             return False
         return any(scores.get(feature, 0) < 0 for feature in (TEMPLATE, *features))
 
-    def blame(self, turn: Turn, right_share: float | None) -> str:
+    def blame(self, turn: SentTurn, right_share: float | None) -> str:
         """`right_share` is how much of the prompt comes before the first wrong block, if the events show that."""
         scores, content = self._scores.get((turn.scope[0], turn.dialect), {}), turn.content
         limit = 1.0 if right_share is None else right_share + POSITION_SLACK
@@ -66,7 +66,7 @@ class Renderings:
         near = (name for name in unproven or suspects if starts.get(name, 0.0) >= latest - POSITION_SLACK)
         return min(near, key=_ORDER.__getitem__)
 
-    def was_wrong(self, turn: Turn, feature: str, evidence: str) -> None:
+    def was_wrong(self, turn: SentTurn, feature: str, evidence: str) -> None:
         scores = self._scores.setdefault((turn.scope[0], turn.dialect), {})
         scores[feature] = max(scores.get(feature, 0) // 2 - 1, -1)
         instance, now = turn.cache.rank[0], turn.ended_at

@@ -22,7 +22,7 @@ Scope = tuple[str, str | None, str | None]
 
 
 @dataclass(slots=True, eq=False)
-class Turn:
+class SentTurn:
     """One request that was sent to a rank, and what has been learnt of its blocks there."""
 
     serial: int
@@ -69,25 +69,25 @@ class Turns:
     """A table of turns within a budget of memory. The oldest go first."""
 
     def __init__(self) -> None:
-        self._sorted: dict[Scope, list[tuple[bytes, int, Turn]]] = {}
-        self._by_key: dict[tuple[Scope, int], Turn] = {}
-        self._charged: tuple[OrderedDict[Turn, int], ...] = (OrderedDict(), OrderedDict())
+        self._sorted: dict[Scope, list[tuple[bytes, int, SentTurn]]] = {}
+        self._by_key: dict[tuple[Scope, int], SentTurn] = {}
+        self._charged: tuple[OrderedDict[SentTurn, int], ...] = (OrderedDict(), OrderedDict())
         self._bytes = [0, 0]
-        """This and `_charged` are indexed by `Turn.exact`."""
+        """This and `_charged` are indexed by `SentTurn.exact`."""
 
     def __len__(self) -> int:
         return sum(map(len, self._charged))
 
-    def __contains__(self, turn: Turn) -> bool:
+    def __contains__(self, turn: SentTurn) -> bool:
         return turn in self._charged[0] or turn in self._charged[1]
 
-    def add(self, turn: Turn) -> None:
+    def add(self, turn: SentTurn) -> None:
         insort(self._sorted.setdefault(turn.scope, []), (turn.content.hashes, turn.serial, turn))
         if turn.content.cache_key is not None:
             self._by_key[turn.scope, turn.content.cache_key] = turn
         self.charge(turn)
 
-    def charge(self, turn: Turn) -> None:
+    def charge(self, turn: SentTurn) -> None:
         """Counts a listed turn's memory anew, and makes room for it."""
         self._refund(turn)
         charged, content = self._charged[turn.exact], turn.content
@@ -96,7 +96,7 @@ class Turns:
         while self._bytes[turn.exact] > (MAX_EXACT_BYTES if turn.exact else MAX_BYTES):
             self.remove(next(iter(charged)))
 
-    def remove(self, turn: Turn) -> None:
+    def remove(self, turn: SentTurn) -> None:
         if not self._refund(turn):
             return
         listed, key = self._sorted[turn.scope], turn.content.cache_key
@@ -111,17 +111,17 @@ class Turns:
         for turn in [turn for charged in self._charged for turn in charged if turn.cache.retired]:
             self.remove(turn)
 
-    def near(self, scope: Scope, hashes: bytes) -> list[Turn]:
+    def near(self, scope: Scope, hashes: bytes) -> list[SentTurn]:
         """The turns that share the most with this content, among a few others."""
         if not (listed := self._sorted.get(scope)):
             return []
         middle = bisect_left(listed, (hashes, math.inf))
         return [turn for _, _, turn in listed[max(middle - NEIGHBOURS, 0) : middle + NEIGHBOURS]]
 
-    def with_key(self, scope: Scope, cache_key: int) -> Turn | None:
+    def with_key(self, scope: Scope, cache_key: int) -> SentTurn | None:
         return self._by_key.get((scope, cache_key))
 
-    def _refund(self, turn: Turn) -> bool:
+    def _refund(self, turn: SentTurn) -> bool:
         for kind, charged in enumerate(self._charged):
             if (size := charged.pop(turn, None)) is not None:
                 self._bytes[kind] -= size
