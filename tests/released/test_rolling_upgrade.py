@@ -14,6 +14,7 @@ from coordinator.routing.body import JsonBody
 from coordinator.routing.catalog import Catalog
 from coordinator.routing.prompts import Prompts
 from coordinator.routing.request import RouteRequest
+from tests.scheduler.rig import Rig, demand, fresh, instance
 
 RELEASED_SCHEDULING = {
     "policy": "load_balance",
@@ -45,6 +46,17 @@ def test_a_released_conductor_is_sent_no_setting_that_it_would_refuse():
 def test_no_choice_on_the_link_has_a_value_that_the_release_would_refuse(choices, released):
     """It would close the link. A new value needs a new field."""
     assert set(get_args(choices)) == set(released.split())
+
+
+def test_a_new_miss_cause_reaches_a_released_front_end_as_a_new_prefix():
+    rig, prompt = Rig(instance("a"), instance("b")), fresh(5)
+    rig.store(("a", 0), prompt)
+    rig.set_fleet(instance("a", state="cordoned"), instance("b"))
+    placement = rig.place(demand(prompt))
+    released = msgspec.defstruct("Placement", [("miss_cause", MissCause)])
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(placement), type=released).miss_cause == "new_prefix"
+    assert placement.exact_miss_cause == "cordoned"
+    assert msgspec.structs.replace(placement, miss_detail="from_a_later_release").exact_miss_cause == "new_prefix"
 
 
 async def tokenized(own_dialects, conductors_dialect):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from coordinator.tokenizer.locate import origin_of
 from coordinator.tokenizer.model import ModelTokenizer
 from engine_adapters.chat.dialects import WORKER_DIALECT as DIALECT
 from tests.tokenizer.families import prose
@@ -82,3 +83,11 @@ def test_explaining_leaves_no_trace(smol_renderer):
     tokenizer.encode("chat", chat("quiet", "One."), DIALECT, remember=False)[0].hashes(16)
     assert tokenizer.divergence("chat", chat("quiet", "Two."), DIALECT) is None
     assert tokenizer.cached_bytes == 0
+
+
+def test_an_origin_holds_no_text_of_the_clients_and_its_search_is_bounded():
+    message = {"role": "my secret", "content": "Hello"}
+    assert origin_of({"messages": [message]}, "Hello", 2) == (0, "unknown")
+    padded = message | {"role": "user", "unrendered": ["absent"] * 100}
+    assert origin_of({"messages": [padded]}, "Hello", 2) == (0, "user")
+    assert origin_of({"messages": [padded]}, "Hello" + " " * 1_000_000, 2) == (None, "unknown")

@@ -21,7 +21,7 @@ function outcome(request) {
 }
 
 const REQUEST_HEADINGS = [
-  "Request", "Time", "Team", "Status", "Outcome", "Placed on", "Prompt", "Predicted hit", "Reported hit", "Miss cause",
+  "Request", "Time", "Status", "Team", "Outcome", "Placed on", "Prompt", "Predicted hit", "Reported hit", "Miss cause",
 ];
 
 function requestRow(request) {
@@ -29,14 +29,14 @@ function requestRow(request) {
   return [
     html("button", { class: "link", "data-request": request.request_id }, request.request_id),
     clock(request.started_at),
-    request.key_name ?? "–",
     request.status === null ? request.phase : styled(request.status < 400 ? "good" : "bad", request.status),
+    request.key_name ?? "–",
     outcome(request),
     attempt ? rankName(attempt.instance, attempt.dp_rank) : "–",
     count(request.prompt_tokens),
     count(request.attempts.length > 1 ? null : request.predicted_cached_tokens),
     count(request.reported_cached_tokens),
-    words(request.miss_cause) + (request.miss_cause === "diverged" ? ` in ${partName(request.divergence.role)}` : ""),
+    words(request.miss_cause) + (request.miss_cause === "diverged" ? ` (${request.divergence.role})` : ""),
   ];
 }
 

@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.client import CHAT, prose
+from tests.support.exchange import Fault
 from tests.support.serving import Coordinator, model_of
 from tests.support.vllm import Vllm
 from tests.support.waiting import eventually
@@ -35,7 +36,7 @@ def fleet(smol_tokenizer):
     with Vllm(smol_tokenizer, dp_size=2) as engine, Vllm(smol_tokenizer) as canary, sync_playwright() as playwright:
         model = model_of(engine)
         model["instances"].append(canary.config(traffic_share=0.001, labels={"release": MARKUP}))
-        keys = [{"name": "search", "key": "search-key"}]
+        keys = [{"name": "search", "key": "search-key", "share": 3}]
         with Coordinator(models=[model], admin={"api_key": "sesame"}, api_keys=keys) as coordinator:
             coordinator.wait_serving(engine)
             eventually(lambda: coordinator.state(canary) == "serving")
@@ -170,7 +171,7 @@ def test_teams_canaries_and_divergence_come_from_real_traffic(page, fleet):
     sign_in(page, fleet)
     expect(page.locator("#divergences tbody td")).to_contain_text(["search", "the system prompt", "1"])
     expect(page.locator("#misses")).to_contain_text("diverged: Prompts repeat earlier ones")
-    expect(page.locator("#requests tbody tr").first).to_contain_text("diverged in the system prompt")
+    expect(page.locator("#requests tbody tr").first).to_contain_text("diverged (system)")
     expect(page.locator("#first-token svg path")).to_have_count(2)
     expect(page.locator("#queues tbody td").first).to_have_text(fleet.body["model"])
     expect(page.locator("#teams tbody td").first).to_have_text("search")
@@ -178,6 +179,16 @@ def test_teams_canaries_and_divergence_come_from_real_traffic(page, fleet):
     canary, others = (page.locator("#canaries tbody tr").nth(row).locator("td") for row in (0, 1))
     expect(canary).to_contain_text([fleet.engines[1].id, "0.1%", f"release={MARKUP}"])
     expect(others).to_contain_text(["all others", "99.9%", "100%"])
+
+
+def test_a_teams_open_request_is_shown_with_its_share(page, fleet):
+    fleet.engines[0].script(Fault(hold_at=1))
+    call = fleet.coordinator.open("/v1/completions", fleet.body, {"x-api-key": "search-key"}).first_token()
+    sign_in(page, fleet)
+    expect(page.locator("#teams tbody td:nth-child(-n+6)")).to_have_text(["search", "0", "–", "1", "0", "3"])
+    expect(page.locator("#queues tbody td").last).to_have_text("1")
+    fleet.engines[0].release()
+    call.finish()
 
 
 def test_at_360_px_nothing_overflows_names_stay_in_view_and_text_has_contrast(page, made_up):
