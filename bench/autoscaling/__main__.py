@@ -29,7 +29,10 @@ MAX_SEQUENCES = 32
 TOKENS_A_STEP = 8
 """Decoding is most of a simulation's cost, so a step stands for this many, and takes as long as they would."""
 MANIFEST_WINDOW_SECONDS = 60.0
-SCALERS = ("desired:5", "fixed:8", "fixed:10", "queue:0.25:900", "queue:1:300", "open:4:300")
+SCALERS = (
+    *("desired:5", "fixed:8", "fixed:11"),
+    *("queue:1:900", "queue:0.5:1800", "queue:0.25:300", "queue:0.1:900", "open:4:900", "open:3:300"),
+)
 
 
 def coarse_steps(cost: CostModel) -> CostModel:
@@ -59,7 +62,7 @@ def main() -> None:
     parser.add_argument("--peak-starts-per-minute", type=float, default=6.0, help="of conversations")
     parser.add_argument("--startup-seconds", type=float, default=180.0)
     parser.add_argument("--target-seconds", type=float, default=5.0, help="the time to first token that counts as met")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--replicas", action="store_true", help="also print the replicas every five minutes")
     args = parser.parse_args()
     day = Day(3600 * args.hours, args.peak_starts_per_minute / 60, seed=args.seed)
