@@ -106,7 +106,7 @@ def may_use(key: ClientKey | None, model: str, adapter: str | None = None) -> bo
 
 def check_model(key: ClientKey | None, model: str, adapter: str | None) -> None:
     if key is not None and not may_use(key, model, adapter):
-        message = f"team {key.name!r} may not use model {model!r}; it may use: {', '.join(key.models or ())}"
+        message = f"team {key.name!r} may not use model {adapter or model!r}; it may use: {', '.join(key.models or ())}"
         raise RoutingError("model_not_allowed", message)
 
 

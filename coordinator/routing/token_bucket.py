@@ -2,6 +2,9 @@
 
 import math
 
+MAX_DEBT_SECONDS = 59
+"""OpenAI's and Anthropic's clients ignore a Retry-After of more than 60, and soon use up their retries."""
+
 
 class TokenBucket:
     """An allowance that refills at a steady rate, up to a size."""
@@ -13,9 +16,9 @@ class TokenBucket:
         self._updated = -math.inf
 
     def add(self, amount: float, now: float) -> None:
-        """A negative amount may leave a debt, of at most a minute's worth."""
+        """A negative amount may leave a debt, which delays the next `take` by MAX_DEBT_SECONDS at most."""
         refilled = min(self.level + self.rate * (now - self._updated), self.size)
-        self.level = max(min(refilled + amount, self.size), -60 * self.rate)
+        self.level = max(min(refilled + amount, self.size), min(1 - MAX_DEBT_SECONDS * self.rate, 0))
         self._updated = now
 
     def take(self, now: float) -> bool:

@@ -77,6 +77,7 @@ async def test_a_batch_uses_the_request_rate_of_all_its_prompts(rig):
     assert (await ask(rig, {"prompt": [[5]] * 200})).status_code == 200
     reply = await ask(rig)
     assert refusal(reply) == (429, "rate_limit_exceeded") and reply.headers["x-ratelimit-limit-requests"] == "10"
+    assert 30 < int(reply.headers["retry-after"]) <= 60, "the SDKs ignore a longer one"
 
 
 async def test_a_request_that_is_left_during_its_admission_holds_nothing(rig):
@@ -113,6 +114,7 @@ async def test_a_key_sees_and_uses_only_its_models(rig):
         for model in ("m", "sql", "math", "other"):
             reply = await ask(rig, {"model": model, "prompt": [5]}, key(secret))
             assert reply.status_code == 200 if model in allowed else refusal(reply) == (403, "model_not_allowed")
+            assert model in allowed or f"may not use model {model!r}" in reply.text
     form = await rig.client.post(
         "/v1/audio/transcriptions", data={"model": "other"}, files={"file": b"x"}, headers=key()
     )
