@@ -5,6 +5,7 @@ can echo objects that its client wrote.
 """
 
 import json
+import re
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -75,6 +76,7 @@ class _Document(Struct):
 
 _Reply = _Document | list[_Document]
 _decode = msgspec.json.Decoder(_Reply).decode
+_usages = re.compile(rb'"usage"\s*:\s*\{(?:[^{}]|\{[^{}]*\})*\}').findall
 
 
 def read_counts(document: bytes) -> dict[int, Counts]:
@@ -87,6 +89,11 @@ def read_counts(document: bytes) -> dict[int, Counts]:
         return {index: counts for index, each in enumerate(parsed) if (counts := each.counts())}
     counts = parsed.counts()
     return {} if counts is None else {(parsed.index or 0) if parsed.meta_info else 0: counts}
+
+
+def last_usage(end: bytes) -> bytes:
+    """For a reply that is too large to parse: a document with only the last `usage` in its final bytes."""
+    return b"{%b}" % b"".join(_usages(end)[-1:])
 
 
 def _parse(document: bytes) -> _Reply:

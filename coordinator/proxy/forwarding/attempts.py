@@ -18,6 +18,7 @@ from coordinator.proxy.forwarding.engines import Engines
 from coordinator.proxy.forwarding.keep_alive import KeepAlive
 from coordinator.proxy.forwarding.legs import Legs
 from coordinator.proxy.forwarding.placement_notes import PlacementNotes
+from coordinator.proxy.forwarding.reply_speeds import ReplySpeeds
 from coordinator.proxy.forwarding.retries import RetryPlan, new_budget
 from coordinator.proxy.http import sse
 from coordinator.proxy.http.exchange import Exchange
@@ -43,6 +44,7 @@ class Forwarder:
         self._budget = new_budget()
         self._blame = Blame(engines)
         self._divergences = DivergenceNotes(core, metrics)
+        self._speeds = ReplySpeeds()
         self._streams: set[KeepAlive] = set()
         self.configure(Config())
 
@@ -52,6 +54,7 @@ class Forwarder:
         self._keep_alive_seconds = config.listen.keep_alive_seconds
         self._notes = PlacementNotes(config, self._core.catalog, self._metrics)
         self._blame.configure(self._core.catalog, config.health.breaker_failures)
+        self._speeds.keep_only(self._core.catalog.by_model)
 
     def sweep(self, now: float) -> None:
         if seconds := self._keep_alive_seconds:
@@ -73,7 +76,7 @@ class Forwarder:
             raise
         finally:
             if (delivery.usage.is_complete or delivery.has_begun or was_stopped) and exchange.path in paths.CHARGED:
-                context.charge(delivery.usage.total(context.record, delivery.continuation))
+                context.charge(delivery.usage.total(context.record, delivery.continuation, self._speeds))
             if delivery.admission is not None:
                 self._core.limits.settle(delivery.admission, context.charged_tokens)
             if stream is not None:
@@ -140,6 +143,7 @@ class Forwarder:
                 if plan.is_futile(placement):
                     return False
                 number = self._notes.placed(lease, plan, delivery)
+                delivery.usage.placed_at = time.monotonic()
                 if number == 1:
                     self._divergences.placed(upstream.request, context.record)
                 # An engine refuses an id that is still in flight, as that of the attempt before may be.

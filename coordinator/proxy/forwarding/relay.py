@@ -14,6 +14,7 @@ from coordinator.proxy.http import sse
 from coordinator.proxy.http.exchange import Exchange
 from engine_adapters.apis import api_under, error_events
 from engine_adapters.apis.error_events import ABORTED_HINT, ERROR_HINT, RECOMPUTED_HINT, may_break
+from engine_adapters.apis.usage import last_usage
 
 UNPACKED_PIECES = 200_000
 """Shared out among a front end's streams, within the next two bounds. Packing saves memory and costs CPU."""
@@ -23,6 +24,8 @@ MOST_PARSED_BYTES_PER_PACK = 1 << 20
 """Pieces can be large: each event of SGLang's /generate repeats all the output so far."""
 TAIL_PIECES = 4
 """Usage is in one of a stream's last few events."""
+END_BYTES = 4096
+"""Usage is within this much of the end of a reply that is too large to hold."""
 MAX_KEPT_BYTES = 128 << 20
 
 _SMALL_CHUNKS = {b"%x" % size: size + 2 for size in range(1, 2048)}
@@ -61,6 +64,8 @@ class Relay:
         self._hides_usage = usage is not None and usage.hides_event
         is_rewritten = translate is not None or sliced is not None or self._hides_usage
         self._write = self._write_rewritten if is_rewritten else exchange.write
+        self._end = b""
+        """Of a reply that is not made of events."""
         self._pieces: list[bytes] = []
         self._packs: list[bytes] | None = [] if keep else None
         self._kept_bytes = self._parsed_bytes = 0
@@ -88,7 +93,7 @@ class Relay:
         if exchange.status is None:
             exchange.start(reply.status, reply.headers, reply.is_event_stream)
         first = reply.take_held()
-        take = self._take_events if reply.is_event_stream else exchange.write
+        take = self._take_events if reply.is_event_stream else self._take_bytes
         if reply.failure is None:
             reply.sink = take
             if reply.is_event_stream and self._translate is None and (client := exchange.chunk_transport()):
@@ -113,6 +118,8 @@ class Relay:
             exchange.source = None
             if self._meter is not None:
                 self._meter.read_events(b"".join(self._pieces))
+                if self._end:
+                    self._meter.read_reply(last_usage(self._end))
         # An engine that is shutting down, or a proxy in front of it, can end the HTTP body neatly in mid-reply.
         must_finish = reply.is_event_stream and (reply.ended_by_close or reply.api.generates)
         if must_finish and not (self.refusal_status or self._api.has_finished(self.tail())):
@@ -142,6 +149,10 @@ class Relay:
             return True
 
         return pass_chunk
+
+    def _take_bytes(self, data: bytes) -> None:
+        self._exchange.write(data)
+        self._end = (self._end + data[-END_BYTES:])[-END_BYTES:]
 
     def _take_events(self, events: bytes) -> None:
         if sse.only_comments(events):

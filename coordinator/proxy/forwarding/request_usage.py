@@ -1,8 +1,11 @@
 """Works out what a request is charged for, from all that its attempts have shown."""
 
+import time
+
 from coordinator.core.records import RequestRecord
 from coordinator.core.usage import Usage
 from coordinator.proxy.continuation.begin import AnyContinuation
+from coordinator.proxy.forwarding.reply_speeds import ReplySpeeds
 from coordinator.proxy.http import sse
 from coordinator.routing.request import RouteRequest
 from coordinator.routing.usage_meter import UsageMeter, usage_of
@@ -15,13 +18,15 @@ USAGE_HINT = b'"total_tokens"'
 class RequestUsage:
     """The usage of one request. Of its attempts, only those whose output the client gets are counted."""
 
-    __slots__ = ("_charged_output", "_request", "hides_event", "is_complete", "meter")
+    __slots__ = ("_charged_output", "_request", "hides_event", "is_complete", "meter", "placed_at")
 
     def __init__(self, request: RouteRequest) -> None:
         """Edits the request, if its stream would otherwise end without usage."""
         self._request = request
         self._charged_output = 0
         self.meter = UsageMeter(request.api, request.body.fields)
+        self.placed_at = 0.0
+        """When the last attempt got its rank."""
         self.is_complete = False
         """Whether an engine has brought the reply to its end."""
         edits = request.api.stream_usage_edits(request.body.fields) if request.streamed else {}
@@ -40,8 +45,10 @@ class RequestUsage:
         new, self._charged_output = total - self._charged_output, total
         return new if new > 0 else None
 
-    def total(self, record: RequestRecord, continuation: AnyContinuation | None) -> Usage:
-        request = self._request
+    def total(self, record: RequestRecord, continuation: AnyContinuation | None, speeds: ReplySpeeds) -> Usage:
+        """For when the request has ended. A reply that its engine has counted is added to `speeds`."""
+        request, seconds = self._request, time.monotonic() - self.placed_at
+        guessed_output = self._output(continuation)
         prompt, cached, output = self.meter.counts()
         was_split = any(attempt.decode_instance is not None for attempt in record.attempts)
         if continuation is not None:
@@ -55,7 +62,11 @@ class RequestUsage:
             cached, output = cached or 0, output or self.meter.output_so_far()
         elif not self.is_complete:
             output = None
-        guessed = Usage(request.prompt_tokens, record.predicted_cached_tokens or 0, self._output(continuation))
+            if not request.streamed:
+                guessed_output += speeds.output_after(request, seconds)
+        elif output:
+            speeds.add(request, output, seconds)
+        guessed = Usage(request.prompt_tokens, record.predicted_cached_tokens or 0, guessed_output)
         return usage_of(Counts(prompt, cached, output), guessed)
 
     def _output(self, continuation: AnyContinuation | None) -> int:

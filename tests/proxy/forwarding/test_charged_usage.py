@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+import time
+from types import SimpleNamespace
 
 import pytest
 
+from coordinator.proxy.forwarding import engine_response, request_usage
 from coordinator.proxy.http import sse
 from coordinator.telemetry import team_metrics
 from tests.proxy.forwarding.test_usage import as_script, recorded
@@ -79,6 +82,48 @@ async def test_a_client_that_leaves_is_charged_an_estimate_of_what_it_was_sent(r
     assert (
         counters(rig) == counters(rig, "usage_estimated_tokens") == {("", "m", "prompt"): 30, ("", "m", "output"): 3001}
     )
+
+
+async def test_a_whole_reply_that_is_left_is_charged_for_its_time_on_the_rank(rig, monkeypatch):
+    await rig.start({})
+
+    async def output_of(seconds, script=None, **fields):
+        monkeypatch.setattr(request_usage, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + seconds))
+        rig.scripts, rig.requests = [script or [asyncio.Event()]], []
+        asking = asyncio.create_task(
+            rig.client.post("/v1/completions", json={"prompt": [5], "max_tokens": 999} | fields)
+        )
+        if script is None:
+            await rig.until(lambda: rig.requests)
+            asking.cancel()
+        await asyncio.wait([asking])
+        await rig.until(lambda: not rig.proxy.requests.open)
+        assert ("output" in rig.last_record().estimated) == (script is None)
+        return rig.last_record().output_tokens
+
+    assert await output_of(50_000) == 0, "nothing is known of the model yet"
+    usage = {"prompt_tokens": 1, "completion_tokens": 200}
+    assert await output_of(100_000, whole(completion("a", "stop") | {"usage": usage}), n=2) == 200
+    assert await output_of(30_500) == 30
+    assert await output_of(30_100, n=3) == 90
+    assert await output_of(30_500, max_tokens=7) == 7
+    assert await output_of(10**7) == 100, "a rank that hangs"
+    assert await output_of(30_500, stream=True) == 0
+
+
+async def test_a_reply_that_is_too_large_to_hold_has_the_engines_counts(rig, monkeypatch):
+    monkeypatch.setattr(engine_response, "MAX_HELD_BYTES", 1 << 20)
+    await rig.start({})
+    usage = {"prompt_tokens": 12, "completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 4}}
+    document = completion('"usage": {"prompt_tokens": 1} ' * 50_000, "stop") | {"usage": usage}
+    (raw,), last = whole(document), asyncio.Event()
+    for path in ("/v1/embeddings", "/v1/completions"):
+        last.clear()
+        rig.scripts = [[raw[:-30], last, raw[-30:]]]
+        async with rig.client.stream("POST", path, json={"prompt": "a"}) as reply:
+            last.set()
+            assert json.loads(await reply.aread()) == document
+        assert charged(rig) == (12, 4, 3, ())
 
 
 async def test_retries_and_failures_are_not_charged(rig):
