@@ -1,12 +1,15 @@
 """Holding a model, clearing its caches, and waiting for its first instance."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import yaml
 
+from coordinator import Router, RoutingError
 from tests.support.client import CHAT, Call, prose, request_body
 from tests.support.exchange import Fault
-from tests.support.serving import model_of
+from tests.support.serving import Coordinator, model_of
 from tests.support.traffic import Traffic
 from tests.support.waiting import eventually
 
@@ -57,6 +60,24 @@ def test_a_hold_ends_by_itself_and_no_request_waits_past_the_queues_limits(serve
         assert reply.status == status and reply.headers["retry-after"]
         assert "is held by an operator" in reply.error["error"]["message"]
     assert len(engine.requests) == 1
+
+
+async def test_a_hold_waits_for_and_stops_the_requests_of_another_replica(vllm, tmp_path):
+    settings = {"models": [model_of(engine := vllm())], "scheduler": {"max_queue_seconds": 0.1}}
+    with Coordinator(**settings) as coordinator:
+        conductor = coordinator.wait_serving(engine).samples("conductor_up")[0].labels["conductor"]
+        (file := tmp_path / "fleet.yaml").write_text(yaml.safe_dump(settings | {"conductor": {"urls": [conductor]}}))
+
+        async def control(action):
+            return await asyncio.to_thread(coordinator.admin.post, f"/models/model/{action}")
+
+        async with Router(config=file) as router:
+            async with router.route(BODY):
+                assert "still open after 0 s: 1" in message(await control("hold?wait_seconds=0"), 409)
+            assert (await control("hold")).status_code == 200
+            with pytest.raises(RoutingError, match="held by an operator"):
+                async with router.route(BODY):
+                    pass
 
 
 def test_one_call_clears_every_engine_under_traffic(serve, vllm, sglang, control):

@@ -7,7 +7,7 @@ from coordinator.config.schema import Autoscaling
 from coordinator.core.demand import PromptDemand
 from coordinator.core.fleet import Instance, RankId
 from coordinator.core.placement import RankLoad
-from coordinator.scheduler.autoscaling.sizing import Pool, instances_for_prompts, instances_for_sequences
+from coordinator.scheduler.autoscaling.sizing import InstanceGroup, instances_for_prompts, instances_for_sequences
 from engine_adapters.profile import Role
 
 PAIR: frozenset[Role] = frozenset({"prefill", "decode"})
@@ -28,14 +28,16 @@ class RoleEstimator:
         self.desired = 0
         self._created = now
         self._stepped = now
-        self._pools: deque[Pool] = deque(maxlen=AVERAGED_UPDATES)
+        self._groups: deque[InstanceGroup] = deque(maxlen=AVERAGED_UPDATES)
         self._peaks: deque[tuple[float, int]] = deque()
         """The recent needs that no later one has reached, with their times; so the first is the highest."""
 
-    def update(self, settings: Autoscaling, pool: Pool, prompts: PromptDemand | None, in_use: bool, now: float) -> None:
+    def update(
+        self, settings: Autoscaling, group: InstanceGroup, prompts: PromptDemand | None, in_use: bool, now: float
+    ) -> None:
         """`prompts` is given to the role that prefills them."""
-        self._pools.append(pool)
-        mean = Pool.mean(self._pools)
+        self._groups.append(group)
+        mean = InstanceGroup.mean(self._groups)
 
         def needed(growth: float) -> int:
             for_prompts = instances_for_prompts(mean, prompts, settings.first_token_seconds, growth) if prompts else 0
@@ -111,16 +113,16 @@ class Estimator:
     ) -> None:
         self.set_fleet(settings, instances, now)
         active = {each.model: each for each in demands if each.requests_per_second}
-        pools: dict[tuple[str, Role], list[Instance]] = {}
+        groups: dict[tuple[str, Role], list[Instance]] = {}
         for each in instances:
-            pools.setdefault((each.model, each.role), []).append(each)
+            groups.setdefault((each.model, each.role), []).append(each)
         for model, roles in self._roles.items():
             prefilling = "prefill" if "prefill" in self._seen[model] else "mixed"
             for role, estimator in roles.items():
-                members = pools.get((model, role))
-                pool = Pool.of(members, loads) if members else Pool()
+                members = groups.get((model, role))
+                group = InstanceGroup.of(members, loads) if members else InstanceGroup()
                 prompts = active.get(model) if members and role == prefilling else None
-                estimator.update(settings[model], pool, prompts, model in active or pool.sequences > 0, now)
+                estimator.update(settings[model], group, prompts, model in active or group.sequences > 0, now)
 
 
 def _stays(instance: Instance) -> bool:

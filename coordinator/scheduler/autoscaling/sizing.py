@@ -24,7 +24,7 @@ CACHE_SHARE = 0.8
 
 
 @dataclass(frozen=True, slots=True)
-class Pool:
+class InstanceGroup:
     """The instances of one model and role: what a typical one has, and what runs on all of them."""
 
     ranks: float = 1.0
@@ -37,7 +37,7 @@ class Pool:
     """How many ranks' KV memory the running sequences fill."""
 
     @classmethod
-    def of(cls, instances: Sequence[Instance], loads: Mapping[RankId, RankLoad]) -> "Pool":
+    def of(cls, instances: Sequence[Instance], loads: Mapping[RankId, RankLoad]) -> "InstanceGroup":
         """There must be at least one instance."""
         ranks = [loads.get((each.id, rank.dp_rank), RankLoad()) for each in instances for rank in each.ranks]
         running = sum(load.in_flight for load in ranks)
@@ -51,23 +51,25 @@ class Pool:
         )
 
     @classmethod
-    def mean(cls, pools: Sequence["Pool"]) -> "Pool":
+    def mean(cls, groups: Sequence["InstanceGroup"]) -> "InstanceGroup":
         """The last of them, with the mean of their loads."""
-        sequences, full_ranks = fmean(each.sequences for each in pools), fmean(each.full_ranks for each in pools)
-        return replace(pools[-1], sequences=sequences, full_ranks=full_ranks)
+        sequences, full_ranks = fmean(each.sequences for each in groups), fmean(each.full_ranks for each in groups)
+        return replace(groups[-1], sequences=sequences, full_ranks=full_ranks)
 
 
-def instances_for_sequences(pool: Pool, growth: float = 1.0) -> int:
+def instances_for_sequences(group: InstanceGroup, growth: float = 1.0) -> int:
     """`growth` multiplies the demand, here and below."""
-    ranks = growth * max(pool.sequences / pool.max_running, pool.full_ranks) / SEQUENCE_SHARE
-    return min(math.ceil(ranks / pool.ranks), MAX_INSTANCES)
+    ranks = growth * max(group.sequences / group.max_running, group.full_ranks) / SEQUENCE_SHARE
+    return min(math.ceil(ranks / group.ranks), MAX_INSTANCES)
 
 
-def instances_for_prompts(pool: Pool, demand: PromptDemand, target_seconds: float, growth: float = 1.0) -> int:
+def instances_for_prompts(
+    group: InstanceGroup, demand: PromptDemand, target_seconds: float, growth: float = 1.0
+) -> int:
     """More instances bring more prefill time, and also more cache, which makes the work less."""
 
     def is_enough(instances: int) -> bool:
-        return _meets_target(instances * pool.ranks / growth, pool.capacity_tokens, demand, target_seconds)
+        return _meets_target(instances * group.ranks / growth, group.capacity_tokens, demand, target_seconds)
 
     return bisect_left(range(MAX_INSTANCES), True, lo=1, key=is_enough)
 

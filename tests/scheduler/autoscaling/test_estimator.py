@@ -9,7 +9,7 @@ from coordinator.core.demand import CacheStep, PrefillWork, PromptDemand
 from coordinator.core.fleet import Instance, Rank
 from coordinator.core.placement import RankLoad
 from coordinator.scheduler.autoscaling.estimator import UPDATE_SECONDS, Estimator
-from coordinator.scheduler.autoscaling.sizing import Pool, instances_for_prompts, instances_for_sequences
+from coordinator.scheduler.autoscaling.sizing import InstanceGroup, instances_for_prompts, instances_for_sequences
 
 MILLION = 1_000_000
 SETTINGS = Autoscaling()
@@ -51,7 +51,7 @@ def test_the_fleet_that_it_asks_for_keeps_the_tail_of_simulated_queues_near_the_
         return late / 20_000
 
     demand = PromptDemand("m", busy_ranks, PrefillWork(busy_ranks, 2 * busy_ranks * seconds_each**2))
-    ranks = instances_for_prompts(Pool(), demand, target_seconds)
+    ranks = instances_for_prompts(InstanceGroup(), demand, target_seconds)
     assert late_share(1.5 * ranks) < 0.05 < late_share(0.8 * ranks)
     assert late_share(ranks) < 0.13
 
@@ -59,7 +59,9 @@ def test_the_fleet_that_it_asks_for_keeps_the_tail_of_simulated_queues_near_the_
 def test_a_working_set_asks_for_cache_only_where_losing_it_costs():
     def needed(recompute_ranks, ranks=1.0):
         steps = tuple(CacheStep(MILLION, PrefillWork(recompute_ranks / 8, recompute_ranks)) for _ in range(8))
-        return instances_for_prompts(Pool(ranks, capacity_tokens=MILLION), prompts(0.5, working_set=steps), 5.0)
+        return instances_for_prompts(
+            InstanceGroup(ranks, capacity_tokens=MILLION), prompts(0.5, working_set=steps), 5.0
+        )
 
     assert (needed(0.01), needed(1000), needed(1000, ranks=4)) == (1, 10, 3)
     assert 1 < needed(5) < 10
@@ -68,7 +70,9 @@ def test_a_working_set_asks_for_cache_only_where_losing_it_costs():
 def test_sequences_ask_for_slots_or_memory_and_a_long_queue_at_most_doubles_them():
     def needed(**load):
         instances = fleet(2)
-        return instances_for_sequences(Pool.of(instances, {(each.id, 0): RankLoad(**load) for each in instances}))
+        return instances_for_sequences(
+            InstanceGroup.of(instances, {(each.id, 0): RankLoad(**load) for each in instances})
+        )
 
     assert needed(in_flight=30) == 0, "no limit is known"
     assert needed(in_flight=30, max_running=32) == needed(in_flight=1, kv_usage=0.9) == 3
