@@ -37,11 +37,12 @@ def running(smol_tokenizer):
         picker = {"port": free_ports(), "health_port": free_ports(), "fallbacks": 1}
         coordinator = Coordinator(
             picker=picker,
-            listen={"processes": 1, "max_body_bytes": 2 << 20},
+            listen={"processes": 1, "max_body_bytes": 2 << 20, "team_header": "x-team"},
             # So that an engine that has died is still chosen.
             health={"failures": 1_000_000},
             api_keys=[
-                {"name": "red", "key": "red-key"},
+                {"name": "red", "key": "red-key", "gateway": True},
+                {"name": "green", "tokens_per_minute": 50},
                 {"name": "blue", "key": "blue-key", "cache_salt": "blue", "max_open_requests": 1},
             ],
             models=[model_of(a, b), model_of(slow), by_name],
@@ -188,6 +189,21 @@ def test_teams_have_the_proxys_limits_salts_and_usage(fleet):
     assert fleet.a.requests[0].body["cache_salt"] == "blue"
     eventually(lambda: metric("usage_tokens_total", key="blue", kind="output") == 4)
     assert metric("usage_tokens_total", key="blue", kind="prompt") == 40
+
+
+def test_a_team_that_the_gateway_names_is_held_to_its_tokens(fleet):
+    trace_id = "4bf92f3577b34da6a3ce929d0e0e4736"
+    green = KEY | {"x-team": "green", "x-vllm-priority": "-9", "traceparent": f"00-{trace_id}-00f067aa0ba902b7-01"}
+    body = request_body(COMPLETIONS, "model", list(range(3100, 3150)), priority=-100)
+    served, refused = (fleet.gateway.post(COMPLETIONS, body, green) for _ in range(2))
+    assert (served.status, served.headers["x-ratelimit-remaining-tokens"]) == (200, "0")
+    assert (refused.status, refused.headers["x-ratelimit-limit-tokens"]) == (429, "50") and refused.headers[
+        "retry-after"
+    ]
+    (received,) = fleet.a.requests + fleet.b.requests
+    assert "priority" not in received.body and "x-vllm-priority" not in received.headers
+    record = record_of(fleet, served)
+    assert (record["key_name"], record["output_tokens"], record["trace_id"]) == ("green", 4, trace_id)
 
 
 @pytest.mark.parametrize(
