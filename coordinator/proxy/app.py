@@ -142,5 +142,4 @@ class App:
             exchange.respond(200, _JSON, b'{"object":"response.input_tokens","input_tokens":%d}' % tokens)
             return
         await self._forwarder.forward(exchange, context, upstream)
-        if request.keys:
-            context.prompt = request.keys[0], (request.model, request.adapter, request.salt)
+        context.answered = request

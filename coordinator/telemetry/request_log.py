@@ -8,9 +8,9 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from coordinator.config.schema import Logging, Telemetry
-from coordinator.core.placement import PromptKeys
 from coordinator.core.records import Fallback, RequestRecord
 from coordinator.core.usage import Usage
+from coordinator.routing.request import RouteRequest
 from coordinator.telemetry.metrics import FrontEndMetrics
 from coordinator.telemetry.reporting import Finished, Reporter
 from coordinator.telemetry.spans import Headers, Phase, Spans, open_spans, trace_id_in
@@ -33,8 +33,8 @@ class RequestContext:
         self.cancel = cancel
         self.first_token_seconds: float | None = None
         self.fallback: Fallback | None = None
-        self.prompt: tuple[PromptKeys, object] | None = None
-        """For a recorded trace: its block hashes, and whatever keeps its cache apart from that of other prompts."""
+        self.answered: RouteRequest | None = None
+        """For a recorded trace: the request, once its reply is over."""
         self.span: Span | None = None
         self.phases: list[Phase] = []
         """Those that have ended. They are kept only for a span."""
@@ -115,9 +115,11 @@ class RequestLog:
         self.reporter.add(Finished(record, seconds, context.first_token_seconds, context.fallback))
         if context.span is not None and self._spans is not None:
             self._spans.end(context.span, record, context.phases, context.first_token_seconds)
-        if self._recorder is not None and context.prompt is not None and record.status == 200:
-            keys, scope = context.prompt
-            self._recorder.record(record, keys, scope=repr(scope))
+        request, context.answered = context.answered, None
+        if self._recorder is not None and request is not None and request.keys and record.status == 200:
+            scope = repr((request.model, request.adapter, request.salt))
+            prompts, sequences = request.batch_size or 1, request.api.sequences(request.body.fields)
+            self._recorder.record(record, request.keys[0], scope, prompts, sequences // prompts)
 
     def find(self, request_id: str | None, open_only: bool, limit: int) -> list[RequestRecord]:
         """Newest first, the open ones before the finished."""

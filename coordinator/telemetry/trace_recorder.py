@@ -17,6 +17,8 @@ from coordinator.core.records import RequestRecord
 TRACE_VERSION = 2
 TRACE_BLOCK_TOKENS = 512
 MAX_TRACE_BYTES = 1 << 30
+MAX_SAMPLES = 256
+"""The most lines for one request, since its client chooses `n`."""
 KEY_BYTES = 32
 ID_BYTES = 6
 """Small enough for tools that read JSON numbers as doubles."""
@@ -38,8 +40,13 @@ class TraceRecorder:
         self._key_id = hashlib.blake2b(key=self._key, person=b"key id", digest_size=4).hexdigest()
         self._file: int | None = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
 
-    def record(self, request: RequestRecord, keys: PromptKeys, scope: str = "") -> None:
-        """`scope` tells apart caches that equal tokens do not share: the model, the adapter and the salt."""
+    def record(
+        self, request: RequestRecord, keys: PromptKeys, scope: str = "", prompts: int = 1, samples: int = 1
+    ) -> None:
+        """Writes a line for each sample of the one prompt that has `keys`, with the mean length of a sequence.
+
+        `scope` tells apart caches that equal tokens do not share: the model, the adapter and the salt.
+        """
         # An engine may accept an empty prompt, but a trace that holds one cannot be replayed.
         if self._file is None or not keys.tokens:
             return
@@ -47,18 +54,18 @@ class TraceRecorder:
             "version": TRACE_VERSION,
             "timestamp": round(request.started_at * 1000),
             "input_length": keys.tokens,
-            "output_length": request.output_tokens,
+            "output_length": request.output_tokens and round(request.output_tokens / (prompts * samples)),
             "model": request.model,
             "team": request.key_name,
             "key_id": self._key_id,
             "hash_ids": self._block_ids(keys, scope),
         }
-        line = msgspec.json.encode(row) + b"\n"
+        lines = (msgspec.json.encode(row) + b"\n") * min(samples, MAX_SAMPLES)
         try:
-            if os.fstat(self._file).st_size + len(line) > self._max_bytes:
+            if os.fstat(self._file).st_size + len(lines) > self._max_bytes:
                 raise OSError(f"it has reached its limit of {self._max_bytes} bytes")
             # One write to a file opened for appending is never interleaved with another process's.
-            os.write(self._file, line)
+            os.write(self._file, lines)
         except OSError as error:
             log.warning("stopped recording to %s: %s", self._path, error)
             self.close()
