@@ -1,14 +1,17 @@
 """On every route, what we predict of a real engine's cache must be what the engine does."""
 
+import time
 from dataclasses import dataclass
 
 from bench.real_engines.client import Json, Reply, after_tool_call, new_text, request_body, send, streamed, with_tools
 from bench.real_engines.engines import BLOCK_SIZE, COMPLETIONS
-from bench.real_engines.fleet import Serving, Setup, require, serve
+from bench.real_engines.fleet import EVENT_SECONDS, Serving, Setup, require, serve
 
 PROMPT_TOKENS = 3 * BLOCK_SIZE
 PROBE_TOKENS = BLOCK_SIZE // 2
 """SGLang's health probes can add a few tokens to its counters."""
+COUNTER_LAG_SECONDS = 5.0
+"""SGLang counts a prefill after it has sent the reply."""
 TENANTS = [{"name": name, "key": f"key-{name}", "cache_salt": f"salt-{name}"} for name in ("red", "blue")]
 
 
@@ -22,13 +25,18 @@ class Counted:
 
 def ask_and_count(serving: Serving, route: str, body: Json, headers: dict[str, str] | None = None) -> Counted:
     ranks = [(engine, rank) for engine in serving.engines for rank in range(engine.dp_size)]
+    time.sleep(EVENT_SECONDS)
     before = [engine.computed_tokens(rank) for engine, rank in ranks]
     reply = serving.ask(route, body, headers)
-    computed = {
-        (engine.id, rank): engine.computed_tokens(rank) - earlier
-        for (engine, rank), earlier in zip(ranks, before, strict=True)
-    }
-    return Counted(reply, computed)
+    deadline = time.monotonic() + COUNTER_LAG_SECONDS
+    while True:
+        computed = {
+            (engine.id, rank): engine.computed_tokens(rank) - earlier
+            for (engine, rank), earlier in zip(ranks, before, strict=True)
+        }
+        if sum(computed.values()) >= reply.prompt_tokens - reply.predicted_tokens or time.monotonic() > deadline:
+            return Counted(reply, computed)
+        time.sleep(EVENT_SECONDS)
 
 
 def ask_as_predicted(serving: Serving, route: str, body: Json, headers: dict[str, str] | None = None) -> Reply:
