@@ -154,7 +154,7 @@ class Simulation:
 
     def _read_loads(self) -> None:
         """As the supervisor does, so that the scheduler learns each rank's limits. It pauses while all are idle."""
-        loads = [EngineLoad(*rank, *engine.load()) for rank, engine in self.engines.items()]
+        loads = [EngineLoad(name, dp_rank, *engine.load()) for (name, dp_rank), engine in self.engines.items()]
         self.clock.after(self._hop_seconds, self._report_loads, loads)
         self._reporting = bool(self.scheduler.queue_length) or any(load.running or load.waiting for load in loads)
         if self._reporting:

@@ -23,6 +23,7 @@ def learn_limits(state: RankState, report: EngineLoad, now: float) -> None:
     if evidence:
         for reservation in state.prefilling:
             reservation.timed = False
+    admission.take_count(report.running + report.waiting)
     admission.learnt.take_report(report.running, 0 if out_of_memory else evidence, admission.sequences)
     running_tokens = 0.0 if _has_other_traffic(state, report) else _running_tokens(state, report)
     admission.memory.take_report(usage, running_tokens, out_of_memory)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from coordinator.core.fleet import EngineLoad, Instance, RankId
 from coordinator.core.placement import PlacementRequest, PromptKeys, RankLoad
-from coordinator.scheduler.load.admission import Admission
+from coordinator.scheduler.load.admission import RankAdmission
 from coordinator.scheduler.load.pending_blocks import PendingPrompt
 from coordinator.scheduler.load.speed import PrefillModel, PrefillSampler, attention_pairs
 from coordinator.scheduler.load.table import LoadTable
@@ -69,7 +69,7 @@ class RankState:
         self.table = table
         self.speed = speed
         self.sampler = PrefillSampler(speed)
-        self.admission = Admission()
+        self.admission = RankAdmission()
         self.prefilling: dict[Reservation, None] = {}
         self.in_flight = 0
         self.prefill_tokens = 0

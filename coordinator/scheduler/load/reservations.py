@@ -149,7 +149,7 @@ class Reservations:
         if outcome.succeeded:
             output_tokens = outcome.output_tokens or _booked_output_tokens(reservation.request)
             elsewhere = reservation.state.seconds(reservation.new_tokens, reservation.pairs) if decoder else 0.0
-            state.admission.learn_reply(now - reservation.sent, output_tokens, elsewhere)
+            state.admission.learn_reply(now - reservation.sent, output_tokens, elsewhere, now)
         state.publish_room(now)
 
     def _end_prefill(self, reservation: Reservation, now: float, *, seen: bool) -> None:

@@ -311,7 +311,7 @@ class Dispatcher:
 
     def _feed_prefill_ranks(self, model: str, now: float) -> None:
         """Room on a decode rank is open to all of them, so the rank of the waiter whose turn it is goes first."""
-        for _, team in turns.teams_in_order(self.queue, model, now)[:1]:
+        for team in turns.teams_in_order(self.queue, model, now)[:1]:
             self._feed(team.entries[0].waiter.home, now)
         for rank in self.queue.by_rank:
             self._timers.set(rank, now)

@@ -1,5 +1,6 @@
 """The sorted lines in which waiters stand: one for each team of each model."""
 
+import math
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -52,6 +53,9 @@ class TeamLine:
     """Prefill time that its deferred requests have been promised and not yet given."""
     deferred_share: float = 1.0
     """The share of its recent prefill time that went to requests that had been deferred."""
+    position: tuple[int, float, int] = (0, 0.0, 0)
+    """Among the teams, as of `positioned`."""
+    positioned: float = -math.inf
 
     def work_before(self, position: int) -> Work:
         if 2 * position < len(self.entries):
@@ -86,6 +90,7 @@ class ModelLine:
 
     def _count(self, waiter: Waiter, sign: int) -> TeamLine:
         team = self.teams[waiter.request.team]
+        team.positioned = -math.inf
         team.seconds += sign * waiter.added_seconds
         team.deferred += sign * waiter.deferred
         self.length += sign

@@ -46,7 +46,7 @@ class Account:
 
 
 @dataclass(slots=True, eq=False)
-class Pool:
+class TeamPool:
     """The teams of one model and priority."""
 
     accounts: dict[str, Account] = field(default_factory=dict)
@@ -79,7 +79,7 @@ class Shares:
     """The accounts of all teams that have a request queued or running."""
 
     def __init__(self) -> None:
-        self.pools: dict[tuple[str, int], Pool] = {}
+        self.pools: dict[tuple[str, int], TeamPool] = {}
         self._running: dict[Hashable, tuple[PlacementRequest, float, float]] = {}
 
     def start_waiting(self, request: PlacementRequest, ranks: int, now: float) -> None:
@@ -105,7 +105,7 @@ class Shares:
 
     def start_running(self, key: Hashable, request: PlacementRequest, batch_limit: float, now: float) -> None:
         _, account = self._open(request, now)
-        held = request.sequences / (batch_limit if batch_limit < math.inf else USUAL_BATCH)
+        held = min(request.sequences / (batch_limit if batch_limit < math.inf else USUAL_BATCH), 1.0)
         account.running += 1
         account.ranks_held += held
         self._running[key] = request, held, now
@@ -143,19 +143,19 @@ class Shares:
             position += min(slack_seconds / account.share, pool.max_lead / 2)
         return request.priority, position
 
-    def _find(self, request: PlacementRequest) -> tuple[Pool, Account]:
+    def _find(self, request: PlacementRequest) -> tuple[TeamPool, Account]:
         pool = self.pools[request.model, request.priority]
         return pool, pool.accounts[request.team]
 
-    def _open(self, request: PlacementRequest, now: float) -> tuple[Pool, Account]:
+    def _open(self, request: PlacementRequest, now: float) -> tuple[TeamPool, Account]:
         name = request.model, request.priority
-        pool = self.pools.get(name) or self.pools.setdefault(name, Pool(contended_since=now))
+        pool = self.pools.get(name) or self.pools.setdefault(name, TeamPool(contended_since=now))
         account = pool.accounts.get(request.team) or pool.accounts.setdefault(request.team, Account(request.share, now))
         pool.settle(account, now).share = request.share
         pool.open_requests += 1
         return pool, account
 
-    def _close(self, request: PlacementRequest, pool: Pool, account: Account) -> None:
+    def _close(self, request: PlacementRequest, pool: TeamPool, account: Account) -> None:
         """While others wait, an idle team's account is kept, or a pause between requests would clear its debt."""
         pool.open_requests -= 1
         if not pool.open_requests:

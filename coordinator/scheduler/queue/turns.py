@@ -1,7 +1,8 @@
 """Whose turn it is: which waiter a rank takes next, and which one a full queue refuses."""
 
+import math
 from collections.abc import Container, Hashable, Iterable
-from operator import itemgetter
+from operator import attrgetter
 
 from coordinator.scheduler.load.rank_state import RankState
 from coordinator.scheduler.queue.lines import Entry, TeamLine
@@ -11,6 +12,9 @@ from coordinator.scheduler.queue.waiter import Waiter
 DELAY_WEIGHT = 0.75
 """The share of a prefill that each waiter behind it is taken to lose. Some of them will move to another rank."""
 LEAST_LOOK_AHEAD = 2
+FEW_TEAMS = 16
+POSITION_LIFE_SECONDS = 1.0
+"""Among more than a few teams, the position of one whose line has not changed is reused for this long."""
 
 
 def next_for(queue: Queue, state: RankState, model: str, passed_over: Container[Hashable], now: float) -> Waiter | None:
@@ -21,25 +25,25 @@ def next_for(queue: Queue, state: RankState, model: str, passed_over: Container[
         return search.offer(next(iter(teams.values())), LOOK_AHEAD)
     best: tuple[tuple[int, float], Waiter] | None = None
     look_ahead = LOOK_AHEAD
-    for earliest, team in teams_in_order(queue, model, now):
-        if best and best[0] <= earliest:
+    for team in teams_in_order(queue, model, now):
+        if best and best[0] <= team.position[:2]:
             break
         if waiter := search.offer(team, look_ahead):
-            position = queue.shares.position(waiter.request, now, waiter.deferred * waiter.seconds)
+            position = _position(queue, waiter, now)
             if best is None or position < best[0]:
                 best = position, waiter
         look_ahead = max(look_ahead - min(len(team.entries), look_ahead // 2), LEAST_LOOK_AHEAD)
     return best[1] if best else None
 
 
-def teams_in_order(queue: Queue, model: str, now: float) -> list[tuple[tuple[int, float], TeamLine]]:
-    """With the position of each one's first waiter. Among equals, the team with the shorter line comes first."""
-    teams = sorted((team for team in queue.of_model(model).teams.values() if team.entries), key=_length)
-    firsts = ((team.entries[0].waiter, team) for team in teams)
-    positions = (
-        (queue.shares.position(first.request, now, first.deferred * first.seconds), team) for first, team in firsts
-    )
-    return sorted(positions, key=itemgetter(0))
+def teams_in_order(queue: Queue, model: str, now: float) -> list[TeamLine]:
+    """By the position of each one's first waiter. Among equals, the team with the shorter line comes first."""
+    teams = [team for team in queue.of_model(model).teams.values() if team.entries]
+    stale = now - POSITION_LIFE_SECONDS if len(teams) > FEW_TEAMS else math.inf
+    for team in teams:
+        if team.positioned < stale:
+            team.position, team.positioned = (*_position(queue, team.entries[0].waiter, now), len(team.entries)), now
+    return sorted(teams, key=attrgetter("position"))
 
 
 def to_refuse(queue: Queue, newcomer: Waiter) -> Waiter:
@@ -98,8 +102,8 @@ class _Search:
         return saved > slower + waiter.recompute_weight * recomputed
 
 
-def _length(team: TeamLine) -> int:
-    return len(team.entries)
+def _position(queue: Queue, waiter: Waiter, now: float) -> tuple[int, float]:
+    return queue.shares.position(waiter.request, now, waiter.seconds if waiter.deferred else 0.0)
 
 
 def _last_not_begun(backwards: Iterable[Entry]) -> Entry | None:
