@@ -27,7 +27,11 @@ class ReasoningMarks(NamedTuple):
     def written(self, reasoning: str, text: str) -> str:
         """The reasoning stays open until there is text."""
         start = _joined(self.opening, reasoning)
-        return _joined(_joined(start, self.closing), text) if text else start
+        if not text:
+            return start
+        # If the text is only part of the white space after the mark, the model has yet to write the rest.
+        is_within_mark = self.closing.startswith(self.closing.rstrip() + text)
+        return _joined(_joined(start, self.closing.rstrip() if is_within_mark else self.closing), text)
 
 
 def outline(messages: list[Json]) -> list[Json]:

@@ -31,7 +31,8 @@ def chat_events(key: str, body: Json, deltas: Sequence[Delta], prompt: int, outp
     def usage(tokens: int) -> Json:
         return {"usage": {"prompt_tokens": prompt, "completion_tokens": tokens, "total_tokens": prompt + tokens}}
 
-    yield chunk({"role": "assistant", "content": ""}, **usage(0) if options.get("continuous_usage_stats") else {})
+    counts_always = options.get("continuous_usage_stats")
+    yield chunk({"role": "assistant", "content": ""}, **usage(0) if counts_always else {})
     index = -1
     for kind, piece in deltas:
         if kind == "call":
@@ -42,7 +43,7 @@ def chat_events(key: str, body: Json, deltas: Sequence[Delta], prompt: int, outp
             yield chunk({"tool_calls": [{"index": index, "function": {"arguments": piece}}]})
         else:
             yield chunk({"content" if kind == "text" else "reasoning": piece})
-    yield chunk({}, "stop" if index < 0 else "tool_calls")
+    yield chunk({}, "stop" if index < 0 else "tool_calls", **usage(output) if counts_always else {})
     if options.get("include_usage"):
         yield _event(head | {"choices": []} | usage(output))
     yield "data: [DONE]\n\n"

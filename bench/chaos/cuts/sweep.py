@@ -55,8 +55,8 @@ async def cut_engine(url: str, model: str, folder: Path, scripts: Sequence[Scrip
     async def judge(route: str, body: Json, cuts: str, expected: Reply) -> None:
         try:
             async with turns:
-                found: object = await reader.read(route, body, {CUT_HEADER: cuts})
-            verdict = "right" if found == expected else "wrong"
+                found: Reply | Exception = await reader.read(route, body, {CUT_HEADER: cuts})
+            verdict = "right" if _agrees(found, expected, len(cuts.split(","))) else "wrong"
         except (Malformed, *STREAM_ERRORS) as error:
             verdict, found = "wrong" if isinstance(error, Malformed) else "lost", error
         report.replies[verdict] += 1
@@ -86,6 +86,12 @@ async def cut_engine(url: str, model: str, folder: Path, scripts: Sequence[Scrip
 def follows(reply: Reply, script: Script) -> bool:
     """Parsers differ in the white space that they leave beside a mark."""
     return (reply.reasoning.strip(), reply.text.strip(), reply.calls) == (script.reasoning, script.text, script.calls)
+
+
+def _agrees(found: Reply, expected: Reply, cuts: int) -> bool:
+    """The text before a cut is tokenized again, and by itself its end may make one token more or fewer."""
+    is_counted = abs(found.output_tokens - expected.output_tokens) <= cuts
+    return is_counted and found._replace(output_tokens=expected.output_tokens) == expected
 
 
 @contextlib.asynccontextmanager

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from coordinator.proxy.continuation.stream_writer import (
     Event,
     Original,
+    ReplyUsage,
     StreamWriter,
-    Usage,
 )
 from coordinator.proxy.http import sse
 
@@ -26,7 +26,7 @@ class CompletionsWriter(StreamWriter):
         ending = {"finish_reason": finish_reason, "stop_reason": stop_reason} if finish_reason else {}
         return self._chunk(self._content(text) | ending)
 
-    def end(self, finish_reason: str, stop_reason: object, usage: Usage) -> bytes:
+    def end(self, finish_reason: str, stop_reason: object, usage: ReplyUsage) -> bytes:
         if not self._owes_usage:
             return sse.DONE
         return sse.data_event(self._head | {"choices": [], "usage": usage.openai()}) + sse.DONE

@@ -7,8 +7,8 @@ from coordinator.proxy.continuation.stream_writer import (
     Event,
     NotContinuable,
     Original,
+    ReplyUsage,
     StreamWriter,
-    Usage,
 )
 from coordinator.proxy.http import sse
 
@@ -35,7 +35,7 @@ class GenerateWriter(StreamWriter):
             self._held = text  # It goes out with the final counts, which come after it.
         return self._event(text, {}) if text and not finish_reason else b""
 
-    def end(self, finish_reason: str, stop_reason: object, usage: Usage) -> bytes:
+    def end(self, finish_reason: str, stop_reason: object, usage: ReplyUsage) -> bytes:
         if self.finish_reason:
             return sse.DONE
         detail = {"length": usage.output_tokens} if finish_reason == "length" else {"matched": stop_reason}

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 
 from coordinator.proxy.continuation.chat_writer import CALL_WAS_SENT, ChatApiWriter, SentOutput, ToolCall
-from coordinator.proxy.continuation.stream_writer import Event, NotContinuable, Original, Usage
+from coordinator.proxy.continuation.stream_writer import Event, NotContinuable, Original, ReplyUsage
 from coordinator.proxy.http import sse
 
 
@@ -41,7 +41,7 @@ class MessagesWriter(ChatApiWriter):
             for call in calls
         )
 
-    def end(self, finish_reason: str, stop_reason: object, usage: Usage) -> bytes:
+    def end(self, finish_reason: str, stop_reason: object, usage: ReplyUsage) -> bytes:
         last = sse.named_event({"type": "message_stop"})
         if self.finish_reason:
             return last

@@ -8,7 +8,7 @@ from coordinator.proxy.continuation.chat import reasoning_in
 from coordinator.proxy.continuation.chat_writer import ChatApiWriter, ToolCall
 from coordinator.proxy.continuation.prefill import Prefill
 from coordinator.proxy.continuation.resume import Fields
-from coordinator.proxy.continuation.stream_writer import NotContinuable, Original, Usage
+from coordinator.proxy.continuation.stream_writer import NotContinuable, Original, ReplyUsage
 from coordinator.proxy.http import sse
 from engine_adapters.apis import CHAT
 from engine_adapters.apis.fields import Edits, int_field
@@ -42,8 +42,10 @@ class _Leg:
     text_after_calls: list[str] = field(default_factory=list)
     held_chars: int = 0
     pieces: list[str] = field(default_factory=list)
-    """All its output, to be counted if it gives no usage."""
+    """All its output."""
     usage: Fields = field(default_factory=dict)
+    counted_pieces: int = 0
+    """How many of the pieces that usage covers."""
     finish_reason: str | None = None
     stop_reason: object = None
 
@@ -107,29 +109,33 @@ class ParsedContinuation:
             events += writer.delta("".join(leg.text_after_calls), finish_reason, leg.stop_reason)
         return events + writer.end(finish_reason, leg.stop_reason, self.usage())
 
-    def usage(self) -> Usage:
+    def usage(self) -> ReplyUsage:
         leg, original = self._leg, self._original
         prompt_tokens, prefilled = original.prompt_tokens, len(leg.prefill.ids)
         if (counted := int_field(leg.usage, "prompt_tokens")) is not None and counted > prefilled:
             prompt_tokens = counted - prefilled
-        if (new_tokens := int_field(leg.usage, "completion_tokens")) is None:
-            new_tokens = len(original.encode("".join(leg.pieces))) if leg.pieces else 0
+        new_tokens = int_field(leg.usage, "completion_tokens") or 0
+        if uncounted := "".join(leg.pieces[leg.counted_pieces :]):
+            new_tokens += len(original.encode(uncounted))
         details = leg.usage.get("prompt_tokens_details")
         cached = int_field(details, "cached_tokens") if isinstance(details, dict) else None
-        return Usage(prompt_tokens, prefilled + new_tokens, None if cached is None else min(cached, prompt_tokens))
+        return ReplyUsage(prompt_tokens, prefilled + new_tokens, None if cached is None else min(cached, prompt_tokens))
 
     def _new_leg(self) -> _Leg:
         return _Leg(Prefill(self._original, self._chat, self._renderer, self._writer.sent))
 
     def _absorb(self, chunk: Fields) -> bytes:
         leg = self._leg
-        if isinstance(chunk.get("usage"), dict):
-            leg.usage = chunk["usage"]
-            if (given := leg.prefill.given_tokens) and leg.usage.get("prompt_tokens", given) != given:
-                raise NotContinuable("the next engine ignored the token ids that it was given")
-        if not chunk.get("choices") or leg.finish_reason is not None:
-            return b""
-        choice = chunk["choices"][0]
+        usage, given = chunk.get("usage"), leg.prefill.given_tokens
+        if usage and given and usage.get("prompt_tokens", given) != given:
+            raise NotContinuable("the next engine ignored the token ids that it was given")
+        events = self._take_choice(chunk["choices"][0]) if chunk.get("choices") and leg.finish_reason is None else b""
+        if isinstance(usage, dict):
+            leg.usage, leg.counted_pieces = usage, len(leg.pieces)
+        return events
+
+    def _take_choice(self, choice: Fields) -> bytes:
+        leg = self._leg
         delta, events = choice.get("delta") or {}, b""
         if reasoning := reasoning_in(delta):
             events += self._take_reasoning(reasoning)

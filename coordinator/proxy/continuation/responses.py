@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from coordinator.proxy.continuation.chat_writer import CALL_WAS_SENT, ChatApiWriter, SentOutput, ToolCall
-from coordinator.proxy.continuation.stream_writer import Event, NotContinuable, Original, Usage
+from coordinator.proxy.continuation.stream_writer import Event, NotContinuable, Original, ReplyUsage
 from coordinator.proxy.http import sse
 from engine_adapters.chat.response_calls import call_item
 
@@ -72,7 +72,7 @@ class ResponsesWriter(ChatApiWriter):
     def calls(self, calls: Sequence[ToolCall]) -> bytes:
         return self._close() + b"".join(map(self._call, calls)) if calls else b""
 
-    def end(self, finish_reason: str, stop_reason: object, usage: Usage) -> bytes:
+    def end(self, finish_reason: str, stop_reason: object, usage: ReplyUsage) -> bytes:
         closing = self._close()
         reasoning_tokens = len(self._original.encode(reasoning)) if (reasoning := self.sent.reasoning) else 0
         counts = usage.openai("input_tokens", "output_tokens")

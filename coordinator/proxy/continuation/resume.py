@@ -6,7 +6,7 @@ from typing import Any
 
 from coordinator.core.fleet import Instance
 from coordinator.proxy.continuation.chat_body import CARRIED_OVER
-from coordinator.proxy.continuation.stream_writer import NotContinuable, Original, StreamWriter, Usage
+from coordinator.proxy.continuation.stream_writer import NotContinuable, Original, ReplyUsage, StreamWriter
 from coordinator.proxy.http import sse
 from engine_adapters.apis import COMPLETIONS
 from engine_adapters.apis.fields import Body, Edits, int_field
@@ -90,13 +90,13 @@ class Continuation:
                 return text
         return None
 
-    def usage(self) -> Usage:
+    def usage(self) -> ReplyUsage:
         """Of the whole reply so far."""
         if self._new_tokens is None:
             self._encode_new_text()
         prompt_tokens = len(self._prompt_ids)
         cached = None if self._cached_tokens is None else min(self._cached_tokens, prompt_tokens)
-        return Usage(prompt_tokens, len(self._output_ids) + (self._new_tokens or 0), cached)
+        return ReplyUsage(prompt_tokens, len(self._output_ids) + (self._new_tokens or 0), cached)
 
     def _encode_new_text(self) -> None:
         text = "".join(self._unencoded)

@@ -36,7 +36,7 @@ class Original(NamedTuple):
         return len(self.prompt_ids) == self.prompt_tokens
 
 
-class Usage(NamedTuple):
+class ReplyUsage(NamedTuple):
     """The token counts of the whole reply, over all its attempts."""
 
     prompt_tokens: int
@@ -70,5 +70,5 @@ class StreamWriter(ABC):
         """The events for the next piece of text. The last piece has a `finish_reason`."""
 
     @abstractmethod
-    def end(self, finish_reason: str, stop_reason: object, usage: Usage) -> bytes:
+    def end(self, finish_reason: str, stop_reason: object, usage: ReplyUsage) -> bytes:
         """The events that close the stream."""

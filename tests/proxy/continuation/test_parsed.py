@@ -14,7 +14,7 @@ from coordinator.tokenizer.model import ModelTokenizer
 from engine_adapters.apis import CHAT
 from engine_adapters.chat.dialects import dialect_name, dialect_of
 from engine_adapters.chat.renderer import ChatRenderer
-from engine_adapters.chat.unfinished import reasoning_marks
+from engine_adapters.chat.unfinished import ReasoningMarks, reasoning_marks
 from tests.proxy.wire import END, STREAM_HEAD, chunk, completion, events_of, whole
 
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {}}}]
@@ -131,8 +131,8 @@ async def test_a_message_with_an_image_goes_on_as_a_chat_with_that_image(rig):
         {"type": "content_block_start", "index": 0, "content_block": {"type": "text"}},
         {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "A"}},
     )
-    usage = {"usage": {"prompt_tokens": 901, "completion_tokens": 2}}
-    rig.scripts = [begun, finished(said(content=" cat") | usage)]
+    usage = {"usage": {"prompt_tokens": 901, "completion_tokens": 1}}
+    rig.scripts = [begun, finished(said(content=" big") | usage, said(content=" cat"))]
     *_, delta, _, ending, _ = named_events(await rig.client.post("/v1/messages", json=body))
     assert (delta["delta"]["text"], ending["usage"]) == (" cat", {"input_tokens": 900, "output_tokens": 3})
     asked, final = rig.requests[1]["messages"]
@@ -177,7 +177,7 @@ async def test_a_held_call_leaves_the_stream_alive_and_then_arrives_byte_for_byt
         pieces = reply.aiter_bytes()
         assert await anext(pieces) == text
         has_text.set()
-        (stream,) = rig.proxy._forwarder._streams
+        (stream,) = rig.proxy.forwarder._streams
         await rig.until(lambda: stream._exchange.is_withholding)
         stream._exchange.source.moved = True
         stream.sweep(time.monotonic() + 2, 1)
@@ -208,3 +208,11 @@ def test_a_format_written_in_code_shows_its_marks_too(dsv4_tokenizer):
     for engine in ("vllm", "sglang"):
         marks = reasoning_marks(renderer, chat, dialect_of(dialect_name(engine, None)))
         assert (marks.written("Hm", ""), marks.written("Hm", "So")) == ("Hm", "Hm</think>So")
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "text", "end"),
+    [("Hm", "So", "\n\nSo"), ("\nHm\n", "\n\nSo", "\n\nSo"), ("\nHm\n", "\n", "\n"), ("Hm", " ", "\n\n ")],
+)
+def test_white_space_beside_a_mark_is_written_once_whether_or_not_the_parser_kept_it(reasoning, text, end):
+    assert ReasoningMarks("<think>\n", "\n</think>\n\n").written(reasoning, text) == f"<think>\nHm\n</think>{end}"
