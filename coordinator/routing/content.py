@@ -1,13 +1,13 @@
 """Reads a request's `Content` from its body, without a tokenizer or a template.
 
 Whatever clients change from turn to turn and engines leave out of the prompt is left out here too: `cache_control`,
-ids, the billing header, and whether a lone text is a string or a list. Media count by their bytes or their URL, which
+the billing header, and whether a lone text is a string or a list. Media count by their bytes or their URL, which
 is never fetched.
 """
 
 import asyncio
 import struct
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any
 
 import msgspec
@@ -32,11 +32,12 @@ FRAME_BYTES = 16
 
 _INLINE_BYTES = 2 << 20
 _INLINE_VALUES = 16_384
-_TALKERS = {"user": 1, "assistant": 2}
-_SEEDS = {**_TALKERS, "system": 3, "developer": 4, "tool": 5}
+_SEEDS = {"user": 1, "assistant": 2, "system": 3, "developer": 4, "tool": 5}
 """A text's hash is seeded by its role."""
+_TOOL_SEED = _SEEDS["tool"]
+_ROLE_FEATURES = {"tool": "tool_results", "developer": "developer_message", "system": "late_system_message"}
 _OPENING_KINDS = ("system", "developer", "user", "additional_tools")
-_TEXT_TYPES = frozenset({"text", "input_text", "output_text"})
+_TEXT_TYPES = frozenset({"text", "input_text", "output_text", "reasoning_text", "summary_text"})
 _MEDIA_TYPES = frozenset(
     {"image", "image_url", "input_image", "image_pil", "image_embeds", "computer_screenshot", "document", "file"}
     | {"input_file", "audio", "audio_url", "input_audio", "audio_embeds", "video", "video_url", "input_video"}
@@ -44,7 +45,7 @@ _MEDIA_TYPES = frozenset(
 _PART_FEATURES = {
     **dict.fromkeys(("tool_use", "function_call"), "tool_calls"),
     **dict.fromkeys(("tool_result", "function_call_output"), "tool_results"),
-    **dict.fromkeys(("thinking", "redacted_thinking", "reasoning", "reasoning_text"), "reasoning_content"),
+    **dict.fromkeys(("thinking", "redacted_thinking", "reasoning"), "reasoning_content"),
     **dict.fromkeys(("custom_tool_call", "custom_tool_call_output"), "custom_tools"),
     **dict.fromkeys(("tool_reference", "tool_search_call", "tool_search_output"), "deferred_tools"),
 }
@@ -80,7 +81,7 @@ def read_content(api: Api, body: Body) -> Content | None:
         elif isinstance(text := body.get(api.text_key or ""), str):
             for key in filter(body.get, api.media_keys):
                 reader.media(body[key])
-            reader.text(text, 0)
+            reader.cut_text(text, 0)
     except (TypeError, LookupError, AttributeError, RecursionError):
         return None
     return reader.content(body.get("prompt_cache_key"))
@@ -119,34 +120,28 @@ class _Reader:
             self._tools(tools)
         items_key, *system_keys = CHAT_KEYS.get(api.route, ("messages",))
         for key in filter(body.get, system_keys):
-            self._message({"role": "system", "content": body[key]})
+            self._messages([{"role": "system", "content": body[key]}])
         items = body.get(items_key) or []
-        hashes, sizes, in_opening = self._hashes, self._sizes, True
-        for item in [{"role": "user", "content": items}] if isinstance(items, str) else items[:MAX_PARTS]:
-            # Most messages of a long chat are a role and a text, and take this short way to the same result.
-            if not in_opening and len(item) == 2 and (seed := _TALKERS.get(item.get("role", ""))):
-                text = item.get("content")
-                if text and type(text) is str:
-                    hashes.append(xxh3_64_digest(data := text.encode("utf-8", "surrogatepass"), seed))
-                    sizes.append(len(data) + FRAME_BYTES)
-                    continue
-            self._message(item)
-            in_opening = self._opening is None
+        items = [{"role": "user", "content": items}] if isinstance(items, str) else items[:MAX_PARTS]
+        for count, item in enumerate(items):
+            if (item.get("role") or item.get("type")) not in _OPENING_KINDS:
+                self._opening = len(self._hashes)
+                self._note("assistant_message")
+                self._messages(items[count:])
+                break
+            self._messages([item])
 
-    def text(self, text: str, seed: int) -> None:
-        if self._opening is None and text.startswith(BILLING_HEADER):
+    def cut_text(self, text: str, seed: int) -> None:
+        """For a text before the first reply."""
+        if text.startswith(BILLING_HEADER):
             text = text.partition("\n")[2]
-        data, start = text.encode(errors="surrogatepass"), 0
-        if self._opening is None:
-            step = CUT_BYTES
-            while len(data) - start > step and len(self._hashes) < MAX_PARTS:
-                starts = range(start, len(data) - step, step)[:MAX_CUTS]
-                self._hashes += [xxh3_64_digest(data[at : at + step], seed) for at in starts]
-                self._sizes += [step] * len(starts)
-                start = starts[-1] + step
-                if len(starts) < MAX_CUTS:
-                    break
-                step *= 4
+        data, start, step = text.encode("utf-8", "surrogatepass"), 0, CUT_BYTES
+        while len(data) - start > step and len(self._hashes) < MAX_PARTS:
+            cuts = min((len(data) - start - 1) // step, MAX_CUTS)
+            self._hashes += map(xxh3_64_digest, struct.unpack_from(f"{step}s" * cuts, data, start), repeat(seed))
+            self._sizes += [step] * cuts
+            start += step * cuts
+            step *= 4
         if data:
             self._hashes.append(xxh3_64_digest(data[start:], seed))
             self._sizes.append(len(data) - start + FRAME_BYTES)
@@ -162,68 +157,88 @@ class _Reader:
         self._sizes.append(len(data))
 
     def _note(self, feature: str) -> None:
-        if feature not in self._features:
-            self._features[feature] = len(self._hashes)
+        self._features.setdefault(feature, len(self._hashes))
 
     def _tools(self, tools: list[dict[str, Any]]) -> None:
         self._note("tools")
-        shown = []
+        shown, deferred = [], []
         for tool in tools[:MAX_PARTS]:
             if (kind := tool.get("type")) not in ("function", None):
                 self._note(_TOOL_FEATURES.get(kind, "other_tools"))
             if tool.get("defer_loading"):
                 self._note("deferred_tools")
-            shown.append(_without_cache_control(tool) if "cache_control" in tool else tool)
-        self._whole(shown)
-
-    def _message(self, item: dict[str, Any]) -> None:
-        role = item.get("role")
-        if self._opening is None and (role or item.get("type")) not in _OPENING_KINDS:
-            self._opening = len(self._hashes)
-            self._note("assistant_message")
-        if role is None:
-            self._parts([item], 0)
-            return
-        if role == "tool":
-            self._note("tool_results")
-        elif role == "developer":
-            self._note("developer_message")
-        elif role == "system":
-            self._note("system_message" if self._opening is None else "late_system_message")
-        if thought := item.get("reasoning_content") or item.get("reasoning"):
-            self._note("reasoning_content")
-            self._whole(thought)
-        self._parts(item.get("content"), _SEEDS.get(role, 0))
-        if calls := item.get("tool_calls"):
-            self._note("tool_calls")
-            self._whole(calls)
-
-    def _parts(self, parts: Any, seed: int) -> None:
-        if type(parts) is str:
-            self.text(parts, seed)
-        elif type(parts) is list:
-            parts = parts[: self._room]
-            self._room -= len(parts)
-            if len(parts) > 1:
-                self._note("content_parts")
-            for part in parts:
-                self._part(part, seed)
-        elif parts is not None:
-            self._whole(parts)
-
-    def _part(self, part: Any, seed: int) -> None:
-        if type(part) is not dict:
-            self._parts(part, seed)
-        elif (kind := part.get("type", "")) in _TEXT_TYPES:
-            self._parts(part.get("text"), seed)
-        elif kind in _MEDIA_TYPES or "image_url" in part:
-            self.media(_without_cache_control(part))
-        else:
-            self._note(_PART_FEATURES.get(kind, "other_content"))
-            if inner := part.get("content") or part.get("output"):
-                self._parts(inner, _SEEDS["tool"])
+                deferred.append(tool)
             else:
-                self._whole(_without_cache_control(part) if "cache_control" in part else part)
+                shown.append(_without_cache_control(tool) if "cache_control" in tool else tool)
+        self._whole(shown)
+        if deferred:
+            # Clients add these as the model finds them, which starts no new conversation. Most templates show them.
+            self._sizes[-1] += len(_as_bytes(deferred))
+
+    def _messages(self, items: list[dict[str, Any]]) -> None:
+        """Takes runs of them, since calls for each message are most of what a long chat costs."""
+        features, hashes = self._features, self._hashes
+        roleless: list[Any] = []
+        for item in items:
+            if (role := item.get("role")) is None:
+                roleless.append(item)
+                continue
+            if roleless:
+                self._parts(roleless, 0)
+                roleless = []
+            if role in _ROLE_FEATURES:
+                early_system = role == "system" and self._opening is None
+                features.setdefault("system_message" if early_system else _ROLE_FEATURES[role], len(hashes))
+            if thought := item.get("reasoning_content") or item.get("reasoning"):
+                features.setdefault("reasoning_content", len(hashes))
+                self._whole(thought)
+            self._content(item.get("content"), _SEEDS.get(role, 0))
+            if calls := item.get("tool_calls"):
+                features.setdefault("tool_calls", len(hashes))
+                self._whole(calls)
+        if roleless:
+            self._parts(roleless, 0)
+
+    def _content(self, content: Any, seed: int) -> None:
+        if type(content) is str:
+            if self._opening is None:
+                self.cut_text(content, seed)
+            elif content:
+                try:
+                    data = content.encode()
+                except UnicodeEncodeError:
+                    data = _as_bytes(content)
+                self._hashes.append(xxh3_64_digest(data, seed))
+                self._sizes.append(len(data) + FRAME_BYTES)
+        elif type(content) is list:
+            if (length := len(content)) > self._room:
+                content = content[: (length := self._room)]
+            self._room -= length
+            if length > 1 and "content_parts" not in self._features:
+                self._note("content_parts")
+            self._parts(content, seed)
+        elif content is not None:
+            self._whole(content)
+
+    def _parts(self, parts: list[Any], seed: int) -> None:
+        features = self._features
+        for part in parts:
+            if type(part) is not dict:
+                self._content(part, seed)
+            elif (kind := part.get("type", "")) in _TEXT_TYPES:
+                self._content(part.get("text"), seed)
+            elif kind in _MEDIA_TYPES or "image_url" in part:
+                self.media(_without_cache_control(part))
+            else:
+                if (feature := _PART_FEATURES.get(kind, "other_content")) not in features:
+                    self._note(feature)
+                if kind == "reasoning" or kind == "thinking":
+                    # Signatures and encrypted reasoning are not in the prompt, and can be longer than all that is.
+                    self._content(part.get("thinking") or part.get("content") or part.get("summary"), seed)
+                elif inner := part.get("content") or part.get("output"):
+                    self._content(inner, _TOOL_SEED)
+                else:
+                    self._whole(_without_cache_control(part) if "cache_control" in part else part)
 
 
 def _without_cache_control(part: dict[str, Any]) -> dict[str, Any]:

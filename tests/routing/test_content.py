@@ -60,6 +60,26 @@ def test_a_turn_of_codex_extends_the_one_before():
     assert "namespace_tools" in first.features and (first.follow_up, second.follow_up) == (False, True)
 
 
+def test_a_deferred_tool_that_has_been_found_does_not_start_a_new_conversation():
+    def turn(*tools):
+        return read("messages", tools=[{"name": "read"}, *tools], messages=[{"role": "user", "content": "Go"}])
+
+    assert turn().hashes == turn({"name": "fetch", "defer_loading": True}).hashes != turn({"name": "fetch"}).hashes
+
+
+def test_reasoning_counts_by_its_text_and_not_by_its_signature():
+    def of_claude_code(words, seal):
+        thought = {"type": "thinking", "thinking": words, "signature": seal}
+        return read("messages", messages=[{"role": "assistant", "content": [thought]}])
+
+    def of_codex(words, seal):
+        summary = [{"type": "summary_text", "text": words}]
+        return read("responses", input=[{"type": "reasoning", "summary": summary, "encrypted_content": seal}])
+
+    for turn in (of_claude_code, of_codex):
+        assert turn("Hm", "A") == turn("Hm", "A" * 9000) != turn("Ah", "A")
+
+
 def test_any_change_to_a_message_ends_the_shared_start():
     chance = random.Random(0)
     for _ in range(100):
