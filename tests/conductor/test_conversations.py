@@ -190,6 +190,15 @@ def test_less_is_expected_of_a_conversation_whose_past_the_engine_rewrites():
     assert 0 < fleet.explain(chat).cached_tokens < 320
 
 
+def test_a_past_that_is_rewritten_on_every_turn_is_never_promised_again_until_it_is_kept():
+    fleet, chat, promised = Fleet(), [said("system", 640), said("user", 3200)], []
+    for date in (0, 1, 2, 3, 4, 4, 4):
+        ids = ids_of(chat)
+        promised.append(fleet.serve(chat, ids=[*ids[:640], date, *ids[640:]])[0].cached_tokens)
+        chat = extended(chat)
+    assert all(500 < tokens < 800 for tokens in promised[2:6]) and promised[6] > 4000
+
+
 def test_the_feature_that_only_wrong_requests_have_is_blamed(caplog):
     plain, nested = {"type": "function"}, {"type": "namespace"}
     fleet = Fleet(lambda ids, fields: [7, *ids] if nested in fields["tools"] else ids)

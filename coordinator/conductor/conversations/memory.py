@@ -62,9 +62,15 @@ class Conversations:
     # ConversationView
 
     def earlier_turns(self, request: PlacementRequest, content: Content) -> list[EarlierTurn]:
-        """Leaves out the turns of which the request's own ids say as much."""
+        return [earlier for earlier, _ in self._earlier_turns(request, content)]
+
+    def _earlier_turns(self, request: PlacementRequest, content: Content) -> list[tuple[EarlierTurn, SentTurn]]:
+        """The longest first. Leaves out the turns of which the request's own ids say as much."""
         found = []
+        with_all_ids = [keys.dialect for keys in request.keys] if request.complete_ids else ()
         for turn in self.turns.near(_scope(request), content.hashes):
+            if turn.exact and turn.dialect in with_all_ids:
+                continue
             if turn.outcome is not None and turn.checked_changes != turn.cache.changes and turn in self.turns:
                 self._examine(turn, last_time=False)
             parts_with_ids = _parts_with_right_ids(request, content, turn)
@@ -81,8 +87,8 @@ class Conversations:
                 self.turns.remove(turn)
                 continue
             if blocks := min(blocks, (prompt_tokens - 1) // size):
-                found.append(EarlierTurn(turn.cache.rank, blocks * size, prompt_tokens, keys, turn.differs))
-        return sorted(found, key=lambda each: -each.tokens)
+                found.append((EarlierTurn(turn.cache.rank, blocks * size, prompt_tokens, keys, turn.differs), turn))
+        return sorted(found, key=lambda each: -each[0].tokens) if len(found) > 1 else found
 
     def doubts_ids(self, request: PlacementRequest, dialect: str) -> bool:
         content = request.content
@@ -120,10 +126,11 @@ class Conversations:
             self._computed[rank],
         )
         self._computed[rank] += max(request.prompt_tokens - cached_tokens, 0)
-        earlier = next((each for each in self.earlier_turns(request, content) if each.keys), None)
-        if earlier and earlier.keys and (earlier.keys.dialect, earlier.keys.block_size) == _layout(turn):
-            turn.expected, turn.differs = earlier.keys.hashes, earlier.differs
-            cache.device.touch(cache.tree.walk(turn.root, turn.expected), now)
+        for earlier, before in self._earlier_turns(request, content):
+            if earlier.keys and (earlier.keys.dialect, earlier.keys.block_size) == _layout(turn):
+                turn.expected, turn.differs, turn.reuse = earlier.keys.hashes, earlier.differs, before.reuse
+                cache.device.touch(cache.tree.walk(turn.root, turn.expected), now)
+                break
         self.turns.add(turn)
 
     def prefilled(self, key: Hashable, now: float) -> None:
@@ -156,13 +163,16 @@ class Conversations:
         if outcome and turn.expected and turn.blocks and outcome.cached_tokens is not None:
             # Either sign alone can be an eviction, or another request's blocks.
             kept = max(shared_blocks(turn.expected, turn.blocks), outcome.cached_tokens // turn.cache.block_size)
-            if 2 * kept < len(turn.expected) // HASH_BYTES:
-                turn.reuse = max(kept * HASH_BYTES / len(turn.expected), LEAST_REUSE)
+            # What was expected had already been cut to the earlier turn's reuse.
+            share = kept * HASH_BYTES / len(turn.expected) * turn.reuse
+            turn.reuse = max(share, LEAST_REUSE) if share < 0.5 else 1.0
+        else:
+            turn.reuse = 1.0
         turn.outcome, turn.ours, turn.expected = None, None, b""
         for other in self.turns.near(turn.scope, hashes):
-            extended = other.serial < turn.serial and hashes.startswith(other.content.hashes)
-            same_key = other.content.cache_key in (None, turn.content.cache_key)
-            if extended and same_key and other.cache is turn.cache and other.outcome is None:
+            if other.cache is not turn.cache or other.serial >= turn.serial or other.outcome is not None:
+                continue
+            if hashes.startswith(other.content.hashes) and other.content.cache_key in (None, turn.content.cache_key):
                 self.turns.remove(other)
         self.turns.charge(turn)
 
