@@ -177,7 +177,7 @@ async def test_a_held_call_leaves_the_stream_alive_and_then_arrives_byte_for_byt
         pieces = reply.aiter_bytes()
         assert await anext(pieces) == text
         has_text.set()
-        (stream,) = rig.proxy.forwarder._streams
+        (stream,) = rig.proxy.app._forwarder._streams
         await rig.until(lambda: stream._exchange.is_withholding)
         stream._exchange.source.moved = True
         stream.sweep(time.monotonic() + 2, 1)
