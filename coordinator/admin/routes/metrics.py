@@ -25,7 +25,7 @@ _BY_RANK: dict[str, tuple[str, Callable[[RankStatus], float | None]]] = {
     "rank_in_flight": ("Requests placed on the rank and not finished.", lambda r: r.load.in_flight),
     "rank_queued": ("Queued requests that are waiting for this rank.", lambda r: r.load.queued),
     "rank_prefill_tokens": ("Prompt tokens that the rank has yet to compute.", lambda r: r.load.prefill_tokens),
-    "backlog_seconds": ("Predicted time to clear the rank's prefill work.", lambda r: r.load.backlog_seconds),
+    "backlog_seconds": ("Predicted time to start all that waits for the rank.", lambda r: r.load.backlog_seconds),
     "rank_kv_usage_ratio": ("Share of the rank's KV cache that running requests use.", lambda r: r.load.kv_usage),
     "rank_silent": ("1 if the rank serves prompts but sends no events.", lambda r: r.stream.state == "silent"),
     "last_event_age_seconds": ("Time since the rank's last event.", lambda r: r.stream.last_event_age_seconds),
