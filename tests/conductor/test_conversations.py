@@ -63,9 +63,10 @@ class Fleet:
         if self.events:
             self.state.apply_events(("e", rank), events, self.now)
 
-    def serve(self, messages, salt=None, ids=None, **fields):
+    def serve(self, messages, salt=None, ids=None, avoid=(), **fields):
         """Returns the placement, and the tokens that the rank really had."""
-        placement = self.scheduler.place(key := next(self.keys), self.request(messages, salt, **fields), self.now)
+        request = replace(self.request(messages, salt, **fields), avoid=avoid)
+        placement = self.scheduler.place(key := next(self.keys), request, self.now)
         rank, ids = placement.rank[1], ids or ids_of(messages)
         cached = self.caches[rank].cached_tokens(ids, salt=salt)
         self.now += 0.02 + 1e-4 * (len(ids) - cached)
@@ -161,6 +162,30 @@ def test_nothing_crosses_tenants():
     fleet.serve(chat, salt="a", prompt_cache_key="k")
     reasons = [fleet.explain(extended(chat), salt=salt, prompt_cache_key="k").reason for salt in ("a", "b", None)]
     assert reasons == ["content_match", "no_tokens", "no_tokens"]
+
+
+@pytest.mark.parametrize("events", [True, False])
+def test_nothing_crosses_adapters(events):
+    fleet, chat = Fleet(events=events), [said("user", 320)]
+    fleet.serve(chat, prompt_cache_key="k")
+    request = fleet.request(extended(chat), prompt_cache_key="k")
+    found = [fleet.scheduler.explain(replace(request, adapter=name), fleet.now).reason for name in (None, "sql")]
+    assert found == ["content_match", "no_tokens"]
+
+
+@pytest.mark.parametrize("events", [True, False])
+@pytest.mark.parametrize("ours", [None, one_more])
+def test_sub_agents_with_one_system_prompt_each_return_to_their_own_rank(ours, events):
+    fleet, system, homes = Fleet(ours, events=events), said("system", 320), {}
+    chats = [[system, said("user", 1600)] for _ in range(12)]
+    for number, chat in enumerate(chats):
+        elsewhere = tuple(("e", rank) for rank in range(4) if rank != number % 4)
+        homes[number] = fleet.serve(chat, avoid=elsewhere)[0].rank
+    for _ in range(2):
+        for number in homes:
+            chats[number] = extended(chats[number])
+            placement, cached = fleet.serve(chats[number])
+            assert (placement.rank, placement.cached_tokens) == (homes[number], cached)
 
 
 def test_a_cache_key_is_a_hint_that_gives_way_to_a_match_and_to_load():

@@ -77,6 +77,17 @@ def test_past_an_image(serve, vllm, model, path):
     assert not coordinator.samples("wrong_renderings_total")
 
 
+@pytest.mark.parametrize("handoff", ["nixl", "bootstrap"])
+def test_to_the_prefill_rank_of_a_pair(serve, vllm, sglang, model, handoff):
+    kind = sglang if handoff == "bootstrap" else vllm
+    prefill, decode = (seeing(kind(role=role, handoff=handoff, dp_size=4)) for role in ("prefill", "decode"))
+
+    def body(number, turn):
+        return chat(CHAT, model, number, [IMAGES[CHAT]("AAAA")], turn, stream=number > 1)
+
+    assert follow(serve(prefill, decode), prefill, CHAT, body).rank[0] == prefill.id
+
+
 def test_with_no_tokenizer(serve, sglang, model, tmp_path):
     engine = sglang(dp_size=4, has_tokenize=False, model="untokenized")
     coordinator = serve(engine, wait=False, models=[model_of(engine, tokenizer=str(tmp_path))])
