@@ -51,8 +51,7 @@ class ExternalProcessor:
                 self._start(stream, exchange)
                 while (message := await stream.receive()) is not None:
                     exchange.receive(message)
-                if not exchange.has_whole_reply:
-                    stream.close("the gateway gave the request up")
+                exchange.no_more_messages()
         except (ProtocolError, DecodeError) as error:
             self._complain(stream, str(error))
         except Exception:

@@ -22,6 +22,7 @@ class GatewayStream:
         self._context = context
         self._answers: deque[bytes] = deque()
         self._reply = bytearray()
+        self._is_held = False
         self._reply_ends = False
         self._ends_with_trailers = False
         self._is_closing = False
@@ -44,7 +45,12 @@ class GatewayStream:
 
     def send_reply_body(self, data: bytes) -> None:
         self._reply += data
-        self._has_work.set()
+        if not self._is_held:
+            self._has_work.set()
+
+    def hold_reply(self) -> None:
+        """For when the end is about to follow, so that it shares a message with the last of the body."""
+        self._is_held = True
 
     def end_reply(self, with_trailers: bool) -> None:
         self._reply_ends, self._ends_with_trailers = True, with_trailers
