@@ -35,7 +35,10 @@ class GatewayStream:
         while len(self._reply) > MAX_UNSENT_BYTES:
             self._has_room.clear()
             await self._has_room.wait()
-        raw = await self._context.read()
+        try:
+            raw = await self._context.read()
+        except grpc.aio.AbortError:
+            return None
         return messages.decode(raw) if isinstance(raw, bytes) else None
 
     def send(self, answer: bytes) -> None:
