@@ -51,6 +51,8 @@ class PromptKeys(Struct, frozen=True, array_like=True):
     tokens: int
     hashes: bytes
     """One little-endian 64-bit hash for each whole block, up to the first image."""
+    tail: int = 0
+    """A checksum of the ids after the last whole block. 0 if there are none, or they are not known."""
 
     @property
     def max_hit_blocks(self) -> int:

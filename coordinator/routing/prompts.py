@@ -235,8 +235,8 @@ def _keys(dialect: str, block_size: int, prompt: Prompt, cache_limit: int | None
     """Blocks that the engine will not look for are left out, or its report of a miss would erase them in the index."""
     hashes = prompt.hashes(block_size)
     if cache_limit is not None:
-        hashes = hashes[: cache_limit // block_size * HASH_BYTES]
-    return PromptKeys(dialect, block_size, prompt.tokens, hashes)
+        return PromptKeys(dialect, block_size, prompt.tokens, hashes[: cache_limit // block_size * HASH_BYTES])
+    return PromptKeys(dialect, block_size, prompt.tokens, hashes, prompt.tail_checksum(block_size))
 
 
 def _tokenized_part(request: RouteRequest) -> tuple[dict[str, Any], int]:

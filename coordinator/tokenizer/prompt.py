@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any, Self
 from weakref import ref
+from zlib import crc32
 
 from coordinator.core.blocks import ID_BYTES, TokenIds, pack_ids, packed_block_hashes, unpack_ids
 from engine_adapters.chat.routes import id_prompts, truncation
@@ -92,6 +93,15 @@ class Prompt:
             new = self._hash_from(first_new, block_size, pause)
             hashes = self._hashes[block_size] = b"".join([*filter(None, known[:first_new]), *new])
         return hashes
+
+    def tail_checksum(self, block_size: int) -> int:
+        """Of the ids after the last whole block. 0 if the prompt goes on past its known ids."""
+        if not self.complete:
+            return 0
+        tail_bytes, ids, pieces = self.tokens % block_size * ID_BYTES, b"", reversed(self.pieces)
+        while len(ids) < tail_bytes:
+            ids = next(pieces).ids[len(ids) - tail_bytes :] + ids
+        return crc32(ids)
 
     def _hash_from(self, first: int, block_size: int, pause: Callable[[], None]) -> list[bytes]:
         block_bytes = block_size * ID_BYTES

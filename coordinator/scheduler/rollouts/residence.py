@@ -32,14 +32,23 @@ class Residence(NamedTuple):
     """The blocks that matched. None if it was recognised by its content."""
 
 
+class _WentOn(NamedTuple):
+    """How recent prompts went on after one matched prefix."""
+
+    ways: frozenset[bytes | int] = frozenset()
+    """Each is a next block, or the tail of a prompt that has none."""
+    most_tokens: int = 0
+    """Of the longest of those prompts."""
+
+
 class Residences:
     """Looks up the residence of a request's conversation."""
 
     def __init__(self, ledger: Ledger, cache: CacheView) -> None:
         self._ledger = ledger
         self._cache = cache
-        self._next_blocks: OrderedDict[int, set[bytes]] = OrderedDict()
-        """By matched prefix, how recent prompts went on. It shows a fork before their events do."""
+        self._went_on: OrderedDict[int, _WentOn] = OrderedDict()
+        """By matched prefix. It shows a fork before the events do, and one within the last block, which has none."""
         self._prompts: OrderedDict[int, None] = OrderedDict()
         """Hashes of recent prompts, whose next turns may come before their events do."""
 
@@ -58,8 +67,7 @@ class Residences:
         blocks = tokens // keys.block_size
         matched = keys.hashes[: blocks * HASH_BYTES]
         forks = self._cache.forks(request, keys)
-        next_block = keys.hashes[len(matched) : len(matched) + HASH_BYTES]
-        if (ways := self._recent_ways(matched, next_block, remember)) > forks.get(blocks, 1):
+        if (ways := self._recent_ways(matched, keys, remember)) > forks.get(blocks, 1):
             forks[blocks] = ways
         first = min(forks, default=0)
         shared = max((depth for depth, ways in forks.items() if ways >= SHARED_WAYS), default=first)
@@ -78,12 +86,15 @@ class Residences:
                 self._prompts.popitem(last=False)
         return follows
 
-    def _recent_ways(self, matched: bytes, next_block: bytes, remember: bool) -> int:
+    def _recent_ways(self, matched: bytes, keys: PromptKeys, remember: bool) -> int:
         """In how many other ways recent prompts with the same match went on."""
-        known = self._next_blocks.get(prefix := hash(matched), set())
-        others = len(known - {next_block})
-        if remember and next_block and len(known) < SHARED_WAYS:
-            self._next_blocks[prefix] = known | {next_block}
-            if len(self._next_blocks) > MAX_REMEMBERED:
-                self._next_blocks.popitem(last=False)
-        return others
+        ways, most_tokens = self._went_on.get(prefix := hash(matched), _WentOn())
+        next_block = keys.hashes[len(matched) : len(matched) + HASH_BYTES]
+        way = next_block or keys.tail
+        if remember and way and len(ways) < SHARED_WAYS:
+            # Short turns of one conversation differ in their tails too, but each is longer than the last.
+            may_be_next_turn = not next_block and keys.tokens > most_tokens
+            self._went_on[prefix] = _WentOn(ways if may_be_next_turn else ways | {way}, max(most_tokens, keys.tokens))
+            if len(self._went_on) > MAX_REMEMBERED:
+                self._went_on.popitem(last=False)
+        return len(ways - {way})

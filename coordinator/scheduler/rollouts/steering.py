@@ -58,7 +58,12 @@ class Steering:
         """The request with `passed_over` filled in. Unless told to `remember` it, this changes nothing."""
         if request.only_instance is not None or (hits := self._selector.look_up(request)) is None:
             return request
-        passed_over = _ranks_outside(hits.eligible, self._prefilling(hits, now, remember))
+        prefilling = self._prefilling(hits, now, remember)
+        if remember and (content := request.content) is not None and not content.follow_up:
+            self._began_on[request.model, request.salt, content.opening] = prefilling[0].id
+            if len(self._began_on) > MAX_OPENINGS:
+                self._began_on.popitem(last=False)
+        passed_over = _ranks_outside(hits.eligible, prefilling)
         for pair, decoders in hits.eligible.decoders.items():
             # A decode rank is chosen for its load, so it holds no conversation, and each request counts as new.
             split = self._splits[request.model, pair]
@@ -80,12 +85,7 @@ class Steering:
             began_on = self._began_on.get((request.model, request.salt, content.opening))
             if homes := [each for each in able if each.id == began_on and each.drain_ends is None]:
                 return _with_peers(homes, able)
-        chosen = self._splits[request.model, request.route == "other"].choose(able, remember)
-        if remember and content is not None and not content.follow_up:
-            self._began_on[request.model, request.salt, content.opening] = chosen[0].id
-            if len(self._began_on) > MAX_OPENINGS:
-                self._began_on.popitem(last=False)
-        return chosen
+        return self._splits[request.model, request.route == "other"].choose(able, remember)
 
     def _moves(
         self,
