@@ -21,6 +21,7 @@ from coordinator.supervisor.conductors import ConductorProcess
 from coordinator.supervisor.fleet_runner import COALESCE_SECONDS
 from coordinator.supervisor.ports import NOTHING_INHERITED, ClaimedPorts, PortError, claim_ports, listener_url
 from coordinator.supervisor.runtime import EXIT_SECONDS, Runtime
+from coordinator.supervisor.saved_cordons import SavedCordons
 from coordinator.supervisor.takeover.first_release import FirstRelease
 from coordinator.supervisor.takeover.offers import Offers, listen_for_successors
 from coordinator.supervisor.takeover.predecessor import Predecessor, ask_for_ports
@@ -53,6 +54,8 @@ class Supervisor:
         self._read_config = read_config
         self._conductor = None if at_start.conductor.urls else ConductorProcess(claim.config)
         self._runtime = Runtime(claim.config, self._conductor, self._fail)
+        if self._conductor is not None and at_start.conductor.snapshot_file is None:
+            self._runtime.keep_cordons_in(SavedCordons(claim.config.listen))
         self._stop = asyncio.Event()
         self._skip_delay = asyncio.Event()
         self._offering: asyncio.Task[None] | None = None

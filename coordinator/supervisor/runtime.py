@@ -14,6 +14,7 @@ from coordinator.supervisor.child import Child
 from coordinator.supervisor.conductors import ConductorProcess, Conductors
 from coordinator.supervisor.fleet_runner import COALESCE_SECONDS, TOKENIZER_LOAD_SECONDS, FleetRunner, wait_until
 from coordinator.supervisor.front_ends import FrontEnds
+from coordinator.supervisor.saved_cordons import SavedCordons
 
 EXIT_SECONDS = 5.0
 """What a front end gets, beyond the grace period, to end its last requests with an error."""
@@ -40,6 +41,11 @@ class Runtime(FleetRunner):
         self.children: list[Child] = [*self.front_ends.all, *filter(None, [conductor_process])]
         self.stopping = False
         self.reload_failed = False
+        self._saved_cordons: SavedCordons | None = None
+
+    def keep_cordons_in(self, saved: SavedCordons) -> None:
+        self._saved_cordons = saved
+        self.membership.merge_overrides(saved.read())
 
     def start_children(self, inherited: Sequence[socket.socket] = ()) -> None:
         self.front_ends.share_port(self.config.listen, inherited)
@@ -81,6 +87,12 @@ class Runtime(FleetRunner):
         if not replies:
             raise ConnectionError("no front end answered")
         return replies[0]
+
+    def _publish(self) -> None:
+        # After a takeover the file is the successor's.
+        if self._saved_cordons is not None and self._dirty.is_set() and not self.stopping:
+            self._saved_cordons.write(self.membership.overrides.entries())
+        super()._publish()
 
     def _configure_front_ends(self, view: FleetView) -> None:
         config = replace(self.config, admin=replace(self.config.admin, api_key=None))

@@ -2,7 +2,7 @@
 
 import math
 
-from coordinator.demo.launch import Server, free_ports, local_url
+from coordinator.demo.launch import Server, free_ports, is_free, local_url
 from tests.support.client import CHAT, COMPLETIONS, RESPONSES, prose, request_body
 from tests.support.exchange import Fault
 from tests.support.serving import Coordinator, model_of
@@ -40,6 +40,23 @@ def test_a_canary_from_the_file_keeps_its_chats_and_shows_how_it_fares(serve, vl
     assert figure("time_to_first_token_seconds_count") == 2 * on_canary
     assert 0.5 < figure("cached_tokens_total") / figure("prompt_tokens_total") < 1
     assert (figure("traffic_share"), figure("label", value="1.10")) == (0.3, 1)
+
+
+def test_a_canary_gets_its_share_of_questions_that_add_no_whole_block_to_the_system_prompt(serve, vllm, model):
+    stable, canary = vllm(), vllm()
+    coordinator = serve(
+        stable, models=[model_of(stable, instances=[stable.config(), canary.config(traffic_share=0.5)])]
+    )
+    eventually(lambda: coordinator.state(canary) == "serving")
+    canary.wait_subscribed()
+    eventually(lambda: coordinator.sync(canary.id)["ranks"][0]["stream"]["state"] == "live")
+
+    def served_by(prompt):
+        return coordinator.post(COMPLETIONS, request_body(COMPLETIONS, model, prompt)).rank[0]
+
+    assert 12 <= [served_by([*range(320), 7, question]) for question in range(40)].count(canary.id) <= 28
+    for first in (1000, 2000):
+        assert len({served_by(list(range(first, first + 65 + turn))) for turn in range(8)}) == 1
 
 
 def test_bad_values_name_their_cause_and_change_nothing(serve, vllm, model):
@@ -115,3 +132,23 @@ def test_replicas_share_a_cordon_across_restarts_and_say_where_they_differ(vllm,
         restarted.wait_serving(kept)
         assert restarted.state(cordoned) == "cordoned"
         assert placements(restarted) == {(kept.id, "cold")}
+
+
+def test_a_lone_serve_keeps_a_cordon_across_a_restart_and_can_drain_its_last_instance(vllm, model):
+    kept, cordoned = vllm(), vllm()
+    settings = {"listen": {"port": free_ports(), "processes": 1}, "models": [model_of(kept, cordoned)]}
+    with Coordinator(**settings) as first:
+        first.wait_serving(kept, cordoned)
+        for engine, action in ((kept, "cordon"), (cordoned, "cordon"), (kept, "uncordon")):
+            assert first.admin.post(f"/instances/{engine.id}/{action}").is_success
+        first.server.process.kill()
+        eventually(lambda: is_free(settings["listen"]["port"]))
+    with Coordinator(**settings) as second:
+        second.wait_serving(kept)
+        eventually(lambda: second.state(cordoned) == "cordoned")
+        body = request_body(COMPLETIONS, model, prose(20))
+        second.admin.delete(f"/instances/{kept.id}", params={"over_seconds": 600})
+        assert (second.post(COMPLETIONS, body).rank[0], second.probe("/readyz")) == (kept.id, 200)
+        second.admin.delete(f"/instances/{kept.id}", params={"over_seconds": 0.1})
+        eventually(lambda: not second.report(kept))
+        assert second.post(COMPLETIONS, body).status == 503

@@ -1,6 +1,5 @@
 """Listing, adding, changing, cordoning, draining and resynchronising instances."""
 
-import logging
 import time
 from typing import Annotated
 
@@ -19,8 +18,6 @@ from coordinator.fleet.member import Member, Wanted
 from coordinator.fleet.membership import ADMIN_SOURCE, Conflict
 from coordinator.fleet.shares import BadShare
 from coordinator.supervisor.runtime import Runtime
-
-log = logging.getLogger(__name__)
 
 FIRST_CONTACT_SECONDS = 2.0
 MAX_DRAIN_SECONDS = 86_400
@@ -89,8 +86,6 @@ def router(runtime: Runtime) -> APIRouter:
     async def cordon(id: str) -> Response:
         """It takes no new requests, and keeps its index."""
         membership.cordon(member := find(id), True, time.time())
-        if runtime.conductor_process is not None and runtime.config.conductor.snapshot_file is None:
-            log.warning("the cordon of %s will not outlast a restart, since conductor.snapshot_file is not set", id)
         return await reply(member)
 
     @routes.post("/instances/{id:path}/uncordon", **described(InstanceReport, 404))
