@@ -16,7 +16,7 @@ from bench.real_engines.official_clients import check_chats, check_clients
 from bench.real_engines.parsed_failover import check_cuts, check_parsed_failover
 from bench.real_engines.record import record
 from bench.real_engines.slices import check_sliced_handoff, check_slices
-from bench.real_engines.throughput import check_throughput
+from bench.real_engines.throughput import check_full_rank, check_throughput
 from bench.real_engines.usage import check_usage
 
 SETUPS: dict[str, tuple[type[RealEngine], Layout]] = {
@@ -45,6 +45,7 @@ CHECKS: dict[str, tuple[Callable[[Setup], str], Collection[str]]] = {
     "skipped-prefill": (check_skipped_prefill, ["vllm-pair"]),
     "choices": (check_choices, PAIRS),
     "throughput": (check_throughput, ["vllm"]),
+    "full-rank": (check_full_rank, ["vllm"]),
     "slices": (check_slices, ONE_RANK),
     "sliced-handoff": (check_sliced_handoff, ["vllm-pair"]),
     "parsed-failover": (check_parsed_failover, ["vllm"]),

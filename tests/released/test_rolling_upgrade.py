@@ -39,7 +39,8 @@ def test_a_released_conductor_is_sent_no_setting_that_it_would_refuse():
     [
         (InstanceState, "serving cordoned draining tripped down"),
         (StreamState, "off connecting replaying live silent"),
-        (get_type_hints(Refusal)["cause"], "no_instance queue_full queue_timeout"),
+        # `wait_too_long` answers only a request with `max_wait_seconds`, which the release never sends.
+        (get_type_hints(Refusal)["cause"], "no_instance queue_full queue_timeout wait_too_long"),
         (MissCause, "new_prefix evicted traded_for_load silent_rank tokenizer_disagreement"),
     ],
 )
