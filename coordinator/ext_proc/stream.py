@@ -48,8 +48,7 @@ class GatewayStream:
 
     def send_reply_body(self, data: bytes) -> None:
         self._reply += data
-        if not self._is_held:
-            self._has_work.set()
+        self._has_work.set()
 
     def hold_reply(self) -> None:
         """For when the end is about to follow, so that it shares a message with the last of the body."""
@@ -73,7 +72,7 @@ class GatewayStream:
         while True:
             if self._answers:
                 await self._context.write(self._answers.popleft())
-            elif self._reply or self._reply_ends:
+            elif self._reply_ends or (self._reply and (self._is_closing or not self._is_held)):
                 await self._context.write(self._next_piece())
             elif not self._is_closing:
                 self._has_work.clear()
