@@ -109,7 +109,7 @@ def check_eviction(setup: Setup) -> str:
         serving.ask(route, body)
         require_full_hit(ask_as_predicted(serving, route, body))
     flood_tokens = 0
-    while any(_is_cached(serving, body) for body in bodies.values()):
+    while not all(_is_cold(serving, body) for body in bodies.values()):
         require(flood_tokens < 3 * engine.cache_tokens * engine.dp_size, f"still cached after {flood_tokens} tokens")
         flood_tokens += serving.ask(COMPLETIONS, request_body(COMPLETIONS, new_text(480))).prompt_tokens
     for route, body in bodies.items():
@@ -118,8 +118,9 @@ def check_eviction(setup: Setup) -> str:
     return f"after {flood_tokens} other tokens, the prompts of {len(bodies)} routes were predicted and found cold"
 
 
-def _is_cached(serving: Serving, body: Json) -> bool:
-    return any(candidate["cached_tokens"] for candidate in serving.admin("POST", "/explain", body)["candidates"])
+def _is_cold(serving: Serving, body: Json) -> bool:
+    """An explanation made without the conductor or the tokenizer shows no hit either, but has another reason."""
+    return serving.admin("POST", "/explain", body)["reason"] == "cold"
 
 
 def check_tenants(setup: Setup) -> str:
