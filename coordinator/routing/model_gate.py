@@ -75,7 +75,10 @@ class ModelGate:
     def _seconds_left(self, request: PlacementRequest, waited_seconds: float) -> float:
         """Until its wait may be over with no news. Raises RoutingError if its time is up."""
         held = self.is_held(request)
-        limit_seconds = self._limits.max_queue_seconds if held else self._unserved.get(request.model, 0.0)
+        if not held and not self._unserved.get(request.model):
+            # Its hold has run out since the caller looked.
+            return 0.0
+        limit_seconds = self._limits.max_queue_seconds if held else self._unserved[request.model]
         limit_seconds = min(limit_seconds, request.max_wait_seconds or limit_seconds)
         if (left_seconds := limit_seconds - waited_seconds) <= 0:
             message = f"{self._cause(request)}, and this request has waited its {limit_seconds:g} s"
