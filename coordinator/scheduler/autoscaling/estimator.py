@@ -117,7 +117,7 @@ class Estimator:
         for each in instances:
             groups.setdefault((each.model, each.role), []).append(each)
         for model, roles in self._roles.items():
-            prefilling = "prefill" if "prefill" in self._seen[model] else "mixed"
+            prefilling = "prefill" if (model, "prefill") in groups else "mixed"
             for role, estimator in roles.items():
                 members = groups.get((model, role))
                 group = InstanceGroup.of(members, loads) if members else InstanceGroup()

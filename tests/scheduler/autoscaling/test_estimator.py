@@ -122,3 +122,9 @@ def test_prefill_is_sized_by_prompts_and_decode_by_sequences():
     run, instances = Run(), [*fleet(1, "prefill"), *fleet(1, "decode")]
     run.go(1, instances, prompts(2.3), {("decode0", 0): RankLoad(in_flight=30, max_running=8)}, "decode")
     assert run.estimator.desired() == {("m", "prefill"): 3, ("m", "decode"): 5}
+
+
+def test_mixed_instances_are_sized_for_the_prompts_once_the_pairs_have_gone():
+    run, mixed, demand = Run(), fleet(1), prompts(4.0)
+    assert run.go(1, [*mixed, *fleet(1, "prefill"), *fleet(1, "decode")], demand)[-1] == 1
+    assert run.go(1, mixed, demand)[-1] == Run().go(1, mixed, demand)[-1] > 4
