@@ -15,6 +15,9 @@ from coordinator.tokenizer.prompt import Prompt
 LEAST_LOST_TOKENS = 64
 LEAST_UNCACHED_SHARE = 0.1
 """A prompt with more than the rest in the cache has lost too little to be looked at, or remembered."""
+SHORT_TOKENS = 512
+SHORT_PROMPTS_A_SECOND = 20
+"""Prompts with fewer uncached tokens lose little and can come by the thousand, so only this many are looked at."""
 MOST_TOKENS = 1 << 17
 MOST_PROMPTS = 4096
 MOST_BYTES = 32 << 20
@@ -48,10 +51,13 @@ class PromptFingerprints:
         self._used_bytes = 0
         self._oldest_first: deque[tuple[bytes, list[int]]] = deque()
         self._by_key: dict[int, bytes] = {}
+        self._second = self._short_prompts = 0
 
-    def add(self, scope: Hashable, prompt: Prompt, cached_tokens: int) -> Departure | None:
+    def add(self, scope: Hashable, prompt: Prompt, cached_tokens: int, now: float) -> Departure | None:
         """Remembers the prompt, and compares it with the earlier ones of the same scope."""
         if prompt.tokens - cached_tokens < max(LEAST_LOST_TOKENS, LEAST_UNCACHED_SHARE * prompt.tokens):
+            return None
+        if prompt.tokens - cached_tokens < SHORT_TOKENS and not self._has_time_for_short_prompt(now):
             return None
         new = np.frombuffer(prompt.packed_ids(), "<u4")[:MOST_TOKENS].astype(np.uint8).tobytes()
         if len(new) - cached_tokens < LEAST_LOST_TOKENS:
@@ -62,6 +68,12 @@ class PromptFingerprints:
         if not alike:
             return None
         return _departure(new, [old for old, _ in Counter(alike).most_common(_COMPARED_PROMPTS)], cached_tokens)
+
+    def _has_time_for_short_prompt(self, now: float) -> bool:
+        if int(now) != self._second:
+            self._second, self._short_prompts = int(now), 0
+        self._short_prompts += 1
+        return self._short_prompts <= SHORT_PROMPTS_A_SECOND
 
     def _remember(self, new: bytes, keys: list[int]) -> None:
         self._oldest_first.append((new, keys))

@@ -75,6 +75,9 @@ def test_a_timestamp_is_traced_to_its_team_and_its_message(serve, vllm, model, p
     assert records[0]()["miss_cause"] == "new_prefix"
     assert send("steady", "noon")()["divergence"] is None
 
+    # By now a front end has seen this place before, and names it without a search.
+    records += [send("stamping", time) for time in ("2:30", "3:45", "4:50", "5:55")]
+    eventually(lambda: {each()["divergence"]["role"] for each in records if each()["divergence"]} == {part})
     lost = [each()["divergence"]["lost_tokens"] for each in records if each()["divergence"]]
     labels = {"model": model, "key": "stamping", "part": part}
     eventually(lambda: coordinator.metric("diverged_tokens_total", **labels) == sum(lost))

@@ -10,8 +10,8 @@ def ids(seed, count):
     return random.Random(seed).choices(range(50_000), k=count)
 
 
-def add(recent, tokens, cached=0, scope="team"):
-    return recent.add(scope, Prompt.from_ids(tokens), cached)
+def add(recent, tokens, cached=0, scope="team", now=0.0):
+    return recent.add(scope, Prompt.from_ids(tokens), cached, now)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -62,3 +62,10 @@ def test_other_teams_and_old_prompts_are_not_compared():
         add(recent, ids(other, 1000))
     assert add(recent, [4, *history]) is None
     assert len(recent._by_key) <= 24
+
+
+def test_only_a_few_short_prompts_are_compared_each_second():
+    recent, short, long = PromptFingerprints(), ids("short", 200), ids("long", 600)
+    assert sum(add(recent, [stamp, *short]) is not None for stamp in range(100)) == 19
+    assert sum(add(recent, [stamp, *long]) is not None for stamp in range(100)) == 99
+    assert add(recent, [100, *short], now=1.0) is not None
