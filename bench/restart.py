@@ -77,9 +77,7 @@ async def run(args: argparse.Namespace) -> Counter[tuple[str, str]]:
                 load.create_task(send_requests(local_url(port), number, counts, stop))
             for _ in range(args.rounds):
                 await asyncio.sleep(CALM_SECONDS)
-                new = running.enter_context(
-                    Server.module("coordinator", "serve", *flags, "--take-over", old.process.pid)
-                )
+                new = running.enter_context(Server.module("coordinator", "serve", *flags, "--take-over"))
                 async with asyncio.timeout(TAKEOVER_SECONDS):
                     while old.process.poll() is None:
                         if new.process.poll() is not None:

@@ -22,7 +22,7 @@ from coordinator.supervisor.fleet_runner import COALESCE_SECONDS
 from coordinator.supervisor.ports import NOTHING_INHERITED, ClaimedPorts, PortError, claim_ports, listener_url
 from coordinator.supervisor.runtime import EXIT_SECONDS, Runtime
 from coordinator.supervisor.saved_cordons import SavedCordons
-from coordinator.supervisor.takeover.first_release import FirstRelease
+from coordinator.supervisor.takeover.first_release import find_first_release
 from coordinator.supervisor.takeover.offers import Offers, listen_for_successors
 from coordinator.supervisor.takeover.predecessor import Predecessor, ask_for_ports
 from engine_adapters.discovery.addresses import host_port
@@ -34,8 +34,6 @@ log = logging.getLogger(__name__)
 
 PROCESS_NAME = "supervisor"
 FEW_OPEN_FILES = 8192
-ANY_PROCESS = 0
-"""`--take-over` with no process id."""
 
 
 class Supervisor:
@@ -105,11 +103,12 @@ class Supervisor:
             await asyncio.sleep(COALESCE_SECONDS)
         if reason := predecessor.why_not_replace(runtime):
             self._fail(f"not taking over, so process {predecessor.pid} goes on serving: {reason}")
+        if not self._stop.is_set():
+            await runtime.sync()
+            runtime.front_ends.start_accepting()
+            await runtime.sync()
         if self._stop.is_set():
             return False
-        await runtime.sync()
-        runtime.front_ends.start_accepting()
-        await runtime.sync()
         await predecessor.replace()
         log.info("took over from process %d, which finishes its open requests and ends", predecessor.pid)
         return True
@@ -198,23 +197,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument(
         "--take-over",
-        metavar="PID",
-        type=int,
-        nargs="?",
-        const=ANY_PROCESS,
-        help="replace the serve that holds the inference port, once this one is ready; "
-        "the process id is needed only for a serve of the first release",
+        action="store_true",
+        help="replace the serve that holds the inference port, once this one is ready",
     )
-
-
-def _find_predecessor(config: Config, take_over: int | None) -> Predecessor | None:
-    """Raises PortError."""
-    found = ask_for_ports(config, take_over is not None)
-    if not take_over:
-        return found
-    if found is not None and found.pid != take_over:
-        raise PortError(f"cannot take over from process {take_over}: the port is held by process {found.pid}")
-    return found or FirstRelease(take_over, config)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -225,7 +210,9 @@ def run(args: argparse.Namespace) -> int:
     if (limit := raise_file_limit()) < FEW_OPEN_FILES:
         log.warning("only %d files may be open, and each request takes two; raise the hard limit (ulimit -Hn)", limit)
     try:
-        predecessor = _find_predecessor(config, args.take_over)
+        predecessor = ask_for_ports(config, args.take_over)
+        if predecessor is None and args.take_over:
+            predecessor = find_first_release(config)
         claim = claim_ports(config, predecessor.ports if predecessor else NOTHING_INHERITED)
     except PortError as error:
         log.error("%s", error)

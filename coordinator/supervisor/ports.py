@@ -44,6 +44,8 @@ def claim_ports(config: Config, inherited: InheritedPorts = NOTHING_INHERITED) -
         if not inherited.inference:
             inference = held.enter_context(_bind(listen.host, listen.port, "listen.port (--port)"))
             listen = replace(listen, port=inference.getsockname()[1])
+        else:
+            _check_unshared_ports(config)
         admin = inherited.admin or held.enter_context(
             _bind(config.admin.host, config.admin.port, "admin.port (--admin-port)")
         )
@@ -63,6 +65,19 @@ def claim_ports(config: Config, inherited: InheritedPorts = NOTHING_INHERITED) -
         return ClaimedPorts(config, inherited.admin or admin.dup())
 
 
+def _check_unshared_ports(config: Config) -> None:
+    """The `serve` that we replace keeps these until its open requests have ended."""
+    listen, conductor = config.listen, config.conductor
+    wanted = []
+    if not conductor.urls:
+        wanted.append((conductor.host, conductor.port, "conductor.port"))
+    if listen.callback_port:
+        wanted += [(listen.host, listen.callback_port + n, "listen.callback_port") for n in range(listen.processes)]
+    for host, port, setting in wanted:
+        in_use = f"a takeover cannot share that port, and the old serve goes on; give this one another {setting}, or 0"
+        _bind(host, port, setting, in_use).close()
+
+
 def _with_real_ports(picker: Picker, held: contextlib.ExitStack, takes_over: bool) -> Picker:
     """The picker's ports are bound by gRPC in each front end, and only tried here. A takeover shares them."""
     for key in ("port", "health_port"):
@@ -79,12 +94,12 @@ def listener_url(host: str, port: int, tls: bool = False) -> str:
     return f"{'https' if tls else 'http'}://{host_port(host, port)}"
 
 
-def _bind(host: str, port: int, setting: str) -> socket.socket:
+def _bind(host: str, port: int, setting: str, in_use: str = "") -> socket.socket:
     try:
         return listening_socket(host, port, backlog=512)
     except OSError as error:
         reason = {
-            errno.EADDRINUSE: f"the port is already in use; stop what holds it, or change {setting}",
+            errno.EADDRINUSE: in_use or f"the port is already in use; stop what holds it, or change {setting}",
             errno.EACCES: f"this user may not use that port; change {setting}",
         }.get(error.errno or 0, "that is not an address of this machine")
         raise PortError(f"cannot listen on {host_port(host, port)}: {reason}") from None

@@ -4,15 +4,20 @@ import http.client
 import json
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import pytest
+import trustme
 import yaml
 
+from coordinator.config.schema import Config
 from coordinator.demo.launch import Server, free_ports
+from coordinator.supervisor.ports import InheritedPorts, PortError, claim_ports
 from tests.support.client import CHAT, Call, request_body
 from tests.support.exchange import Fault
 from tests.support.serving import Coordinator, model_of
@@ -35,9 +40,23 @@ def engines(smol_tokenizer):
 
 
 @pytest.fixture(scope="module")
-def coordinator(engines):
+def authority():
+    return trustme.CA()
+
+
+@pytest.fixture(scope="module")
+def client_tls(authority):
+    return ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
+
+
+@pytest.fixture(scope="module")
+def coordinator(engines, authority, client_tls, tmp_path_factory):
     """Its `server` is whichever process holds the ports now."""
-    with Coordinator(models=[model_of(engines[0])], listen={"drain_delay_seconds": 3600}) as coordinator:
+    pem = str(tmp_path_factory.mktemp("tls") / "server.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    secure = {"tls": {"cert_file": pem, "key_file": pem}}
+    listen = secure | {"drain_delay_seconds": 3600}
+    with Coordinator(models=[model_of(engines[0])], listen=listen, admin=secure, tls=client_tls) as coordinator:
         yield coordinator.wait_serving(engines[0])
         coordinator.server.stop(0)
 
@@ -48,14 +67,19 @@ def serve(config_file, *flags):
 
 def test_a_second_serve_is_told_who_holds_the_port_and_how_to_replace_it(coordinator):
     pid = coordinator.server.process.pid
-    for flags, advice in [
-        (("--admin-port", free_ports()), f"in use by another serve (process {pid}); change listen.port (--port), or"),
-        (("--take-over", pid + 1), f"the port is held by process {pid}"),
-    ]:
-        with serve(coordinator.config_file, *flags) as second:
-            assert second.process.wait(60) == 1
-            assert advice in second.output() and "Traceback" not in second.output()
+    with serve(coordinator.config_file, "--admin-port", free_ports()) as second:
+        assert second.process.wait(60) == 1
+        assert f"in use by another serve (process {pid}); change listen.port (--port), or" in second.output()
     assert coordinator.post(CHAT, BODY).status == 200
+
+
+@pytest.mark.parametrize("setting", ["conductor.port", "listen.callback_port"])
+def test_a_takeover_is_refused_if_it_needs_a_port_that_cannot_be_shared(setting):
+    section, key = setting.split(".")
+    with socket.create_server(("127.0.0.1", 0)) as inference, socket.create_server(("127.0.0.1", 0)) as taken:
+        config = msgspec.convert({section: {key: taken.getsockname()[1]}}, Config)
+        with pytest.raises(PortError, match=f"a takeover cannot share that port.* another {setting}"):
+            claim_ports(config, InheritedPorts([inference], inference))
 
 
 def test_a_serve_that_reaches_no_engine_leaves_the_old_one_serving(coordinator, engines, tmp_path):
@@ -70,14 +94,14 @@ def test_a_serve_that_reaches_no_engine_leaves_the_old_one_serving(coordinator, 
     assert coordinator.probe("/readyz") == coordinator.post(CHAT, BODY).status == 200
 
 
-def test_a_takeover_fails_no_request_and_keeps_what_the_admin_api_was_told(coordinator, engines):
+def test_a_takeover_fails_no_request_and_keeps_what_the_admin_api_was_told(coordinator, engines, client_tls):
     listed, added = engines
     assert coordinator.admin.post("/instances", json=added.config()).status_code == 201
     coordinator.wait_serving(added)
     assert coordinator.admin.post(f"/instances/{listed.id}/cordon").status_code == 200
     added.script(Fault(hold_at=2))
     stream = coordinator.open(CHAT, BODY).first_token()
-    idle = http.client.HTTPConnection(coordinator.url.removeprefix("http://"), timeout=60)
+    idle = http.client.HTTPSConnection(coordinator.url.removeprefix("https://"), timeout=60, context=client_tls)
     idle.connect()
 
     with coordinator.server as old, Traffic(coordinator, added) as traffic:
@@ -111,7 +135,7 @@ def test_after_sigterm_it_serves_on_unready_until_a_plain_serve_takes_the_ports(
     assert coordinator.server.process.wait(60) == 0
 
 
-def test_a_serve_of_the_first_release_is_replaced_by_its_process_id(engines, tmp_path):
+def test_a_serve_of_the_first_release_is_found_and_replaced(engines, tmp_path):
     archive = ["git", "-C", Path(__file__).parents[2], "archive", FIRST_RELEASE, "coordinator", "engine_adapters"]
     if not shutil.which("git") or (files := subprocess.run(archive, capture_output=True)).returncode:
         pytest.skip("this checkout has no history")
@@ -122,7 +146,7 @@ def test_a_serve_of_the_first_release_is_replaced_by_its_process_id(engines, tmp
     with Server("env", "-C", tmp_path, f"PYTHONPATH={tmp_path}", sys.executable, "-m", "coordinator", *flags) as old:
         old.wait_ready(f"http://127.0.0.1:{admin_port}/readyz")
         with (
-            Server.module("coordinator", *flags, "--take-over", old.process.pid) as new,
+            Server.module("coordinator", *flags, "--take-over") as new,
             Traffic(client, engines[0]) as traffic,
         ):
             eventually(lambda: old.process.poll() is not None or new.process.poll() is not None, 120)

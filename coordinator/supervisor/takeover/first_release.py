@@ -9,44 +9,43 @@ import asyncio
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import socket
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 
 from coordinator.config.schema import Config
-from coordinator.process.listening import bound_to, shared_sockets
+from coordinator.process.listening import shared_sockets
 from coordinator.supervisor.ports import InheritedPorts, PortError
 from coordinator.supervisor.runtime import Runtime
 from coordinator.supervisor.takeover.predecessor import Predecessor
 from coordinator.supervisor.takeover.protocol import Offer
-from engine_adapters.discovery.addresses import host_port
 
 READ_SECONDS = 1.0
 """Time for it to read the requests on the connections that it has accepted."""
 CLOSE_SECONDS = 2.0
 """Time for its front ends to stop accepting, after SIGTERM."""
 
+_LISTENING = "0A"
 _PIDFD_GETFD = 438
 _SO_ATTACH_REUSEPORT_CBPF = 51
 _SO_DETACH_REUSEPORT_BPF = 68
 _BPF_RETURN_CONSTANT = 0x06
+_FRONT_END_COMMAND = re.compile(rb"\0-m\0coordinator\.proxy\0\d+\0$")
+"""Later releases give their front ends more arguments."""
 
 
 class FirstRelease(Predecessor):
-    """A `serve` that the operator has named by its process id."""
+    """A `serve` of the first release, found by `find_first_release`."""
 
-    def __init__(self, pid: int, config: Config) -> None:
+    def __init__(self, pid: int, front_ends: list[int], config: Config) -> None:
         """Raises PortError."""
         listen, admin = config.listen, config.admin
         try:
             self._process = os.pidfd_open(pid)
-            theirs = [each for child in _front_ends(pid) for each in _listeners(child)]
-            theirs = bound_to(theirs, listen.host, listen.port)
-            if not theirs:
-                raise OSError(f"it is not a serve that listens on {host_port(listen.host, listen.port)}")
-            their_admin = bound_to(list(_listeners(pid)), admin.host, admin.port)
+            theirs = [each for child in front_ends for each in _copy_listeners(child, listen.host, listen.port)]
+            their_admin = _copy_listeners(pid, admin.host, admin.port)
             for each in (*theirs, *their_admin):
                 each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             self._ours = shared_sockets(listen.host, listen.port)
@@ -54,7 +53,7 @@ class FirstRelease(Predecessor):
         except PermissionError:
             reason = "copying its sockets takes the same user, and the right to trace it (see docs/restarts.md)"
             raise PortError(f"cannot take over from process {pid}: {reason}") from None
-        except (OSError, OverflowError, AttributeError) as error:
+        except (OSError, AttributeError) as error:
             raise PortError(f"cannot take over from process {pid}: {error}") from None
         super().__init__(pid, InheritedPorts([*theirs, *self._ours], our_admin), Offer())
         self._theirs = theirs
@@ -82,30 +81,57 @@ class FirstRelease(Predecessor):
                 ours.setsockopt(socket.SOL_SOCKET, _SO_DETACH_REUSEPORT_BPF, 0)
 
 
-def _front_ends(pid: int) -> Iterator[int]:
+def find_first_release(config: Config) -> FirstRelease | None:
+    """The one of this user whose front ends listen on the inference port, if any. Raises PortError."""
+    front_ends: dict[int, list[int]] = {}
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            is_child = f"\nPPid:\t{pid}\n".encode() in (folder / "status").read_bytes()
-            if is_child and b"\0coordinator.proxy\0" in (folder / "cmdline").read_bytes():
-                yield int(folder.name)
+            if (
+                folder.stat().st_uid == os.geteuid()
+                and _FRONT_END_COMMAND.search((folder / "cmdline").read_bytes())
+                and _listening_descriptors(int(folder.name), config.listen.host, config.listen.port)
+            ):
+                parent = int((folder / "stat").read_bytes().rpartition(b")")[2].split()[1])
+                front_ends.setdefault(parent, []).append(int(folder.name))
+    # Front ends that have lost their supervisor are stopping, and their new parent must get no signal.
+    for pid, children in front_ends.items():
+        with contextlib.suppress(FileNotFoundError):
+            if b"serve" in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0"):
+                return FirstRelease(pid, children, config)
+    return None
 
 
-def _listeners(pid: int) -> Iterator[socket.socket]:
-    """Copies of the process's listening TCP sockets."""
-    tables = [Path(f"/proc/{pid}/net/{name}") for name in ("tcp", "tcp6")]
+def _listening_descriptors(pid: int, host: str, port: int) -> list[int]:
+    """The process's descriptors that listen on this address, one for each socket."""
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    addresses = {_as_in_proc(family, str(address[0]), port) for family, *_, address in found}
+    tables = [Path(f"/proc/self/net/{name}") for name in ("tcp", "tcp6")]
     rows = [row.split() for table in tables if table.exists() for row in table.read_text().splitlines()[1:]]
-    listening = {f"socket:[{row[9]}]" for row in rows if row[3] == "0A"}
+    listening = {f"socket:[{row[9]}]" for row in rows if row[3] == _LISTENING and row[1] in addresses}
+    descriptors = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if (target := str(link.readlink())) in listening:
+                descriptors[target] = int(link.name)
+    return list(descriptors.values())
+
+
+def _as_in_proc(family: int, address: str, port: int) -> str:
+    words = struct.iter_unpack("I", socket.inet_pton(family, address))
+    return "".join(f"{word:08X}" for (word,) in words) + f":{port:04X}"
+
+
+def _copy_listeners(pid: int, host: str, port: int) -> list[socket.socket]:
     libc, process = ctypes.CDLL(None, use_errno=True), os.pidfd_open(pid)
+    copies = []
     try:
-        for link in Path(f"/proc/{pid}/fd").iterdir():
-            with contextlib.suppress(FileNotFoundError):
-                if (target := str(link.readlink())) in listening:
-                    listening.remove(target)
-                    if (copy := libc.syscall(_PIDFD_GETFD, process, int(link.name), 0)) < 0:
-                        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-                    yield socket.socket(fileno=copy)
+        for descriptor in _listening_descriptors(pid, host, port):
+            if (copy := libc.syscall(_PIDFD_GETFD, process, descriptor, 0)) < 0:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            copies.append(socket.socket(fileno=copy))
     finally:
         os.close(process)
+    return copies
 
 
 def _receive_all(listener: socket.socket, earlier_sockets: int) -> None:
