@@ -119,7 +119,7 @@ def check_eviction(setup: Setup) -> str:
 
 
 def _is_cold(serving: Serving, body: Json) -> bool:
-    """An explanation made without the conductor or the tokenizer shows no hit either, but has another reason."""
+    """The candidates also show no hit while events are awaited or when tokenizing failed, but the reason differs."""
     return serving.admin("POST", "/explain", body)["reason"] == "cold"
 
 
