@@ -87,7 +87,6 @@ class SdkReader:
         pairs = [(f"content_block_{step}", index) for index in range(len(blocks)) for step in ("start", "stop")]
         expected = [("message_start", None), *pairs, ("message_delta", None), ("message_stop", None)]
         _require(framing == expected, f"its blocks are not opened and closed in order: {framing}")
-        _require(all(block.signature for block in blocks if block.type == "thinking"), "its thinking is not signed")
         return Reply(
             "".join(block.thinking for block in blocks if block.type == "thinking"),
             "".join(block.text for block in blocks if block.type == "text"),

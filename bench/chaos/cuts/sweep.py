@@ -71,8 +71,11 @@ async def cut_engine(url: str, model: str, folder: Path, scripts: Sequence[Scrip
         for script in scripts:
             for route in ROUTES:
                 body = request_for(route, model, script)
-                if not follows(expected := await reader.read(route, body), script):
-                    report.failures.append(f"{route} uncut does not follow its script: {expected}")
+                try:
+                    if not follows(expected := await reader.read(route, body), script):
+                        raise Malformed(f"it does not follow its script: {expected}")
+                except (Malformed, *STREAM_ERRORS) as error:
+                    report.failures.append(f"{route} is wrong with no cut: {error}")
                     continue
                 points = _cut_points(await _kinds_of_events(session, url, route, body), everywhere)
                 cuts = [f"{at},{SECOND_CUTS[n // 3 % 3]}" if n % 3 == 2 else str(at) for n, at in enumerate(points)]

@@ -18,6 +18,8 @@ class MessagesWriter(ChatApiWriter):
         """The type of the block that has not been stopped."""
         self._is_signed = False
         self._has_calls = False
+        self._early_counts: list[str] = []
+        """Those that the start of the message gave. A client keeps each that the end does not give again."""
         for event in events:
             self._read(event)
         self.sent_text = self.sent.text
@@ -48,7 +50,7 @@ class MessagesWriter(ChatApiWriter):
         sequence = stop_reason if isinstance(stop_reason, str) and not self._has_calls else None
         reason = "tool_use" if self._has_calls else "stop_sequence" if sequence else "end_turn"
         ending = {"stop_reason": "max_tokens" if finish_reason == "length" else reason, "stop_sequence": sequence}
-        counts = {
+        counts = dict.fromkeys(self._early_counts, 0) | {
             "input_tokens": usage.prompt_tokens - (usage.cached_tokens or 0),
             "output_tokens": usage.output_tokens,
         }
@@ -58,6 +60,8 @@ class MessagesWriter(ChatApiWriter):
 
     def _read(self, event: Event) -> None:
         match event:
+            case {"type": "message_start", "message": {"usage": dict(counts)}}:
+                self._early_counts = [key for key, count in counts.items() if key.endswith("_tokens") and count]
             case {"type": "message_start" | "ping"}:
                 pass
             case {"type": "content_block_start", "content_block": {"type": "tool_use"}}:
@@ -92,5 +96,5 @@ class MessagesWriter(ChatApiWriter):
         stop = sse.named_event({"type": "content_block_stop", "index": self._index})
         if kind != "thinking" or self._is_signed:
             return stop
-        # Clients expect a signature, and no engine checks the one that comes back.
+        # The API requires a signature, and no engine checks the one that comes back.
         return self._delta(type="signature_delta", signature=secrets.token_hex(16)) + stop

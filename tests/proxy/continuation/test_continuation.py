@@ -99,7 +99,7 @@ def test_a_break_after_the_last_token_needs_no_second_engine(finish_reason, adde
 
 def test_messages_end_with_events_that_the_official_client_accepts():
     begun = stream(
-        {"type": "message_start"},
+        {"type": "message_start", "message": {"usage": {"input_tokens": 2, "cache_creation_input_tokens": 8}}},
         {"type": "content_block_start", "index": 0, "content_block": {"type": "text"}},
         {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "a"}},
     )
@@ -109,6 +109,7 @@ def test_messages_end_with_events_that_the_official_client_accepts():
     delta, _, ending, stop = map(TypeAdapter(RawMessageStreamEvent).validate_python, parsed(sent))
     assert (delta.delta.text, ending.delta.stop_reason, stop.type) == ("bc", "max_tokens", "message_stop")
     assert (ending.usage.input_tokens, ending.usage.cache_read_input_tokens, ending.usage.output_tokens) == (6, 4, 3)
+    assert ending.usage.cache_creation_input_tokens == 0
 
 
 def test_a_response_ends_with_its_whole_text_and_unbroken_numbering():
