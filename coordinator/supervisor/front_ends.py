@@ -5,6 +5,7 @@ import contextlib
 import copy
 import itertools
 import logging
+import os
 import socket
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=Reply)
 
+MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "MALLOC_TRIM_THRESHOLD_": str(8 << 20)}
+"""Without them, glibc keeps the memory of large bodies after their requests have ended."""
 CALL_SECONDS = 3.0
 CHECK_SECONDS = 1.0
 HEARTBEAT_CHECK_SECONDS = 0.05
@@ -69,7 +72,9 @@ class FrontEndProcess(Child):
             own = [each.fileno() for each in self.sockets]
             others = [each.fileno() for one in self._front_ends.all if one is not self for each in one.sockets]
             arguments = [theirs.fileno(), ",".join(map(str, own)), ",".join(map(str, others))]
-            await self.spawn(self._front_ends.module, arguments, [theirs.fileno(), *own, *others])
+            await self.spawn(
+                self._front_ends.module, arguments, [theirs.fileno(), *own, *others], MALLOC_SETTINGS | os.environ
+            )
         self.quiet_checks = 0
         self.configure()
 
