@@ -158,6 +158,7 @@ class Handoff:
 
     async def close(self) -> None:
         await asyncio.to_thread(self.manager.close)
+        self._pool.drop_tensors()
 
     def _offer_ended(self, sequence: Sequence, _: Future[Outcome]) -> None:
         self._blocks.free(sequence)

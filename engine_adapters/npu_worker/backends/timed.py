@@ -89,6 +89,9 @@ class TimedRunner:
             layer_ready(0)
         return sampled
 
+    def free_memory(self) -> None:
+        pass
+
     async def close(self) -> None:
         pass
 

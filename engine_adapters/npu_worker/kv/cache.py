@@ -115,6 +115,10 @@ class Cache:
         for ours, theirs in zip(self.tensors, source.tensors, strict=True):
             _assign(ours, blocks, theirs[source_blocks])
 
+    def drop_tensors(self) -> None:
+        """Lets their memory be freed, whatever still refers to this cache. Its manager must have been closed."""
+        self.tensors, self.memory = [], None
+
     def _check_tensor(self, name: str, tensor: Any) -> None:
         layout = self.layout
         wanted = ((self.num_blocks, layout.block_size, layout.kv_heads, layout.head_dim), layout.dtype, self.device)

@@ -51,7 +51,11 @@ class Runner(Protocol):
     async def execute(self, batch: Batch, layer_ready: Callable[[int], None] | None) -> Sampled:
         """Reads the sequences before its first await, since any of them may be aborted after that."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Waits for the step that is being computed."""
+
+    def free_memory(self) -> None:
+        """Gives up the weights and the KV cache, once nothing computes or transfers any more."""
 
 
 class PagedRank:
@@ -153,6 +157,7 @@ class PagedRank:
         await self.runner.close()
         if self.handoff is not None:
             await self.handoff.close()
+        self.runner.free_memory()
 
     async def _run(self, sink: RankSink) -> None:
         try:

@@ -1,3 +1,4 @@
+import gc
 import random
 import sys
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from engine_adapters.npu_worker.backends.torch import device
 from engine_adapters.npu_worker.engine import SetupError
@@ -81,11 +83,30 @@ def test_a_gpu_is_chosen_by_default_and_most_of_its_memory_is_cache(start_torch,
 
 @on_a_gpu
 def test_a_closed_engine_gives_its_gpu_memory_back(start_torch, model):
+    gc.collect()
     before = torch.cuda.memory_allocated()
     engine = start_torch(model, block_size=128, num_blocks=2000)
     assert torch.cuda.memory_allocated() - before > 1 << 30
     engine.close()
     assert torch.cuda.memory_allocated() - before < 1 << 28
+
+
+def weak_references_to_memory(engine):
+    """To the storage, since any view of a tensor keeps that alive."""
+    runner = rank_of(engine).runner
+    tensors = [*runner.kv_layers()[0], runner._pool._host, *runner._model._model.state_dict().values()]
+    return [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
+
+
+def test_a_closed_engine_keeps_no_tensor(start_torch, tiny_llama):
+    engines = [start_torch(tiny_llama, role=role, host_blocks=2) for role in ("mixed", "prefill", "decode")]
+    engines[0].generate(greedy(range(10, 20)))
+    by_push(*engines[1:], greedy(range(10, 20)))
+    for engine in engines:
+        memory = weak_references_to_memory(engine)
+        assert not any(each.expired() for each in memory[:3])
+        engine.close()
+        assert all(each.expired() for each in memory)
 
 
 @on_a_gpu

@@ -29,10 +29,15 @@ class Device:
         if self.api is not None:
             self.api.synchronize()
 
+    def empty_cache(self) -> None:
+        """Gives the driver the memory that torch keeps for reuse, so that other processes can have it."""
+        if self.api is not None:
+            self.api.empty_cache()
+
     def cache_bytes(self) -> int:
         if self.api is None:
             return _CPU_CACHE_BYTES
-        self.api.empty_cache()
+        self.empty_cache()
         return int(self.api.mem_get_info()[0] * _CACHE_SHARE)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from engine_adapters.npu_worker.backends.torch import npu_attention
 from engine_adapters.npu_worker.backends.torch.attention import GatheredAttention, Span
-from engine_adapters.npu_worker.backends.torch.device import cpu_threads, open_device
+from engine_adapters.npu_worker.backends.torch.device import Device, cpu_threads, open_device
 from engine_adapters.npu_worker.backends.torch.model import Attention, Model
 from engine_adapters.npu_worker.backends.torch.pool import KvPool
 from engine_adapters.npu_worker.backends.torch.sampler import Row, sample
@@ -38,6 +38,7 @@ class TorchRunner:
     """A runner that computes batches with a real model, in a thread of its own."""
 
     default_batch_tokens = 8192
+    _device: Device
 
     def __init__(self, settings: Settings, rank: int) -> None:
         self._settings = settings
@@ -68,6 +69,13 @@ class TorchRunner:
 
     async def close(self) -> None:
         await asyncio.to_thread(self._thread.shutdown)
+
+    def free_memory(self) -> None:
+        # A load that failed has set only some of them.
+        for name in ("_model", "_pool"):
+            vars(self).pop(name, None)
+        if hasattr(self, "_device"):
+            self._device.empty_cache()
 
     def _load(self) -> RankInfo:
         settings = self._settings
