@@ -39,6 +39,7 @@ def config_problems(config: Config) -> Iterator[Problem]:
         for j, alias in enumerate(one.aliases)
     )
     yield from _repeats(aliases, "alias")
+    yield from _aliases_in_keys(config)
     motor_instance = InstanceConfig(**asdict(config.motor_instances), url="http://engine")
     yield from instance_problems(motor_instance, ("motor_instances",))
     sound: dict[KeyPath, InstanceConfig] = {}
@@ -133,6 +134,17 @@ def _client_keys(config: Config) -> Iterator[Problem]:
         if client.key is not None and client.key in owners:
             yield Problem(("api_keys", index, "key"), f"this is also {owners[client.key]}; each needs its own key")
         owners[client.key] = f"the key of {quoted(client.name)}"
+
+
+def _aliases_in_keys(config: Config) -> Iterator[Problem]:
+    """A key's models are compared with what a request's name stands for, so an alias among them would allow nothing."""
+    names = {model.name for model in config.models}
+    model_of = {alias: model.name for model in config.models if model.name for alias in model.aliases}
+    for index, client in enumerate(config.api_keys):
+        for name in client.models or ():
+            if name in model_of and name not in names:
+                message = f"{quoted(name)} is an alias; write {quoted(model_of[name])}, which allows its aliases too"
+                yield Problem(("api_keys", index, "models"), message)
 
 
 def _model(model: ModelConfig, path: KeyPath) -> Iterator[Problem]:

@@ -149,6 +149,24 @@ def test_a_real_name_beats_an_alias_and_an_alias_a_pattern():
             catalog.resolve(unknown)
 
 
+@pytest.mark.parametrize(("allowed", "statuses"), [(MODEL, (200, 200)), ("other", (403, 404))])
+async def test_an_alias_is_allowed_to_the_keys_that_may_use_its_model(fleet, allowed, statuses):
+    config = fleet.proxy.core.config
+    config = msgspec.structs.replace(config, api_keys=(msgspec.structs.replace(config.api_keys[0], models=(allowed,)),))
+    models = [msgspec.structs.replace(config.models[0], tokenizer="t")]
+    fleet.proxy.configure(Configure(1, config, models, fleet.instances, {}))
+    fleet.scripts = [whole({"id": "resp_1"})]
+    turn = await fleet.client.post("/v1/responses", json={"model": "gpt-5", "input": "Hi"})
+    assert (turn.status_code, (await fleet.client.get("/v1/models/gpt-5")).status_code) == statuses
+
+
+def test_an_alias_among_a_keys_models_is_refused(tmp_path):
+    keys = f"api_keys: [{{name: t, key: {KEY}, models: [x]}}]"
+    (tmp_path / "fleet.yaml").write_text(f"models: [{{name: a, aliases: [x]}}]\n{keys}")
+    with pytest.raises(ConfigError, match='"x" is an alias; write "a"'):
+        load_config(tmp_path / "fleet.yaml")
+
+
 def test_an_alias_of_two_models_is_refused(tmp_path):
     (tmp_path / "fleet.yaml").write_text("models: [{name: a, aliases: [x]}, {name: b, aliases: [x]}]")
     with pytest.raises(ConfigError, match="alias"):
