@@ -53,11 +53,9 @@ def continue_stream(
             return continuation
     if not original.knows_prompt:
         raise NotContinuable(_UNKNOWN_PROMPT)
-    # An engine's text can lag behind its ids, as when it may be the start of a stop string.
-    ids = writer.sent_ids
     with rendering():
-        ids_match = bool(ids) and renderer.decode(ids) == writer.sent_text
-    return StreamContinuation(original, writer, ids if ids_match else ())
+        writer.match_ids_to_text(renderer.decode)
+    return StreamContinuation(original, writer)
 
 
 def continue_whole(request: RouteRequest, reply: bytes, served_by: ServedBy, prompts: Prompts) -> WholeContinuation:

@@ -42,6 +42,15 @@ class GenerateWriter(StreamWriter):
         counts = {"finish_reason": {"type": finish_reason, **detail}, "completion_tokens": usage.output_tokens}
         return self._event(self._held, counts) + sse.DONE
 
+    def _drop_ids(self) -> None:
+        """The next engine writes the tokens that had no text again, so later events must not repeat the old ones."""
+        if self.finish_reason:
+            return
+        self.sent_ids = ids = self._encode(self.sent_text)
+        self._last = self._last | {"meta_info": self._last["meta_info"] | {"completion_tokens": len(ids)}}
+        if self._is_cumulative:
+            self._last["output_ids"] = ids
+
     def _event(self, text: str, meta: Event) -> bytes:
         last, ids = self._last, self._encode(text)
         new: Event = {"text": text} | ({"output_ids": ids} if "output_ids" in last else {})

@@ -109,8 +109,8 @@ class Continuation:
 class StreamContinuation(Continuation):
     """For a stream that broke: it turns the events of the completion into those of the client's API."""
 
-    def __init__(self, original: Original, writer: StreamWriter, ids: Sequence[int] = ()) -> None:
-        super().__init__(original, writer.sent_text, ids)
+    def __init__(self, original: Original, writer: StreamWriter) -> None:
+        super().__init__(original, writer.sent_text, writer.sent_ids)
         self._writer = writer
         self.finish_reason = self._writer.finish_reason
 

@@ -65,6 +65,14 @@ class StreamWriter(ABC):
     def __init__(self, original: Original, events: Sequence[Event]) -> None:
         """Raises NotContinuable. The caller turns the errors of an event that lacks a field into that too."""
 
+    def match_ids_to_text(self, decode: Callable[[Sequence[int]], str]) -> None:
+        """An engine's text can lag behind its ids, as when it may be the start of a stop string. The text counts."""
+        if self.sent_ids and decode(self.sent_ids) != self.sent_text:
+            self._drop_ids()
+
+    def _drop_ids(self) -> None:
+        self.sent_ids = ()
+
     @abstractmethod
     def delta(self, text: str, finish_reason: str | None, stop_reason: object) -> bytes:
         """The events for the next piece of text. The last piece has a `finish_reason`."""

@@ -58,6 +58,22 @@ def parsed(events):
     return [fields for fields in map(sse.payload, sse.each_event(events)) if fields]
 
 
+@pytest.mark.parametrize(
+    ("sent_ids", "kept_ids"), [([500, 99], [500, 99]), ([500, 99, 100], [97, 98, 99])], ids=["equal", "text lags"]
+)
+def test_generate_goes_on_from_the_engines_ids_if_they_spell_its_text(sent_ids, kept_ids):
+    def event(text, ids):
+        return {"text": text, "output_ids": ids, "meta_info": {"completion_tokens": len(ids)}}
+
+    asked = original("generate", {"sampling_params": {"max_new_tokens": 9}}, [1])
+    writer = writer_for(asked, stream(event("ab", [500]), event("abc", sent_ids)))
+    writer.match_ids_to_text(lambda ids: "".join("ab" if each == 500 else chr(each) for each in ids))
+    rest = StreamContinuation(asked, writer)
+    body = rest.next_body(True, 100)
+    assert (body["prompt"], body["max_tokens"]) == ([1, *kept_ids], 9 - len(kept_ids))
+    assert parsed(rest.translate(stream(completion("d")))) == [event("abcd", [*kept_ids, 100])]
+
+
 def test_a_chat_that_breaks_twice_has_one_id_and_exact_counts():
     body = {"max_tokens": 6, "min_tokens": 3, "temperature": 0, "stream_options": {"include_usage": True}}
     rest = continued(original("chat", body, [1, 2, 3]), stream(chat_chunk(role="x"), chat_chunk(content="ab")))
