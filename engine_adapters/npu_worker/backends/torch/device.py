@@ -32,12 +32,13 @@ class Device:
     def empty_cache(self) -> None:
         """Gives the driver the memory that torch keeps for reuse, so that other processes can have it."""
         if self.api is not None:
+            self.api.set_device(self.place)  # Another thread would otherwise open the first device.
             self.api.empty_cache()
 
     def cache_bytes(self) -> int:
         if self.api is None:
             return _CPU_CACHE_BYTES
-        self.empty_cache()
+        self.api.empty_cache()
         return int(self.api.mem_get_info()[0] * _CACHE_SHARE)
 
 
