@@ -21,8 +21,12 @@ def test_a_cordon_a_clear_a_dead_rank_and_a_removal_are_told_apart(serve, vllm, 
     first, second = vllm(), vllm()
     coordinator = serve(first, second)
 
+    def unseen():
+        """The template's default system prompt would begin with a block that other tests' engines have lost."""
+        return request_body(CHAT, model, "") | {"messages": [{"role": "system", "content": prose(300)}]}
+
     def held_by(engine):
-        body = request_body(CHAT, model, prose(300))
+        body = unseen()
         engine.warm(0, engine.prompt_ids("chat", body))
         eventually(lambda: coordinator.hits(body))
         return body
@@ -32,7 +36,7 @@ def test_a_cordon_a_clear_a_dead_rank_and_a_removal_are_told_apart(serve, vllm, 
         assert record_of(coordinator, CHAT, body)()["miss_cause"] == cause
         eventually(lambda: coordinator.metric("cache_misses_total", model=model, cause=cause) == 1)
 
-    check(request_body(CHAT, model, prose(300)), "new_prefix")
+    check(unseen(), "new_prefix")
     body = held_by(second)
     second.clear(0)
     check(body, "cleared")
