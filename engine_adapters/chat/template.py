@@ -41,6 +41,8 @@ class Template:
             self._compiled = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
         except TemplateSyntaxError as error:
             raise RenderError(f"the chat template, line {error.lineno}: {error.message}") from None
+        # Each rendering copies them, which is slow while they are a ChainMap.
+        self._compiled.globals = dict(self._compiled.globals)
         self._source = source
         self._special_tokens = special_tokens
         self._has_low_effort = "low_effort" in source and "truncate_history_thinking" in source

@@ -13,6 +13,8 @@ from engine_adapters.apis.usage import Counts
 
 USAGE_HINT = b'"total_tokens"'
 """What the event has that carries a stream's usage and nothing else."""
+_NO_CHOICES = b'"choices":[]'
+"""As the engines write it, which saves parsing the event."""
 
 
 class RequestUsage:
@@ -80,5 +82,7 @@ def without_usage_event(events: bytes) -> bytes:
 def _is_only_usage(event: bytes) -> bool:
     if USAGE_HINT not in event:
         return False
+    if _NO_CHOICES in event:
+        return True
     fields = sse.payload(event)
     return bool(fields.get("usage")) and not fields.get("choices")
