@@ -35,7 +35,7 @@ def judge_tokens(samples: Sequence[Sample]) -> TokenVerdict:
     digest = hashlib.sha256(repr([sample.engine for sample in samples]).encode()).hexdigest()[:12]
     if all(sample.local is None for sample in samples):
         cause = next((sample.local_error for sample in samples if sample.local_error), "none is known")
-        action = "using the engine's /tokenize" if answered else "the engine has no /tokenize, so routing is by load"
+        action = "using the engine's /tokenize" if answered else "the engine has no /tokenize, so routing is by content"
         warning = f"no local tokenizer ({cause}); {action}; set the model's tokenizer"
         return TokenVerdict("engine" if answered else "none", f"#{digest}" if answered else "", 0, warning, True)
     for sample in answered:

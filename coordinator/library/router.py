@@ -89,7 +89,7 @@ class Router:
                 raise
             request, path = _read(runner, body, path)
         if problem := await runner.core.tokenize(request):
-            log.debug("a request is routed by load: %s", problem)
+            log.debug("a request is routed without token ids: %s", problem)
         async with runner.core.route(request, tuple((each.instance, each.dp_rank) for each in avoid)) as lease:
             if self._runner is not runner:
                 raise RoutingError("no_instance", "the Router was closed while this request waited")

@@ -214,7 +214,7 @@ class Prompts:
         fault = f"{type(error).__name__} at {frame.filename}:{frame.lineno}"
         if fault not in self._faults:
             self._faults.add(fault)
-            log.error("the tokenizer failed with %s; such requests are routed by load", fault)
+            log.error("the tokenizer failed with %s; such requests are routed by content", fault)
         return f"the tokenizer failed with {type(error).__name__}"
 
     async def _ask_engine(self, request: RouteRequest, instance: Instance) -> Prompt:

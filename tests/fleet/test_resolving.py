@@ -100,7 +100,7 @@ def test_a_worker_without_events_is_told_its_own_flag():
         ([([1], [1]), ([1, 2, 3], [1, 5, 3])], "engine", "from token 1"),
         ([([1], [1]), (None, [2])], "engine", "disagree"),
         ([(None, [1])], "engine", "no local tokenizer"),
-        ([(None, None)], "none", "by load"),
+        ([(None, None)], "none", "by content"),
     ],
 )
 def test_whose_token_ids_are_used(pairs, source, warning):

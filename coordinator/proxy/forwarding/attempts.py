@@ -99,7 +99,7 @@ class Forwarder:
         while True:
             if upstream.request.prompts is None and (problem := await self._core.tokenize(upstream.request)):
                 self._notes.fell_back(context, problem.reason)
-                log.debug("request %s is routed by load: %s", delivery.exchange.request_id, problem)
+                log.debug("request %s is routed without token ids: %s", delivery.exchange.request_id, problem)
             if not plan.failures and (key := delivery.exchange.key) is not None:
                 await self._admit(key, upstream, delivery)
             try:

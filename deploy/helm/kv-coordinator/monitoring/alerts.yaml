@@ -76,7 +76,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of requests are routed by load alone: {{ $labels.reason }}."
+          summary: "{{ $value | humanizePercentage }} of requests are routed without token ids or a conductor: {{ $labels.reason }}."
           runbook: docs/runbook.md#kvcoordinatorroutingblind
       - alert: KvCoordinatorSilentRanks
         expr: |
