@@ -61,6 +61,8 @@ class Instance(Struct, frozen=True, kw_only=True):
     """The device cache of one rank."""
     max_running: int | None = None
     """How many sequences one rank runs at once. If None, the scheduler learns it."""
+    step_tokens: int | None = None
+    """The most prompt tokens that a rank computes in one step, if the engine says."""
     hybrid: bool = False
     """Whether a match is only an upper bound, as with sliding-window or state-space layers."""
     output_parsers: bool = False

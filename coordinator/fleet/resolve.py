@@ -76,6 +76,7 @@ def resolve(config: InstanceConfig, facts: EngineFacts, model: str) -> Resolutio
         max_model_len=facts.max_model_len,
         capacity_tokens=facts.capacity_tokens,
         max_running=config.max_running or facts.max_running,
+        step_tokens=facts.step_tokens,
         hybrid=bool(facts.hybrid),
         output_parsers=output_parsers,
         priority_order=choose("priority_order", config.priority_order, facts.priority_order, "none"),

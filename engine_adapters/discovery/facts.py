@@ -31,6 +31,8 @@ class EngineFacts:
     capacity_tokens: int | None = None
     max_running: int | None = None
     """How many sequences one rank runs at once."""
+    step_tokens: int | None = None
+    """The most prompt tokens that a rank computes in one step."""
     publishers: dict[int, Publisher] | None = None
     """By rank. Empty if the engine said that it publishes no events."""
     prefix_caching: bool | None = None

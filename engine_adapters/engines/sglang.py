@@ -236,6 +236,7 @@ def _server_info(facts: EngineFacts, route: str, info: dict[str, Any]) -> None:
         block_size=whole(events.get("block_size")) or (page and page * (whole(info.get("dcp_size")) or 1)),
         capacity_tokens=whole(info.get("max_total_num_tokens")),
         max_running=whole(rank_state.get("effective_max_running_requests_per_dp")),
+        step_tokens=whole(info.get("chunked_prefill_size")),
         max_model_len=whole(info.get("context_length")),
         prefix_caching=None if no_cache is None else not no_cache,
         reports_cached_tokens=flag(info.get("enable_cache_report")),

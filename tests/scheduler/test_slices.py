@@ -51,6 +51,12 @@ def test_the_placement_describes_the_request_as_it_was_before_its_slices():
     assert placement.queued_seconds < 0.3
 
 
+@pytest.mark.parametrize(("step_tokens", "size"), [(None, 4100), (1500, 4500), (9000, 9000), (200_000, 4100)])
+def test_slices_fill_the_engines_steps(step_tokens, size):
+    ends, _ = play(Rig(instance("a", step_tokens=step_tokens)).learn(), fresh(500))
+    assert ends[:2] == [size, 2 * size]
+
+
 def test_a_hit_is_not_counted_as_sliced():
     rig, prefix = Rig(instance("a")).learn(), fresh(300)
     rig.store(RANK, prefix)

@@ -11,6 +11,8 @@ MIN_SLICE_SECONDS = 0.025
 """A slice costs about a millisecond of CPU, whatever the engine's speed, and nobody notices a shorter wait."""
 MAX_DEFERRED_A_RANK = 4.0
 """More than this make slices no longer, since the warm requests must not wait long for them."""
+MOST_LENGTHENING = 8
+"""A slice is made at most this many times as long in order to fill one step."""
 MIN_BLOCKS = 2
 MAX_SLICES = 48
 RESENT_PROMPTS = 4
@@ -38,10 +40,16 @@ def slice_end(state: RankState, keys: PromptKeys, first: int, start: int, second
     share, speed = left_seconds / pieces / state.sampler.slowdown.factor, state.speed
     linear = speed.b + 2 * speed.c * start
     tokens = 2 * share / (linear + math.sqrt(linear**2 + 4 * speed.c * share))
-    # An engine's limit for a step is usually a power of two, and a slice that fills whole steps adds no step.
-    tokens = 2 ** round(math.log2(tokens))
+    tokens = _in_whole_steps(tokens, state.instance.step_tokens if state.instance else None)
     new_tokens = keys.tokens - first
     growth = new_tokens / max(RESENT_PROMPTS * keys.tokens, RESENT_TOKENS)
     tokens = max(tokens, growth * start, new_tokens / MAX_SLICES, MIN_BLOCKS * keys.block_size)
     end = min(round((start + tokens) / keys.block_size), keys.max_hit_blocks) * keys.block_size
     return end if min(end - start, keys.tokens - end) >= tokens / 2 else None
+
+
+def _in_whole_steps(tokens: float, step_tokens: int | None) -> float:
+    """A slice that fills the engine's steps adds no step. Where their size is not known, a power of two is likely."""
+    if step_tokens is not None and step_tokens <= MOST_LENGTHENING * tokens:
+        return max(round(tokens / step_tokens), 1) * step_tokens
+    return 2.0 ** round(math.log2(tokens))

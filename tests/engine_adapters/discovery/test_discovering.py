@@ -136,10 +136,11 @@ async def test_sglang_with_dp_attention_across_hosts(engine):
         "tokenizer_path": "/tokenizer",
         "max_total_num_tokens": 9000,
         "max_running_requests": 1024,
+        "chunked_prefill_size": 2048,
         "internal_states": [{"effective_max_running_requests_per_dp": 64}],
     }
     facts = await (await engine({"/v1/models": card("sglang"), "/server_info": info})).discover()
-    assert facts.max_running == 64
+    assert (facts.max_running, facts.step_tokens) == (64, 2048)
     assert (facts.engine, facts.ranks, facts.block_size, facts.capacity_tokens) == (
         "sglang",
         tuple(range(16)),
