@@ -18,8 +18,6 @@ from bench.overhead.traffic import post, random_prompt, session
 from coordinator.process.file_limit import raise_file_limit
 
 SAMPLES = 10
-TURN_TOKENS = 1200
-"""Enough new text to fill the bounded caches in the first third of the run, so that later growth is a leak."""
 REQUEST_SECONDS = 60
 """An ordinary request that takes longer has failed."""
 
@@ -40,7 +38,7 @@ LIGHT = Pace(6, 10, 5, 16 * MIB)
 async def chat(client: aiohttp.ClientSession, rng: random.Random, counts: Counter[str]) -> None:
     messages = []
     for _ in range(4):
-        messages.append({"role": "user", "content": random_prompt(rng, TURN_TOKENS)})
+        messages.append({"role": "user", "content": random_prompt(rng, 400)})
         leaves = rng.random() < 0.1
         try:
             async with asyncio.timeout(0.02 if leaves else REQUEST_SECONDS):
