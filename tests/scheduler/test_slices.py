@@ -72,6 +72,13 @@ def test_prefills_of_a_few_milliseconds_are_neither_sliced_nor_held():
     assert [type(rig.place(long(30))) for _ in range(4)] == [Placement] * 4
 
 
+def test_short_prompts_are_not_sent_one_at_a_time_where_the_fixed_time_seems_to_be_nothing():
+    rig = Rig(instance("a"))
+    for blocks in (1, 30, 5, 100, 2, 50, 10, 200) * 2:
+        rig.serve(fresh(blocks), lambda _, new_tokens: 2.5e-5 * new_tokens)
+    assert [type(rig.place(long(3))) for _ in range(4)] == [Placement] * 4
+
+
 def test_a_million_tokens_are_sent_only_a_few_times_over():
     ends, _ = play(Rig(instance("a")).learn(), fresh(10_000))
     assert 5 < len(ends) <= MAX_SLICES

@@ -8,7 +8,8 @@ LEAD_OVERHEADS = 1.0
 BATCH_OVERHEADS = 8.0
 SHORT_OVERHEADS = 4.0
 ALWAYS_SHORT_SECONDS = 0.005
-"""Prompts of one size do not show the fixed time, which can then be fitted far too small."""
+LEAST_OVERHEAD_SECONDS = 0.003
+"""Prompts of one size can make the fixed time seem to be nothing, yet a trip through our own processes takes this."""
 MAX_SHORT_PREFILLS = 32
 LATE_SLOWDOWN = 20.0
 """A rank that is late is still fed, but this many times more slowly, so no prediction can block it for good."""
@@ -19,7 +20,8 @@ def all_short(state: RankState, seconds: float, several_teams: bool) -> bool:
 
     Between teams the order decides who is served, so it is given up for only the very shortest.
     """
-    short_seconds = max(0.0 if several_teams else SHORT_OVERHEADS * state.overhead_seconds, ALWAYS_SHORT_SECONDS)
+    overhead = max(state.overhead_seconds, LEAST_OVERHEAD_SECONDS)
+    short_seconds = ALWAYS_SHORT_SECONDS if several_teams else SHORT_OVERHEADS * overhead
     running = len(state.prefilling)
     if seconds > short_seconds or running >= MAX_SHORT_PREFILLS or state.prefill_tokens > MAX_STEP_TOKENS:
         return False
@@ -32,7 +34,7 @@ def ready_at(state: RankState, seconds: float, waiters: int) -> float:
     That is a round trip before it falls idle, or sooner while the prefill fits in a batch with those already sent.
     A batch spreads the fixed time of a step, so it is worth more, and is made larger, the more work is waiting.
     """
-    overhead = state.overhead_seconds
+    overhead = max(state.overhead_seconds, LEAST_OVERHEAD_SECONDS)
     batch = BATCH_OVERHEADS * overhead
     if waiters:
         batch += math.sqrt(batch * min(state.table.queued.seconds.item(state.slot), (waiters - 1) * batch))
