@@ -2,6 +2,7 @@ import fcntl
 import json
 import shutil
 from importlib.metadata import files
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,12 @@ def own_state_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def same_block_numbers(monkeypatch):
+    """They break ties in the queue, so a simulation's result would depend on which tests ran before it."""
+    monkeypatch.setattr("tests.scheduler.rig._numbers", count(1 << 32))
 
 
 @pytest.fixture(scope="session")

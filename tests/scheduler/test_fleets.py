@@ -110,7 +110,10 @@ def test_a_hot_prefix_spreads_when_that_pays_and_only_then():
         prefix = fresh(60)
         simulation = Simulation(Scenario(ranks(8), BLOCK))
         answers = simulation.run(poisson(rate, 600, lambda _: prefix + fresh(2)))
-        assert summarise(answers[300:], 300).mean_seconds < 0.25
+        settled = summarise(answers[300:], 300)
+        # One more copy in this half doubles the mean. With no copy at all, waits are tens of seconds.
+        assert settled.median_seconds < 0.15
+        assert settled.mean_seconds < 0.4
         return len({job.placement.rank for job in simulation.jobs})
 
     assert ranks_used(0.5) == 1

@@ -55,8 +55,12 @@ async def test_instances_that_join_and_leave_give_back_their_files_tasks_and_mem
     await churn(0)
     await asyncio.sleep(0.3)
     files, tasks = psutil.Process().num_fds(), len(asyncio.all_tasks())
-    before = allocations()
-    for first in range(50, 350, 50):
-        await churn(first)
-    await until(lambda: psutil.Process().num_fds() <= files and len(asyncio.all_tasks()) <= tasks)
-    assert allocations() - before < 1500
+    grown = []
+    for start in (50, 350):
+        before = allocations()
+        for first in range(start, start + 300, 50):
+            await churn(first)
+        await until(lambda: psutil.Process().num_fds() <= files and len(asyncio.all_tasks()) <= tasks)
+        grown.append(allocations() - before)
+    # A leak shows in both rounds; a bounded table that is still filling, or another test's thread, in one.
+    assert min(grown) < 1500
