@@ -11,13 +11,8 @@ import msgspec
 
 from coordinator.config.schema import Listen
 from coordinator.routing.json_decoding import LENIENT_BYTES, StepDecoder, decode
-from coordinator.routing.json_outline import (
-    VALUES_PER_ITEM,
-    find_outline,
-    invalid_json,
-    not_an_object,
-    values_if_mostly_text,
-)
+from coordinator.routing.json_outline import VALUES_PER_ITEM, find_outline, invalid_json, not_an_object
+from coordinator.routing.json_quick_check import values_if_mostly_text
 from engine_adapters.apis.fields import REMOVE, Edits
 
 Result = TypeVar("Result")

@@ -5,7 +5,6 @@ parse is refused. It reads the bytes as the engine will get them, so nothing can
 """
 
 from collections.abc import Generator
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,6 @@ from coordinator.core.errors import RoutingError
 
 WINDOW_BYTES = 512 << 10
 """How much is read in one step."""
-MOSTLY_TEXT_BYTES = WINDOW_BYTES
 LONG_STRING_BYTES = 16 << 20
 MAX_MEMBERS = 4096
 VALUES_PER_ITEM = 8
@@ -30,8 +28,6 @@ _COMMA, _OPENING, _CLOSING = 1, 2, 3
 _KINDS = bytes(_COMMA if c in b"," else _OPENING if c in b"[{" else _CLOSING if c in b"]}" else 0 for c in range(256))
 _DEPTH_CHANGES = np.array([0, 0, 1, -1], np.int32)
 _USUAL_BACKSLASHES = 8
-_AS_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_BRACKETS = bytes(c for c in range(256) if c not in b"[]{}")
 _FEW_QUOTES = 256
 
 Bytes = NDArray[np.uint8]
@@ -97,26 +93,6 @@ def find_outline(text: bytes, max_depth: int, max_values: int) -> Generator[None
         raise invalid_json("it ends inside a string or with a bracket open")
     bounds = [int(offsets[0][0]), *member_commas, int(offsets[-1][-1])]
     return Outline(np.concatenate(offsets), np.concatenate(comma_depths), bounds, long_strings, values)
-
-
-def values_if_mostly_text(text: bytes, max_depth: int, max_values: int) -> int | None:
-    """How many values a text has, if so little lies outside its strings that it is within every limit; else None.
-
-    This is the usual chat, and the answer costs a third of an outline.
-    """
-    if not 0 < len(text) <= MOSTLY_TEXT_BYTES:
-        return None
-    quotes = _unescaped_quotes(np.frombuffer(text, np.uint8))
-    if len(quotes) > MAX_MEMBERS:
-        return None
-    edges = [0, *quotes.tolist(), len(text)]
-    structure = b"".join([text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=False)])
-    if len(structure) > min(2 * FREE_CONTAINERS, max_values // VALUES_PER_ITEM):
-        return None
-    changes = structure.translate(_AS_DEPTH_CHANGES, _NOT_BRACKETS)
-    if max(accumulate(memoryview(changes).cast("b")), default=0) > max_depth:
-        return None
-    return changes.count(1) + structure.count(b",")
 
 
 def invalid_json(why: str) -> RoutingError:

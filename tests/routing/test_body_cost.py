@@ -9,7 +9,7 @@ import pytest
 
 from coordinator.core.errors import RoutingError
 from coordinator.routing import body as body_module
-from coordinator.routing import json_decoding, json_outline
+from coordinator.routing import json_decoding, json_outline, json_quick_check
 from coordinator.routing.body import JsonBody
 from engine_adapters.apis.fields import REMOVE
 
@@ -44,7 +44,7 @@ def shrink(monkeypatch):
 
     def shrink(rng):
         monkeypatch.setattr(body_module, "SMALL_BYTES", 0)
-        monkeypatch.setattr(json_outline, "MOSTLY_TEXT_BYTES", 0)
+        monkeypatch.setattr(json_quick_check, "MAX_BYTES", 0)
         monkeypatch.setattr(json_outline, "WINDOW_BYTES", rng.choice([7, 30, 1000]))
         monkeypatch.setattr(json_decoding, "STEP_MARKS", rng.choice([1, 2, 5, 20]))
         monkeypatch.setattr(json_decoding, "STEP_BYTES", rng.choice([3, 20, 1000]))
@@ -143,7 +143,7 @@ def test_short_numbers_take_less_than_ten_times_their_text(number):
 def test_brackets_in_the_strings_among_many_numbers_are_text(monkeypatch):
     rng = random.Random(3)
     monkeypatch.setattr(body_module, "SMALL_BYTES", 0)
-    monkeypatch.setattr(json_outline, "MOSTLY_TEXT_BYTES", 0)
+    monkeypatch.setattr(json_quick_check, "MAX_BYTES", 0)
     for _ in range(200):
         monkeypatch.setattr(json_outline, "WINDOW_BYTES", rng.randrange(20, 200))
         entries = [rng.choice(["[[,", "]]}", *TEXTS]) if rng.random() < 0.1 else 12345 for _ in range(50)]
@@ -155,7 +155,7 @@ def test_a_very_long_string_is_passed_on_unread_and_a_very_long_key_refused(monk
     for module in (json_outline, json_decoding):
         monkeypatch.setattr(module, "LONG_STRING_BYTES", 1000)
     monkeypatch.setattr(json_outline, "WINDOW_BYTES", 100)
-    monkeypatch.setattr(json_outline, "MOSTLY_TEXT_BYTES", 0)
+    monkeypatch.setattr(json_quick_check, "MAX_BYTES", 0)
     monkeypatch.setattr(json_decoding, "STEP_BYTES", 100)
     long = "x" * 20_000
     fields = {"a": [1, {"b": long}], "c": 2}
@@ -174,9 +174,26 @@ def test_a_body_that_is_mostly_text_is_held_to_the_same_depth_under_a_repeated_k
         depth = rng.randrange(1, 9)
         nested = f"[{text}," * (depth - 1) + text + "]" * (depth - 1)
         raw = f'{{"x":{nested},"pad":"{"[" * 20_000}","x":{text}}}'.encode()
-        assert (json_outline.values_if_mostly_text(raw, 4, 1 << 20) is not None) == (depth <= 4)
+        assert (json_quick_check.values_if_mostly_text(raw, 4, 1 << 20) is not None) == (depth <= 4)
         if depth <= 4:
             assert JsonBody.parse(raw, 4).fields == json.loads(raw)
         else:
             with pytest.raises(RoutingError, match="more than 4 levels"):
                 JsonBody.parse(raw, 4)
+
+
+@pytest.mark.parametrize("part_bytes", [1, 2, 3, 7, 40])
+def test_the_quick_check_agrees_with_the_outline_wherever_its_parts_end_and_whatever_it_remembers(
+    monkeypatch, part_bytes
+):
+    monkeypatch.setattr(json_quick_check, "PART_BYTES", part_bytes)
+    monkeypatch.setattr(json_quick_check, "MAX_REMEMBERED_PARTS", 50)
+    monkeypatch.setattr(json_quick_check, "_remembered", {})
+    rng = random.Random(part_bytes)
+    for _ in range(100):
+        text, depth = random_json(rng)
+        raw = text.encode(errors="surrogatepass")
+        values = body_module._finish(json_outline.find_outline(raw, depth, 1 << 20)).values
+        assert json_quick_check.values_if_mostly_text(raw, depth, 1 << 20) == values
+        assert json_quick_check.values_if_mostly_text(raw, depth - 1, 1 << 20) is None
+        assert len(json_quick_check._remembered) <= 50
