@@ -31,7 +31,13 @@ class ReasoningMarks(NamedTuple):
             return start
         # If the text is only part of the white space after the mark, the model has yet to write the rest.
         is_within_mark = self.closing.startswith(self.closing.rstrip() + text)
-        return _joined(_joined(start, self.closing.rstrip() if is_within_mark else self.closing), text)
+        closing = self.closing.rstrip() if is_within_mark else self.closing
+        return _joined(_joined(start, closing) if reasoning else start + closing, text)
+
+    def may_precede(self, text: str) -> bool:
+        """Whether the text begins with the white space after the marks. A parser may leave no more of empty ones."""
+        after = self.closing.removeprefix(self.closing.rstrip())
+        return bool(after) and (text.startswith(after) or after.startswith(text))
 
 
 def outline(messages: list[Json]) -> list[Json]:

@@ -45,7 +45,8 @@ def continue_stream(
     writer = writer_for(original, transcript)
     if isinstance(writer, ChatApiWriter):
         chat = _as_chat(original, renderer)
-        if writer.sent.reasoning or not _is_plain(original, chat):
+        # An engine may have a reasoning parser without our knowing, which shows only in its output.
+        if writer.sent.reasoning or not writer.sent_text or not _is_plain(original, chat):
             continuation = ParsedContinuation(original, writer, chat, renderer)
             # The other instances are most likely of the same kind, and the client is better told now.
             if writer.finish_reason is None:
@@ -91,6 +92,7 @@ def _original(request: RouteRequest, served_by: ServedBy, prompts: Prompts) -> t
         dialect_of(prefill.dialect),
         prompt.tokens,
         decode.output_parsers,
+        decode.max_model_len,
     )
     return original, tokenizer.renderer
 
@@ -102,5 +104,6 @@ def _as_chat(original: Original, renderer: ChatRenderer) -> Json:
 
 def _is_plain(original: Original, chat: Json) -> bool:
     """Whether a completion of its ids gives the same text as its own route would."""
+    may_reason = original.parses_reasoning or chat.get("include_reasoning") is False
     with rendering():
-        return not (original.parses_reasoning or offers_tools(chat) or follows_grammar(chat) or has_media(chat))
+        return not (may_reason or offers_tools(chat) or follows_grammar(chat) or has_media(chat))

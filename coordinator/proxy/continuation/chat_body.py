@@ -18,6 +18,7 @@ CARRIED_OVER = (
 """The settings that completions and chats have in common."""
 
 _CHAT_SETTINGS = ("parallel_tool_calls", "include_reasoning", "structured_outputs", "mm_processor_kwargs")
+_TOOL_FLAGS = ("strict", "defer_loading")
 _LIMITS = ("max_tokens", "max_completion_tokens", "min_tokens")
 
 
@@ -29,9 +30,9 @@ def chat_body(original: Original, traits: TemplateTraits) -> Json:
     chat, settings = api.as_chat(body, original.dialect, traits), api.sampling(body)
     chat |= {key: settings.get(key) for key in (*CARRIED_OVER, *_CHAT_SETTINGS)}
     chat["messages"] = [_message(message) for message in chat["messages"]]
-    chat["tools"] = [tool | {"function": _given(tool["function"])} for tool in chat["tools"] or ()] or None
+    chat["tools"] = [_tool(tool) for tool in chat["tools"] or ()] or None
     choice = chat["tool_choice"] or ("required" if forces_call(body) else "auto")
-    chat["tool_choice"] = choice if chat["tools"] else None
+    chat["tool_choice"] = chat["tools"] and _by_full_name(choice, chat["tools"], original.dialect.namespace_separator)
     chat["response_format"] = _response_format(output_format(body))
     if isinstance(asked := body.get("tool_choice"), dict) and asked.get("disable_parallel_tool_use"):
         chat["parallel_tool_calls"] = False
@@ -51,7 +52,21 @@ def _given(fields: Body) -> Json:
 
 def _message(message: Json) -> Json:
     content = message.get("content")
-    return _given(message) | {"content": list(map(_part, content)) if isinstance(content, list) else content or ""}
+    return _given(message) | ({"content": list(map(_part, content))} if isinstance(content, list) else {})
+
+
+def _tool(tool: Json) -> Json:
+    """An engine may print a function's keys in the order sent, so a null stays wherever a chat takes one."""
+    function = {key: value for key, value in tool["function"].items() if value is not None or key not in _TOOL_FLAGS}
+    return tool | {"function": function}
+
+
+def _by_full_name(choice: Json | str, tools: list[Json], separator: str | None) -> Json | str:
+    """A response may choose a tool of a namespace by its short name, which a chat does not know."""
+    names = [tool["function"]["name"] for tool in tools]
+    if isinstance(choice, str) or not separator or (short := choice["function"]["name"]) in names:
+        return choice
+    return choice | {"function": {"name": next((name for name in names if name.endswith(separator + short)), short)}}
 
 
 def _part(part: Json) -> Json:

@@ -10,7 +10,7 @@ CALL_WAS_SENT = "part of a tool call had been sent"
 
 
 class ToolCall(NamedTuple):
-    """A whole call, as a chat completion gives it."""
+    """A call as a chat completion gives it."""
 
     id: str
     name: str

@@ -8,7 +8,9 @@ _GRAMMARS = (
     *("structural_tag", "json_schema", "regex", "ebnf"),
 )
 _OBSTACLES = {
-    "log probabilities": ("top_logprobs", "return_logprob", "return_token_ids", "return_hidden_states"),
+    "log probabilities": ("top_logprobs", "return_logprob"),
+    "token ids": ("return_token_ids", "return_output_ids_in_sglext"),
+    "hidden states": ("return_hidden_states",),
     "its prompt echoed": ("echo",),
     "a suffix": ("suffix",),
     "a logits processor": ("logits_processors", "custom_logit_processor"),
@@ -24,18 +26,28 @@ def obstacle(api: Api, body: Body) -> str | None:
     body = api.sampling(body)
     if any(body.get(key) is not None and body[key] is not False for key in ("logprobs", "prompt_logprobs")):
         return "it asks for log probabilities"
+    if isinstance(included := body.get("include"), list) and "message.output_text.logprobs" in included:
+        return "it asks for log probabilities"
+    if isinstance(choice := body.get("tool_choice"), dict) and choice.get("type") == "allowed_tools":
+        return "it allows only some of its tools"
     if not api.is_chat and follows_grammar(body):
         return "it asks for structured output"
     return next((f"it asks for {what}" for what, keys in _OBSTACLES.items() if any(map(body.get, keys))), None)
 
 
 def offers_tools(body: Body) -> bool:
-    return bool(body.get("tools")) and body.get("tool_choice") not in ("none", {"type": "none"})
+    """A turn can bring tools too, as a developer's message or Codex's `additional_tools` item does."""
+    if body.get("tool_choice") in ("none", {"type": "none"}):
+        return False
+    if body.get("tools"):
+        return True
+    turns = body.get("messages") or body.get("input")
+    return isinstance(turns, list) and any(isinstance(turn, dict) and turn.get("tools") for turn in turns)
 
 
 def forces_call(body: Body) -> bool:
     match body.get("tool_choice"):
-        case "required" | {"type": "any"} | {"mode": "required"} | {"name": _} | {"function": _}:
+        case "required" | {"type": "any"} | {"name": _} | {"function": _}:
             return True
     return False
 

@@ -26,8 +26,10 @@ class _CallInProgress:
     name: str = ""
     arguments: list[str] = field(default_factory=list)
 
-    def whole(self) -> ToolCall:
-        return ToolCall(self.id or f"call_{secrets.token_hex(12)}", self.name, "".join(self.arguments))
+    def ended(self, is_cut_off: bool) -> ToolCall:
+        """Some parsers give a call with no arguments as an empty text, which is not JSON."""
+        arguments = "".join(self.arguments) or ("" if is_cut_off else "{}")
+        return ToolCall(self.id or f"call_{secrets.token_hex(12)}", self.name, arguments)
 
 
 @dataclass
@@ -38,7 +40,8 @@ class _Leg:
     has_reasoned: bool = False
     doubtful_text: list[str] = field(default_factory=list)
     """Text that came where reasoning was due. Either the reasoning had just ended, or the parser has missed it."""
-    calls: dict[int, _CallInProgress] = field(default_factory=dict)
+    calls: list[_CallInProgress] = field(default_factory=list)
+    call_at_index: dict[int, _CallInProgress] = field(default_factory=dict)
     text_after_calls: list[str] = field(default_factory=list)
     held_chars: int = 0
     pieces: list[str] = field(default_factory=list)
@@ -65,7 +68,7 @@ class ParsedContinuation:
         self._leg = self._new_leg()
         self._leg.finish_reason = writer.finish_reason
 
-    def next_body(self, streamed: bool, max_model_len: int | None) -> Fields | None:
+    def next_body(self) -> Fields | None:
         """A body that `edits_for` completes, or None if nothing is left to generate. Raises NotContinuable."""
         if self._problem is not None:
             raise NotContinuable(self._problem)
@@ -75,13 +78,14 @@ class ParsedContinuation:
             self._leg = self._new_leg()
         original, done_tokens = self._original, len(self._leg.prefill.ids)
         limit = original.api.max_output_tokens(original.body)
-        room = None if max_model_len is None or not original.knows_prompt else max_model_len - original.prompt_tokens
-        most = min((each for each in (limit, room) if each is not None), default=None)
-        if most is not None and most <= done_tokens:
+        context = original.max_model_len if original.knows_prompt else None
+        room = None if context is None else context - original.prompt_tokens
+        if any(most is not None and most <= done_tokens for most in (limit, room)):
             return None
         fields = self._chat | _STREAM
-        if limit is not None and most is not None:
-            fields["max_tokens"] = most - done_tokens
+        # Only the engine knows its room to the token, and it refuses a limit beyond that.
+        if limit is not None and (room is None or limit < room):
+            fields["max_tokens"] = limit - done_tokens
         if (least := int_field(original.body, "min_tokens") or 0) > done_tokens:
             fields["min_tokens"] = least - done_tokens
         return fields
@@ -105,7 +109,8 @@ class ParsedContinuation:
         finish_reason, events = leg.finish_reason or "length", b""
         if writer.finish_reason is None:
             events += writer.delta("".join(leg.doubtful_text), None, None) if leg.doubtful_text else b""
-            events += writer.calls([call.whole() for call in leg.calls.values()])
+            cut_off = leg.calls[-1] if leg.calls and finish_reason == "length" else None
+            events += writer.calls([call.ended(call is cut_off) for call in leg.calls])
             events += writer.delta("".join(leg.text_after_calls), finish_reason, leg.stop_reason)
         return events + writer.end(finish_reason, leg.stop_reason, self.usage())
 
@@ -173,11 +178,15 @@ class ParsedContinuation:
         return b""
 
     def _take_call(self, piece: Fields) -> None:
-        call = self._leg.calls.setdefault(piece.get("index") or 0, _CallInProgress())
-        function = piece.get("function") or {}
-        call.id = call.id or piece.get("id") or ""
-        call.name = call.name or function.get("name") or ""
-        self._leg.pieces.append(arguments := function.get("arguments") or "")
+        leg, index, function = self._leg, piece.get("index") or 0, piece.get("function") or {}
+        call_id, name = piece.get("id") or "", function.get("name") or ""
+        call = leg.call_at_index.get(index)
+        # An index can come again, with a name and a new id. The engines' own Messages routes take that for a new call.
+        if call is None or (call.name and name and call_id not in ("", call.id)):
+            leg.calls.append(call := _CallInProgress())
+            leg.call_at_index[index] = call
+        call.id, call.name = call.id or call_id, call.name or name
+        leg.pieces.append(arguments := function.get("arguments") or "")
         self._hold(call.arguments, arguments)
 
     def _hold(self, held: list[str], piece: str) -> None:

@@ -12,6 +12,7 @@ from engine_adapters.apis.fields import REMOVE, Edits
 from engine_adapters.chat.dialects import dialect_of
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.renderer import ChatRenderer
+from engine_adapters.chat.routes import id_prompts
 from engine_adapters.chat.tools import Json
 from engine_adapters.chat.unfinished import ReasoningMarks, continuing, outline, reasoning_marks, renders_as
 
@@ -59,9 +60,11 @@ class Prefill:
         if not self._written:
             return {}
         dialect, verbatim = dialect_of(instance.dialect), {"content": self._written}
-        for final in (verbatim, {"reasoning_content": self.reasoning, "content": self.text}):
-            if renders_as(self._renderer, self._outline, final, dialect, self._written):
-                return continuing(self._chat, final)
+        # A chat that brings its own token ids has its messages ignored.
+        if id_prompts("chat", self._chat, dialect) is None:
+            for final in (verbatim, {"reasoning_content": self.reasoning, "content": self.text}):
+                if renders_as(self._renderer, self._outline, final, dialect, self._written):
+                    return continuing(self._chat, final)
         # Many templates cannot leave reasoning open, and some formats close every message.
         ids_field = instance.profile.chat_ids_field
         if not ids_field or not self._original.knows_prompt or has_media(self._chat):
@@ -81,12 +84,13 @@ class Prefill:
             raise NotContinuable("its request had itself begun the reply")
         if self._chat.get("include_reasoning") is False:
             raise NotContinuable("its reasoning was kept from the client")
-        if not (self.reasoning or self._original.parses_reasoning):
+        if not (self.reasoning or self._original.parses_reasoning or self.text[0].isspace()):
             return None
         marks = reasoning_marks(self._renderer, self._outline, self._original.dialect)
-        if not self.reasoning:
+        if marks and not self.reasoning:
             # If the prompt opened the reasoning, the model can only have closed it at once.
-            return marks if marks and not marks.opening else None
-        if marks is None:
+            was_empty = marks.may_precede(self.text) if marks.opening else self._original.parses_reasoning
+            return marks if was_empty else None
+        if self.reasoning and marks is None:
             raise NotContinuable("the chat template does not show how this model marks its reasoning")
         return marks

@@ -144,7 +144,8 @@ class ResponsesWriter(ChatApiWriter):
 
     def _call(self, call: ToolCall) -> bytes:
         called = call_item(dict(self._original.body), self._original.dialect, call.name, call.arguments)
-        item = {"id": f"fc_{secrets.token_hex(16)}", "call_id": call.id, **called, "status": "completed"}
+        status = "completed" if sse.is_json(call.arguments) else "incomplete"
+        item = {"id": f"fc_{secrets.token_hex(16)}", "call_id": call.id, **called, "status": status}
         name, key = _CALL_STREAMS.get(item["type"], (None, ""))
         place = {"output_index": len(self._done)}
         begun = item | {"status": "in_progress"} | ({key: ""} if name else {})

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from coordinator.core.fleet import Instance
+from coordinator.proxy.continuation.chat import reasoning_in
 from coordinator.proxy.continuation.chat_body import CARRIED_OVER
 from coordinator.proxy.continuation.stream_writer import NotContinuable, Original, ReplyUsage, StreamWriter
 from coordinator.proxy.http import sse
@@ -17,7 +18,6 @@ Fields = dict[str, Any]
 SPARE_CONTEXT_TOKENS = 64
 """SGLang refuses a limit that fills the context exactly, or that leaves no room for speculative tokens."""
 
-_STREAM: Fields = {"stream": True, "stream_options": {"include_usage": True}}
 _FROM_THE_MODEL = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -34,11 +34,13 @@ class Continuation:
     """The output so far, and the request for the rest of it. One object lasts through any number of breaks."""
 
     api = COMPLETIONS
+    _reply_form: ClassVar[Fields] = {}
 
     def __init__(self, original: Original, text: str, ids: Sequence[int] = ()) -> None:
         """`ids` are those of the text, if the engine gave them."""
         self._settings = original.api.sampling(original.body)
         self._max_tokens = original.api.max_output_tokens(original.body)
+        self._max_model_len = original.max_model_len
         self._prompt_ids = original.prompt_ids
         self._encode = original.encode
         self._texts = [text] if ids else []
@@ -49,7 +51,7 @@ class Continuation:
         self.finish_reason: str | None = None
         self._stop_reason: object = None
 
-    def next_body(self, streamed: bool, max_model_len: int | None) -> Fields | None:
+    def next_body(self) -> Fields | None:
         """A body for /v1/completions, or None if nothing is left to generate."""
         self._encode_new_text()
         if self.finish_reason is not None:
@@ -57,8 +59,8 @@ class Continuation:
         settings, done_tokens = self._settings, len(self._output_ids)
         ids = self._prompt_ids + self._output_ids
         limits = [] if self._max_tokens is None else [self._max_tokens - done_tokens]
-        if max_model_len is not None:
-            room = max_model_len - len(ids)
+        if self._max_model_len is not None:
+            room = self._max_model_len - len(ids)
             limits.append(room if limits else room - min(SPARE_CONTEXT_TOKENS, room // 2))
         if limits and min(limits) <= 0:
             return None
@@ -69,7 +71,7 @@ class Continuation:
         least = int_field(settings, "min_tokens") or 0
         if least > done_tokens:
             fields["min_tokens"] = least - done_tokens
-        return fields | (_STREAM if streamed else {})
+        return fields | self._reply_form
 
     def edits_for(self, instance: Instance) -> Edits:
         """Every engine takes the same completion."""
@@ -109,6 +111,8 @@ class Continuation:
 class StreamContinuation(Continuation):
     """For a stream that broke: it turns the events of the completion into those of the client's API."""
 
+    _reply_form: ClassVar[Fields] = {"stream": True, "stream_options": {"include_usage": True}}
+
     def __init__(self, original: Original, writer: StreamWriter) -> None:
         super().__init__(original, writer.sent_text, writer.sent_ids)
         self._writer = writer
@@ -139,6 +143,9 @@ class WholeContinuation(Continuation):
             text = "".join([self._holder[self._key] or ""])
         except (ValueError, LookupError, TypeError):
             raise NotContinuable("the reply has an unexpected form") from None
+        # An engine may have a reasoning parser without our knowing.
+        if "message" in self._choice and (reasoning_in(self._holder) or not text):
+            raise NotContinuable("it may not be plain text")
         super().__init__(original, text)
 
     def whole_reply(self) -> bytes:

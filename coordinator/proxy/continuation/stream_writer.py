@@ -30,6 +30,7 @@ class Original(NamedTuple):
     prompt_tokens: int
     parses_reasoning: bool = False
     """Whether the engine is known to. One that is not may do so all the same."""
+    max_model_len: int | None = None
 
     @property
     def knows_prompt(self) -> bool:
@@ -65,13 +66,8 @@ class StreamWriter(ABC):
     def __init__(self, original: Original, events: Sequence[Event]) -> None:
         """Raises NotContinuable. The caller turns the errors of an event that lacks a field into that too."""
 
-    def match_ids_to_text(self, decode: Callable[[Sequence[int]], str]) -> None:
-        """An engine's text can lag behind its ids, as when it may be the start of a stop string. The text counts."""
-        if self.sent_ids and decode(self.sent_ids) != self.sent_text:
-            self._drop_ids()
-
-    def _drop_ids(self) -> None:
-        self.sent_ids = ()
+    def match_ids_to_text(self, decode: Callable[[Sequence[int]], str]) -> None:  # noqa: B027
+        """Makes `sent_ids`, if there are any, spell `sent_text`."""
 
     @abstractmethod
     def delta(self, text: str, finish_reason: str | None, stop_reason: object) -> bytes:

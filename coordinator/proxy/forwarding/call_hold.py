@@ -11,7 +11,10 @@ MAX_HELD_BYTES = 8 << 20
 
 
 class CallHold:
-    """Holds all the events of one engine's reply from its first tool call on, within a time and a size."""
+    """Holds all the events of one engine's reply from its first tool call on, within a time and a size.
+
+    Only an event ends the time. A silent engine may have frozen, and its reply can be continued only while it is held.
+    """
 
     __slots__ = ("_api", "_events", "_has_passed", "_seconds", "_until", "held_bytes", "hint")
 

@@ -61,7 +61,6 @@ class Delivery:
         self._prompts = prompts
         self._metrics = metrics
         self._retries = retries
-        self._max_model_len: int | None = None
         self._dead_end: str | None = None
 
     async def send(self, reply: EngineResponse, served_by: ServedBy, streams: int) -> bytes:
@@ -121,7 +120,7 @@ class Delivery:
         if (continuation := self.continuation) is None:
             return self._upstream
         try:
-            fields = continuation.next_body(self._request.streamed, self._max_model_len)
+            fields = continuation.next_body()
         except NotContinuable as why:
             self._metrics.continued.labels("unsafe").inc()
             raise ApiError(502, "stream_broken", f"the reply broke off. It cannot be continued because {why}") from None
@@ -158,7 +157,6 @@ class Delivery:
                 raise
             try:
                 self.continuation = continue_stream(self._request, transcript, served_by, self._prompts)
-                self._max_model_len = served_by.decode.max_model_len
             except NotContinuable as why:
                 said = f" ({relay.error_message})" if relay.error_message else ""
                 self._dead_end = f"the reply broke off: {failure.detail}{said}. It cannot be continued because {why}"
@@ -200,7 +198,6 @@ class Delivery:
             # If it cannot be continued it simply starts again, since the client has seen nothing yet.
             with contextlib.suppress(NotContinuable):
                 self.continuation = continue_whole(self._request, body, served_by, self._prompts)
-                self._max_model_len = served_by.decode.max_model_len
             raise _given_back(reply)
         self.pass_on(reply)
         self.usage.meter.read_reply(body)

@@ -1,7 +1,6 @@
 """An engine's reply to one leg, from the moment that the request is written."""
 
 import asyncio
-import json
 from collections.abc import Callable
 
 from coordinator.core.fleet import RankId
@@ -99,7 +98,7 @@ class EngineResponse:
         if not self.is_event_stream:
             if not self._held_bytes or (self._streamed and self.held().isspace()):
                 return True
-            return self.ended_by_close and not self._streamed and not _is_json(self.held())
+            return self.ended_by_close and not self._streamed and not sse.is_json(self.held())
         held = self.held()
         return self.api.token_marker not in held and not self.api.has_finished(held)
 
@@ -191,14 +190,6 @@ def cause_of_status(status: int) -> FailureCause | None:
     if status in _BUSY_STATUSES:
         return "busy"
     return "error_reply" if status >= 500 and status != 501 else None
-
-
-def _is_json(data: bytes) -> bool:
-    try:
-        json.loads(data)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def _discard(data: bytes) -> None:

@@ -64,6 +64,14 @@ def json_object(data: bytes) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def is_json(data: bytes | str) -> bool:
+    try:
+        json.loads(data)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def data_event(value: dict[str, Any]) -> bytes:
     return b"data: %b\n\n" % json.dumps(value, separators=(",", ":")).encode()
 

@@ -30,8 +30,9 @@ def encode(text):
     return list(text.encode())
 
 
-def original(route, body, prompt_ids, profile=INSTANCE.profile):
-    return Original(APIS[route], body, prompt_ids, encode, profile, dialect_of(WORKER_DIALECT), len(prompt_ids))
+def original(route, body, prompt_ids, profile=INSTANCE.profile, context=None):
+    dialect = dialect_of(WORKER_DIALECT)
+    return Original(APIS[route], body, prompt_ids, encode, profile, dialect, len(prompt_ids), max_model_len=context)
 
 
 def continued(original, transcript):
@@ -59,7 +60,9 @@ def parsed(events):
 
 
 @pytest.mark.parametrize(
-    ("sent_ids", "kept_ids"), [([500, 99], [500, 99]), ([500, 99, 100], [97, 98, 99])], ids=["equal", "text lags"]
+    ("sent_ids", "kept_ids"),
+    [([500, 99], [500, 99]), ([500, 99, 100], [500, 99]), ([120, 99], [97, 98, 99])],
+    ids=["equal", "text lags", "other text"],
 )
 def test_generate_goes_on_from_the_engines_ids_if_they_spell_its_text(sent_ids, kept_ids):
     def event(text, ids):
@@ -69,18 +72,35 @@ def test_generate_goes_on_from_the_engines_ids_if_they_spell_its_text(sent_ids, 
     writer = writer_for(asked, stream(event("ab", [500]), event("abc", sent_ids)))
     writer.match_ids_to_text(lambda ids: "".join("ab" if each == 500 else chr(each) for each in ids))
     rest = StreamContinuation(asked, writer)
-    body = rest.next_body(True, 100)
+    body = rest.next_body()
     assert (body["prompt"], body["max_tokens"]) == ([1, *kept_ids], 9 - len(kept_ids))
     assert parsed(rest.translate(stream(completion("d")))) == [event("abcd", [*kept_ids, 100])]
+
+
+@pytest.mark.parametrize("early_bytes", [1, 2, 3])
+def test_incremental_generate_repeats_no_id_after_a_cut_inside_a_character(early_bytes):
+    def event(text, ids, count):
+        return {"text": text, "output_ids": ids, "meta_info": {"completion_tokens": count}}
+
+    begun = [event("a", [97], 1), event("b", [98], 2), event("", encode("🌊")[:early_bytes], 2 + early_bytes)]
+    asked = original("generate", {}, [1])
+    writer = writer_for(asked, stream(*begun))
+    writer.match_ids_to_text(lambda ids: bytes(ids).decode(errors="replace"))
+    rest = StreamContinuation(asked, writer)
+    assert rest.next_body()["prompt"] == [1, 97, 98]
+    events = begun + parsed(rest.translate(stream(completion(""), completion("🌊"), completion("🌊"))))
+    assert "".join(each["text"] for each in events) == "ab🌊🌊"
+    assert [token for each in events for token in each["output_ids"]] == encode("ab🌊🌊")
+    assert events[-1]["meta_info"]["completion_tokens"] == 10
 
 
 def test_a_chat_that_breaks_twice_has_one_id_and_exact_counts():
     body = {"max_tokens": 6, "min_tokens": 3, "temperature": 0, "stream_options": {"include_usage": True}}
     rest = continued(original("chat", body, [1, 2, 3]), stream(chat_chunk(role="x"), chat_chunk(content="ab")))
-    first = rest.next_body(True, 100)
+    first = rest.next_body()
     assert (first["prompt"], first["max_tokens"], first["min_tokens"]) == ([1, 2, 3, 97, 98], 4, 1)
     sent = rest.translate(stream(completion("c")))
-    assert rest.next_body(True, 100)["max_tokens"] == 3
+    assert rest.next_body()["max_tokens"] == 3
     sent += rest.translate(stream(completion("def", "length"), usage(3)) + sse.DONE) + rest.last_events()
     *chunks, last = parsed(sent)
     assert {each["id"] for each in parsed(sent)} == {"chat-1"}
@@ -98,18 +118,16 @@ def test_a_chat_that_breaks_twice_has_one_id_and_exact_counts():
 
 
 def test_limits_that_the_client_left_unsaid():
-    assert (
-        continued(original("chat", {}, [1]), stream(chat_chunk(content="ab"))).next_body(True, 500)["max_tokens"]
-        == 497 - SPARE_CONTEXT_TOKENS
-    )
-    completions = continued(original("completions", {}, [1]), stream(completion("ab")))
-    assert completions.next_body(True, 50)["max_tokens"] == 14
+    chat = continued(original("chat", {}, [1], context=500), stream(chat_chunk(content="ab")))
+    assert chat.next_body()["max_tokens"] == 497 - SPARE_CONTEXT_TOKENS
+    completions = continued(original("completions", {}, [1], context=50), stream(completion("ab")))
+    assert completions.next_body()["max_tokens"] == 14
 
 
 @pytest.mark.parametrize(("finish_reason", "added"), [(None, ["length"]), ("stop", [])])
 def test_a_break_after_the_last_token_needs_no_second_engine(finish_reason, added):
     rest = continued(original("chat", {"max_tokens": 2}, [1]), stream(chat_chunk(finish_reason, content="ab")))
-    assert rest.next_body(True, None) is None
+    assert rest.next_body() is None
     assert [each["choices"][0]["finish_reason"] for each in parsed(rest.last_events())] == added
 
 
@@ -120,7 +138,7 @@ def test_messages_end_with_events_that_the_official_client_accepts():
         {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "a"}},
     )
     rest = continued(original("messages", {"max_tokens": 3, "stop_sequences": ["x"]}, [1] * 10), begun)
-    assert rest.next_body(True, None)["stop"] == ["x"]
+    assert rest.next_body()["stop"] == ["x"]
     sent = rest.translate(stream(completion("bc", "length"), usage(2))) + rest.last_events()
     delta, _, ending, stop = map(TypeAdapter(RawMessageStreamEvent).validate_python, parsed(sent))
     assert (delta.delta.text, ending.delta.stop_reason, stop.type) == ("bc", "max_tokens", "message_stop")
@@ -136,7 +154,7 @@ def test_a_response_ends_with_its_whole_text_and_unbroken_numbering():
         {"type": "response.output_text.delta", "sequence_number": 1, "delta": "a", **PLACE},
     )
     rest = continued(original("responses", {}, [1]), begun)
-    rest.next_body(True, None)
+    rest.next_body()
     events = parsed(rest.translate(stream(completion("bc", "stop"), usage(2))) + rest.last_events())
     assert [event["sequence_number"] for event in events] == [2, 3, 4, 5, 6]
     response = events[-1]["response"]
@@ -150,11 +168,17 @@ def test_a_recomputed_whole_reply_is_joined_to_its_rest():
         "choices": [{"message": {"content": "ab"}, "finish_reason": "stop", "stop_reason": "recomputed"}],
     }
     rest = WholeContinuation(original("chat", {"max_tokens": 5}, [1]), json.dumps(half).encode())
-    assert rest.next_body(False, None) == {"prompt": [1, 97, 98], "max_tokens": 3}
+    assert rest.next_body() == {"prompt": [1, 97, 98], "max_tokens": 3}
     rest.absorb(usage(3) | completion("cde", "length"))
     whole = json.loads(rest.whole_reply())
     assert whole["choices"] == [{"message": {"content": "abcde"}, "finish_reason": "length", "stop_reason": None}]
     assert whole["usage"]["completion_tokens"] == 5
+
+
+@pytest.mark.parametrize("message", [{"content": None}, {"reasoning": "Hm", "content": "So"}])
+def test_a_recomputed_whole_reply_that_may_have_reasoning_starts_again(message):
+    with pytest.raises(NotContinuable):
+        WholeContinuation(original("chat", {}, [1]), json.dumps({"choices": [{"message": message}]}).encode())
 
 
 @pytest.mark.parametrize(
@@ -182,6 +206,18 @@ def test_requests_that_cannot_be_continued(body):
     assert obstacle(APIS["completions"], body)
 
 
+@pytest.mark.parametrize(
+    ("body", "why"),
+    [
+        ({"include": ["message.output_text.logprobs"]}, "log probabilities"),
+        ({"tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": []}}, "only some of its tools"),
+        ({"return_token_ids": True}, "token ids"),
+    ],
+)
+def test_an_obstacle_is_named(body, why):
+    assert why in obstacle(APIS["responses"], body)
+
+
 def test_harmless_values_of_the_same_fields_are_no_obstacle():
     body = {"n": 1, "seed": None, "logprobs": False, "tools": [{}], "tool_choice": "none"}
     assert obstacle(APIS["chat"], body | {"response_format": {"type": "text"}}) is None
@@ -192,7 +228,9 @@ def test_generate_goes_on_cumulatively_or_not_as_it_began(begun, rest_texts):
     events = [{"text": text, "meta_info": {"id": "g", "completion_tokens": n + 1}} for n, text in enumerate(begun)]
     body = {"sampling_params": {"max_new_tokens": 4, "min_new_tokens": 3, "temperature": 0}}
     rest = continued(original("generate", body, [1]), stream(*events))
-    assert rest.next_body(False, None) == {"temperature": 0, "prompt": [1, 97, 98], "max_tokens": 2, "min_tokens": 1}
+    assert (
+        rest.next_body().items() >= {"temperature": 0, "prompt": [1, 97, 98], "max_tokens": 2, "min_tokens": 1}.items()
+    )
     sent = parsed(rest.translate(stream(completion("c"), completion("d", "length"), usage(2))) + rest.last_events())
     assert [event["text"] for event in sent] == rest_texts
     assert sent[-1]["meta_info"] == {
