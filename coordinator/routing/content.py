@@ -14,6 +14,7 @@ import msgspec
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from coordinator.core.content import Content
+from coordinator.routing.media_identity import media_hash
 from coordinator.routing.prompt_size import BYTES_PER_TOKEN, CHAT_KEYS
 from coordinator.routing.request import RouteRequest
 from engine_adapters.apis import Api
@@ -74,7 +75,7 @@ def read_content(api: Api, body: Body) -> Content | None:
     """None for a batch, and for a body so malformed that the engine will refuse it."""
     if api.batch_size(body) is not None:
         return None
-    reader = _Reader()
+    reader = _Reader(body)
     try:
         if api.is_chat:
             reader.chat(api, body)
@@ -90,9 +91,10 @@ def read_content(api: Api, body: Body) -> Content | None:
 class _Reader:
     """Collects the hash and the size of each part."""
 
-    __slots__ = ("_features", "_hashes", "_media", "_opening", "_room", "_sizes")
+    __slots__ = ("_body", "_features", "_hashes", "_media", "_opening", "_room", "_sizes")
 
-    def __init__(self) -> None:
+    def __init__(self, body: Body) -> None:
+        self._body = body
         self._hashes: list[bytes] = []
         self._sizes: list[int] = []
         self._media: list[int] = []
@@ -116,6 +118,8 @@ class _Reader:
         for name in _SETTING_FEATURES.keys() & body.keys():
             if body[name] and body[name] != "auto":
                 self._note(_SETTING_FEATURES[name])
+        if self._features:
+            self._settings(body)
         if tools := body.get("tools"):
             self._tools(tools)
         items_key, *system_keys = CHAT_KEYS.get(api.route, ("messages",))
@@ -148,7 +152,7 @@ class _Reader:
 
     def media(self, value: object) -> None:
         self._media.append(len(self._hashes))
-        self._hashes.append(xxh3_64_digest(_as_bytes(value)))
+        self._hashes.append(media_hash(value, self._body, _as_bytes))
         self._sizes.append(MEDIA_TOKENS * BYTES_PER_TOKEN)
 
     def _whole(self, value: object) -> None:
@@ -158,6 +162,14 @@ class _Reader:
 
     def _note(self, feature: str) -> None:
         self._features.setdefault(feature, len(self._hashes))
+
+    def _settings(self, body: Body) -> None:
+        """Those that templates write near the start. Most read `enable_thinking` only to open the reply."""
+        kwargs = body.get("chat_template_kwargs") or {}
+        if shown := sorted((name, value) for name, value in kwargs.items() if name != "enable_thinking"):
+            self._whole(shown)
+        if documents := body.get("documents"):
+            self._whole(documents)
 
     def _tools(self, tools: list[dict[str, Any]]) -> None:
         self._note("tools")
@@ -228,7 +240,7 @@ class _Reader:
             elif (kind := part.get("type", "")) in _TEXT_TYPES:
                 self._content(part.get("text"), seed)
             elif kind in _MEDIA_TYPES or "image_url" in part:
-                self.media(_without_cache_control(part))
+                self.media(part)
             else:
                 if (feature := _PART_FEATURES.get(kind, "other_content")) not in features:
                     self._note(feature)

@@ -129,3 +129,40 @@ def test_odd_values_and_endless_lists_are_taken():
     odd = [{"role": "assistant", "content": "\ud800", "tool_calls": [{"n": 1 << 80, "s": "\udfff"}]}]
     assert read("chat", messages=odd, prompt_cache_key="\ud800").parts == 2
     assert read("chat", messages=[{"role": "user", "content": ["a"] * 5000}] * 5000).parts == MAX_PARTS
+
+
+def test_an_image_is_the_same_in_every_api_and_under_its_uuid():
+    def seen(route, part, **more):
+        return read(
+            route, **{"input" if route == "responses" else "messages": [{"role": "user", "content": [part]}]}, **more
+        ).hashes
+
+    url = "data:image/png;base64,AAAA"
+    chat = {"type": "image_url", "image_url": {"url": url}}
+    plain = seen("chat", chat)
+    assert plain == seen("messages", image("AAAA") | MARK)
+    assert plain == seen("responses", {"type": "input_image", "image_url": url, "detail": "auto"})
+    named = seen("chat", chat | {"uuid": "a"})
+    assert named == seen("chat", {"type": "image_url", "image_url": None, "uuid": "a"})
+    others = [
+        seen("chat", chat | {"uuid": "b"}),
+        seen("chat", chat, mm_processor_kwargs={"max_pixels": 9}),
+        seen("chat", {"type": "image_url", "image_url": {"url": url, "detail": "low"}}),
+        seen("chat", {"type": "image_url", "image_url": {"url": url, "max_dynamic_patch": 2}}),
+        seen("chat", {"type": "image_url", "image_url": {"url": "data:é\ud800,AAAA"}}),
+        seen("responses", {"type": "input_image", "image_url": None, "file_id": "a"}),
+        seen("responses", {"type": "input_image", "image_url": None, "file_id": "b"}),
+    ]
+    assert len({plain, named, *others}) == 2 + len(others)
+
+
+def test_documents_and_template_arguments_start_another_prompt_but_the_switch_for_thinking_does_not():
+    def start(**settings):
+        return read("chat", messages=[{"role": "user", "content": "Go"}], **settings).hashes[:8]
+
+    starts = [start(documents=[{"text": name}]) for name in "ab"] + [
+        start(chat_template_kwargs={"a": n}) for n in (1, 2)
+    ]
+    assert len({start(), *starts}) == 5
+    assert start(chat_template_kwargs={"a": 1, "b": 2}) == start(chat_template_kwargs={"b": 2, "a": 1})
+    assert start() == start(chat_template_kwargs={"enable_thinking": False}) == start(documents=[])
