@@ -1,74 +1,111 @@
-"""Checks that a chat which opens with an image is matched past it, on real vLLM with SmolVLM."""
+"""Checks the cached tokens that are predicted for chats with images, on real vLLM with SmolVLM."""
 
+import argparse
 import base64
+import contextlib
+import itertools
 import json
-import struct
+import random
 import sys
-import zlib
+import tempfile
+import time
 from pathlib import Path
 
+import zmq
 from huggingface_hub import snapshot_download
 
-from bench.real_engines.client import Json, Reply, new_text, streamed
-from bench.real_engines.engines import BLOCK_SIZE, CHAT, MESSAGES, RealVllm
-from bench.real_engines.fleet import CheckFailed, Serving, require, serve
-from bench.real_engines.install import MODEL
+from bench.real_engines.client import Json, Reply, new_text
+from bench.real_engines.engines import BLOCK_SIZE, CHAT, HTTP, MESSAGES, RESPONSES, RealVllm
+from bench.real_engines.fleet import EVENT_SECONDS, serve
+from bench.real_engines.image_cases import Chat, png, run_cases, run_chat_cases
+from bench.real_engines.record import VECTORS
+from coordinator.config.schema import LOOPBACK
+from coordinator.demo.launch import Server, free_ports, local_url
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ONE_TILE = {"do_image_splitting": False}
 """An image is then 64 tokens, and takes seconds on a CPU."""
+REJOIN_SECONDS = 5
 
 
-def plain_png(grey: int, side: int = 64) -> bytes:
-    pixels = zlib.compress((b"\0" + bytes([grey]) * side) * side)
-    chunks = (b"IHDR" + struct.pack(">2I5B", side, side, 8, 0, 0, 0, 0), b"IDAT" + pixels, b"IEND")
-    framed = ((len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks)
-    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+class ImageFleet(contextlib.ExitStack):
+    """Two coordinators that take the requests in turn, their conductor, and a record of all that the engine said."""
 
+    def __init__(self, engine: RealVllm) -> None:
+        super().__init__()
+        self.wrong = 0
+        self.lines: list[Json] = [{"kind": "meta", "version": engine.version, "block_size": BLOCK_SIZE}]
+        self._events = self.enter_context(zmq.Context.instance().socket(zmq.SUB))
+        self._events.subscribe(b"")
+        self._events.connect(f"tcp://{LOOPBACK}:{engine.events_port}")
+        self._port, self._snapshot = free_ports(), Path(self.enter_context(tempfile.TemporaryDirectory()), "index")
+        self._conductor = self._start_conductor()
+        self.callback(lambda: self._conductor.stop())
+        conductor = {"urls": [local_url(self._port)]}
+        self.coordinators = [self.enter_context(serve(engine, conductor=conductor)) for _ in range(2)]
+        self._in_turn = itertools.cycle(self.coordinators)
 
-def opening(route: str, grey: int, text: str) -> Json:
-    data = base64.b64encode(plain_png(grey)).decode()
-    image = {
-        CHAT: {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}},
-        MESSAGES: {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}},
-    }[route]
-    messages = [{"role": "user", "content": [image, {"type": "text", "text": text}]}]
-    return {"model": MODEL, "messages": messages, "max_tokens": 1, "temperature": 0}
+    def _start_conductor(self) -> Server:
+        server = Server.module("coordinator.conductor", "--port", self._port, "--snapshot-file", self._snapshot)
+        return server.wait_ready(f"{local_url(self._port)}/health")
 
+    def restart_conductor(self) -> None:
+        time.sleep(EVENT_SECONDS)
+        self._conductor.stop()
+        self._conductor = self._start_conductor()
+        time.sleep(REJOIN_SECONDS)
+        self.lines.append({"kind": "restart"})
 
-def next_turn(body: Json) -> Json:
-    more = [{"role": "assistant", "content": "I see."}, {"role": "user", "content": new_text(2 * BLOCK_SIZE)}]
-    return body | {"messages": body["messages"] + more}
-
-
-def check_images(serving: Serving, route: str, greys: tuple[int, int]) -> str:
-    def as_predicted(body: Json, reason: str) -> Reply:
-        reply = serving.ask(route, body)
-        require(reply.headers["x-kv-reason"] == reason, f"the reason is not {reason}: {reply}")
-        require(reply.predicted_tokens == reply.reported_tokens, f"a wrong prediction: {reply}")
+    def ask(self, case: str, route: str, body: Json) -> Reply:
+        reply = next(self._in_turn).ask(route, body)
+        batches = []
+        while self._events.poll(100):
+            batches.append(base64.b64encode(self._events.recv_multipart()[-1]).decode())
+        predicted, cached, prompt = reply.predicted_tokens, reply.reported_tokens, reply.prompt_tokens
+        self.wrong += predicted != cached
+        verdict = "PASS" if predicted == cached else "FAIL"
+        print(f"{verdict} {route}: {case}: predicted {predicted}, reported {cached} of {prompt}", flush=True)
+        counts = {"prompt_tokens": prompt, "cached_tokens": cached}
+        self.lines.append({"kind": "request", "case": case, "path": route, "body": body, **counts, "events": batches})
         return reply
 
-    text = new_text(2 * BLOCK_SIZE)
-    as_predicted(first := opening(route, greys[0], text), "cold")
-    second = as_predicted(streamed(route, next_body := next_turn(first)), "content_match")
-    third = as_predicted(next_turn(next_body), "content_match")
-    as_predicted(opening(route, greys[1], text), "cold")
-    require(not serving.metric("kv_coordinator_wrong_renderings_total"), "a rendering was taken for wrong")
-    hits = " and ".join(f"{each.predicted_tokens} of {each.prompt_tokens}" for each in (second, third))
-    return f"later turns had {hits} tokens cached, as predicted; the same text with another image had none"
+
+def time_render(engine: RealVllm, screenshots: int, words: int = 1000) -> str:
+    """What it would cost to ask the engine for the ids of a chat's next turn, which adds only text."""
+    chat = Chat(CHAT, ((new_text(words),),))
+    for _ in range(screenshots):
+        chat = chat.then(png([random.randbytes(1280) if row % 4 == 0 else bytes(1280) for row in range(800)]))
+    seconds = []
+    for _ in range(6):
+        body = json.dumps((chat := chat.then("Go on.")).body | {"mm_payload": "none"})
+        began = time.perf_counter()
+        HTTP.post(
+            f"{engine.url}{CHAT}/render", content=body, headers={"content-type": "application/json"}
+        ).raise_for_status()
+        seconds.append(time.perf_counter() - began)
+    first, *later = (1000 * each for each in seconds)
+    return f"/render with {screenshots} screenshots: {first:.0f} ms, then at least {min(later):.0f} ms for each turn"
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--record", action="store_true", help="write tests/vectors/vllm_images.jsonl")
+    parser.add_argument("--seed", type=int, default=0, help="of the chats' texts")
+    options = parser.parse_args()
+    random.seed(options.seed)
     folder = Path(snapshot_download(VISION_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
-    arguments = ["--skip-mm-profiling", "--mm-processor-kwargs", json.dumps(ONE_TILE)]
-    with RealVllm(model=folder, cache_tokens=2048, arguments=arguments) as engine, serve(engine) as serving:
-        for route, greys in ((CHAT, (0, 80)), (MESSAGES, (160, 240))):
-            try:
-                print(f"PASS {route}: {check_images(serving, route, greys)}", flush=True)
-            except CheckFailed as failure:
-                print(f"FAIL {route}: {failure}")
-                return 1
-    return 0
+    arguments = ["--skip-mm-profiling", "--enable-scale-out", "--mm-processor-kwargs", json.dumps(ONE_TILE)]
+    with RealVllm(model=folder, cache_tokens=4096, arguments=arguments) as engine, ImageFleet(engine) as fleet:
+        for route in (CHAT, MESSAGES, RESPONSES):
+            run_cases(fleet, route)
+        run_chat_cases(fleet)
+        if options.record:
+            (VECTORS / "vllm_images.jsonl").write_text("".join(json.dumps(line) + "\n" for line in fleet.lines))
+        if doubted := sum(each.metric("kv_coordinator_wrong_renderings_total") for each in fleet.coordinators):
+            print("FAIL: a rendering was taken for wrong")
+        for screenshots in (0, 1, 10):
+            print(time_render(engine, screenshots))
+        return 1 if fleet.wrong or doubted else 0
 
 
 if __name__ == "__main__":

@@ -47,6 +47,16 @@ class Content(Struct, frozen=True, array_like=True, gc=False):
         return self.size(parts) / max(self.size(self.parts), 1)
 
 
+class MediaText(Struct, frozen=True, array_like=True, gc=False):
+    """Our ids for the text among a prompt's images, as the instances of one dialect see it."""
+
+    dialect: str
+    before: int
+    """How many tokens come before the first image."""
+    after: tuple[bytes, ...]
+    """For each image, the packed ids from it to the next one."""
+
+
 class WrongRendering(Struct, frozen=True):
     """How often an instance computed other token ids than ours, for the requests that one feature is blamed for."""
 

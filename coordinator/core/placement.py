@@ -5,7 +5,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from coordinator.core.blocks import HASH_BYTES
-from coordinator.core.content import Content
+from coordinator.core.content import Content, MediaText
 from coordinator.core.fleet import RankId
 from engine_adapters.profile import Route
 
@@ -61,7 +61,7 @@ class PromptKeys(Struct, frozen=True, array_like=True):
 
 
 class PlacementRequest(Struct, frozen=True, omit_defaults=True):
-    """What the scheduler is told of a request: its size and its block hashes, but no text."""
+    """What the scheduler is told of a request: its size and its block hashes, and no ids but those after an image."""
 
     model: str
     prompt_tokens: int
@@ -96,6 +96,7 @@ class PlacementRequest(Struct, frozen=True, omit_defaults=True):
     """Whether `keys` are of the whole prompt, and are not cut short at an image."""
     passed_over: tuple[RankId, ...] = ()
     """As `avoid`, but they have not failed: the scheduler fills it in for the sake of a canary or a drain."""
+    media_text: tuple[MediaText, ...] = ()
 
     @property
     def prefix_hashes(self) -> bytes:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from coordinator.config.schema import ClientKey
-from coordinator.core.content import Content
+from coordinator.core.blocks import ID_BYTES
+from coordinator.core.content import Content, MediaText
 from coordinator.core.errors import RoutingError
 from coordinator.core.fleet import Instance
 from coordinator.core.placement import PlacementRequest, PromptKeys
@@ -13,7 +14,7 @@ from coordinator.routing.catalog import Catalog
 from coordinator.routing.prompt_size import estimate_tokens
 from coordinator.routing.response_owners import ENDING_CHARS, bound_id
 from coordinator.routing.tenants import check_model, effective_salt
-from coordinator.tokenizer.prompt import Prompt
+from coordinator.tokenizer.prompt import MediaPrompt, Prompt
 from engine_adapters.apis import APIS, Api
 from engine_adapters.apis.engine_edits import adapter_edits, engine_priority, salt_edits, without_router_fields
 from engine_adapters.apis.fields import REMOVE, Edits, cache_namespace, int_field, is_true, named_adapter, text_field
@@ -21,6 +22,8 @@ from engine_adapters.profile import Route
 
 MAX_SEQUENCES = 1 << 20
 """More than any rank runs. A client's `n` can be too large for our own messages."""
+MAX_MEDIA_TEXT_BYTES = 4 << 20
+"""The conductor hashes these ids, and does so in one step."""
 
 
 class EngineBody(NamedTuple):
@@ -102,6 +105,14 @@ class RouteRequest:
             share=self.share,
             sequences=min(api.sequences(fields), MAX_SEQUENCES),
             max_wait_seconds=self.max_wait_seconds,
+            media_text=self._media_text() if self.content is not None and self.content.media else (),
+        )
+
+    def _media_text(self) -> tuple[MediaText, ...]:
+        return tuple(
+            MediaText(dialect, sum(len(piece.ids) for piece in prompt.pieces) // ID_BYTES, prompt.after_media)
+            for dialect, prompt in (self.prompts or {}).items()
+            if isinstance(prompt, MediaPrompt) and sum(map(len, prompt.after_media)) <= MAX_MEDIA_TEXT_BYTES
         )
 
     def edits_for(self, instance: Instance) -> Edits:

@@ -38,6 +38,8 @@ class EarlierTurn(NamedTuple):
     """The shared blocks as the engine announced them, which any rank may hold. If None, `rank` is taken to."""
     differs: str | None
     """The feature that is blamed, if our ids for it were wrong."""
+    text_starts: tuple[int, ...] = ()
+    """Where the text after each shared image starts, if known. `keys` and `tokens` then include the new text."""
 
 
 class ConversationView(Protocol):

@@ -1,13 +1,13 @@
 """Rendered text to a prompt, tokenizing only the pieces that the cache does not hold."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from weakref import ref
 
 from coordinator.core.blocks import pack_ids
 from coordinator.tokenizer.backend import TokenizerBackend
 from coordinator.tokenizer.cache import PieceCache
-from coordinator.tokenizer.prompt import Piece, Prompt
+from coordinator.tokenizer.prompt import MediaPrompt, Piece, Prompt
 from engine_adapters.chat.rendered import CHARS_PER_TOKEN, Rendered
 from engine_adapters.chat.splitting import Splitter
 
@@ -19,6 +19,8 @@ _CLOSING_CHARS = 128
 LONGEST_PIECE_CHARS = 1 << 20
 """The tokenizers library needs over 100 bytes a character, so the length of a longer piece is only estimated."""
 _ENCODED_AT_ONCE_CHARS = 1 << 15
+_BETWEEN_MEDIA = -1
+"""In a piece's key, in place of a serial: it is all the text between two images."""
 
 
 @dataclass(slots=True)
@@ -60,7 +62,12 @@ class IncrementalEncoder:
             chain[-1].successor = ref(found)
             chain.append(found)
             at = end
-        return EncodingPlan(rendered, chain, at, sum(map(len, rendered.segments)) - at)
+        plan = EncodingPlan(rendered, chain, at, sum(map(len, rendered.segments)) - at)
+        if rendered.after_media:
+            *between, last = rendered.after_media
+            plan.new_chars += sum(len(each) for each in between if not self.cache.get((_BETWEEN_MEDIA, each)))
+            plan.new_chars += self.plan(Rendered([last])).new_chars
+        return plan
 
     def finish(self, plan: EncodingPlan, remember: bool, pause: Callable[[], None]) -> Prompt:
         """`pause` is called between stretches of work, and may raise to abandon it."""
@@ -76,10 +83,29 @@ class IncrementalEncoder:
         for segment in others:
             skipped_chars += len(segment) if skipped_chars else self._extend(chain, segment, 0, pause)
         if unknown_tokens := rendered.unknown_tokens + skipped_chars // CHARS_PER_TOKEN:
-            return Prompt(chain, unknown_tokens, self.cache.recount)
+            if skipped_chars or not rendered.after_media:
+                return Prompt(chain, unknown_tokens, self.cache.recount)
+            prompt = MediaPrompt(chain, unknown_tokens, self.cache.recount)
+            prompt.after_media = self._after_media(rendered.after_media, remember, pause)
+            return prompt
         if rendered.after:
             chain.append(Piece(pack_ids(rendered.after)))
         return Prompt(chain, 0, self.cache.recount).truncated(rendered.kept)
+
+    def _after_media(self, texts: Sequence[str], remember: bool, pause: Callable[[], None]) -> tuple[bytes, ...]:
+        """The last text grows from turn to turn, as a prompt does. Those before it are cached whole."""
+        pieces = []
+        for number, text in enumerate(texts, 1 - len(texts)):
+            if not number or (piece := self.cache.get((_BETWEEN_MEDIA, text))) is None:
+                prompt = self.finish(self.plan(Rendered([text])), remember and not number, pause)
+                if not prompt.complete:
+                    return ()
+                piece = Piece(prompt.packed_ids(), (_BETWEEN_MEDIA, text))
+                pause()
+            pieces.append(piece)
+        if remember:
+            self.cache.keep(pieces[:-1])
+        return tuple(piece.ids for piece in pieces)
 
     def _piece_end(self, text: str, at: int) -> int:
         """A chat is sure to be cut at its closing marker, so it can have longer pieces, and fewer to walk each turn."""

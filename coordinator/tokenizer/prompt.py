@@ -136,6 +136,13 @@ class Prompt:
         return ids
 
 
+class MediaPrompt(Prompt):
+    """A prompt whose ids end at an image, with the packed ids of the text after each image."""
+
+    __slots__ = ("after_media",)
+    after_media: tuple[bytes, ...]
+
+
 def given_ids(route: Route, body: dict[str, Any]) -> list[Prompt] | None:
     """The prompts of a body that carries valid ids, which need no tokenizer."""
     batch = id_prompts(route, body, None) if isinstance(body, dict) else None

@@ -9,6 +9,8 @@ from engine_adapters.chat.deepseek_markup import ESCAPE
 MEDIA_TOKENS = 512
 """A guess at one image's length. The true one depends on the model and the image's size."""
 CHARS_PER_TOKEN = 4
+MAX_FOLLOWED_MEDIA = 512
+"""In a prompt with more images, the text between them is not tokenized."""
 
 
 @dataclass(slots=True)
@@ -24,17 +26,20 @@ class Rendered:
     """An estimate of what follows the segments, from the first image on."""
     kept: slice | None = None
     """The ids that survive truncation."""
+    after_media: Sequence[str] = ()
+    """For each image, the text from it to the next one."""
 
     @property
     def text(self) -> str:
         return "".join(self.segments).replace(ESCAPE, "")
 
 
-def cut_at_media(segments: Sequence[str]) -> tuple[Sequence[str], int]:
-    """The segments up to the first image, and an estimate of the tokens from there on."""
+def cut_at_media(segments: Sequence[str]) -> tuple[Sequence[str], int, Sequence[str]]:
+    """The segments up to the first image, an estimate of the tokens from there on, and the text after each image."""
     for index, segment in enumerate(segments):
         if (at := segment.find(MEDIA)) >= 0:
             rest = "".join([segment[at:], *segments[index + 1 :]])
-            estimate = rest.count(MEDIA) * MEDIA_TOKENS + len(rest) // CHARS_PER_TOKEN
-            return [*segments[:index], segment[:at]], estimate
-    return segments, 0
+            images = rest.count(MEDIA)
+            texts = rest.split(MEDIA)[1:] if images <= MAX_FOLLOWED_MEDIA else []
+            return [*segments[:index], segment[:at]], images * MEDIA_TOKENS + len(rest) // CHARS_PER_TOKEN, texts
+    return segments, 0, ()

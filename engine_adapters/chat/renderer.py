@@ -214,9 +214,9 @@ class ChatRenderer:
         return self._framed(segments, special, chat.has_media, kept)
 
     def _framed(self, segments: Sequence[str], special: bool, has_media: bool, kept: slice | None) -> Rendered:
-        known, unknown_tokens = cut_at_media(segments) if has_media else (segments, 0)
+        known, unknown_tokens, texts = cut_at_media(segments) if has_media else (segments, 0, ())
         if unknown_tokens:
-            return Rendered(known, self._before if special else (), unknown_tokens=unknown_tokens)
+            return Rendered(known, self._before if special else (), unknown_tokens=unknown_tokens, after_media=texts)
         return Rendered(known, self._before, self._after, kept=kept) if special else Rendered(known, kept=kept)
 
     def _special_id(self, name: str) -> int | None:

@@ -13,6 +13,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from coordinator.conductor.conversations.comparison import examine
+from coordinator.conductor.conversations.media_turns import can_follow, follow_turns, media_text, place_media_text
 from coordinator.conductor.conversations.renderings import Renderings
 from coordinator.conductor.conversations.turns import Scope, SentTurn, Turns
 from coordinator.conductor.index.approximate import DEFAULT_CAPACITY_TOKENS
@@ -66,7 +67,7 @@ class Conversations:
 
     def _earlier_turns(self, request: PlacementRequest, content: Content) -> list[tuple[EarlierTurn, SentTurn]]:
         """The longest first. Leaves out the turns of which the request's own ids say as much."""
-        found = []
+        found, past_media = [], []
         with_all_ids = [keys.dialect for keys in request.keys] if request.complete_ids else ()
         for turn in self.turns.near(_scope(request), content.hashes):
             if turn.exact and turn.dialect in with_all_ids:
@@ -78,6 +79,9 @@ class Conversations:
                 continue
             if (parts := shared_blocks(turn.content.hashes, content.hashes)) <= parts_with_ids:
                 continue
+            if turn.placed and can_follow(request, content, turn, parts):
+                past_media.append((parts, turn))
+                continue
             size, tokens = turn.cache.block_size, _tokens_in(turn, parts)
             blocks, keys = int(tokens * turn.reuse) // size, None
             prompt_tokens = tokens + max(round(request.prompt_tokens * (1 - content.share(parts))), 0)
@@ -88,6 +92,8 @@ class Conversations:
                 continue
             if blocks := min(blocks, (prompt_tokens - 1) // size):
                 found.append((EarlierTurn(turn.cache.rank, blocks * size, prompt_tokens, keys, turn.differs), turn))
+        if past_media:
+            found += follow_turns(request, content, past_media)
         return sorted(found, key=lambda each: -each[0].tokens) if len(found) > 1 else found
 
     def doubts_ids(self, request: PlacementRequest, dialect: str) -> bool:
@@ -126,9 +132,12 @@ class Conversations:
             self._computed[rank],
         )
         self._computed[rank] += max(request.prompt_tokens - cached_tokens, 0)
+        if request.media_text:
+            turn.text = media_text(request, content, instance.dialect)
         for earlier, before in self._earlier_turns(request, content):
             if earlier.keys and (earlier.keys.dialect, earlier.keys.block_size) == _layout(turn):
                 turn.expected, turn.differs, turn.reuse = earlier.keys.hashes, earlier.differs, before.reuse
+                turn.expected_starts = earlier.text_starts
                 cache.device.touch(cache.tree.walk(turn.root, turn.expected), now)
                 break
         self.turns.add(turn)
@@ -154,7 +163,11 @@ class Conversations:
         self.tick(now)
 
     def _examine(self, turn: SentTurn, last_time: bool) -> None:
-        if examine(turn, self._evicted, self.renderings, last_time):
+        blocks = turn.blocks
+        final = examine(turn, self._evicted, self.renderings, last_time)
+        if turn.text is not None and turn.blocks != blocks:
+            place_media_text(turn)
+        if final:
             self._settle(turn)
 
     def _settle(self, turn: SentTurn) -> None:
@@ -168,7 +181,7 @@ class Conversations:
             turn.reuse = max(share, LEAST_REUSE) if share < 0.5 else 1.0
         else:
             turn.reuse = 1.0
-        turn.outcome, turn.ours, turn.expected = None, None, b""
+        turn.outcome, turn.ours, turn.text, turn.expected = None, None, None, b""
         for other in self.turns.near(turn.scope, hashes):
             if other.cache is not turn.cache or other.serial >= turn.serial or other.outcome is not None:
                 continue

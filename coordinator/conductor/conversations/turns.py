@@ -5,9 +5,10 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from dataclasses import dataclass
 
+from coordinator.conductor.conversations.past_media import PlacedText
 from coordinator.conductor.index.rank_cache import RankCache
 from coordinator.conductor.index.tree import Root
-from coordinator.core.content import Content
+from coordinator.core.content import Content, MediaText
 from coordinator.core.placement import Outcome, PromptKeys
 
 NEIGHBOURS = 4
@@ -16,6 +17,7 @@ MAX_EXACT_BYTES = 16 << 20
 """For turns whose ids were right. They matter only if the next turn cannot be tokenized."""
 _TURN_BYTES = 2048
 """What a turn is charged besides its hashes."""
+_PLACED_TEXT_BYTES = 256
 
 Scope = tuple[str, str | None, str | None]
 """A model, an adapter and a salt, which holds the tenant. Turns of different scopes never meet."""
@@ -58,6 +60,11 @@ class SentTurn:
     """If our ids were wrong, the feature that is blamed."""
     reuse: float = 1.0
     """The share of an earlier turn's blocks that a later one keeps. A template can rewrite what came before."""
+    text: MediaText | None = None
+    """Until the turn is settled: our ids for the text among its images."""
+    expected_starts: tuple[int, ...] = ()
+    placed: tuple[PlacedText, ...] = ()
+    """For each image, where the text after it lies in `blocks`; empty if that is not known."""
 
     @property
     def root(self) -> Root:
@@ -91,7 +98,8 @@ class Turns:
         """Counts a listed turn's memory anew, and makes room for it."""
         self._refund(turn)
         charged, content = self._charged[turn.exact], turn.content
-        charged[turn] = size = _TURN_BYTES + len(content.hashes) + len(content.ends) + len(turn.blocks)
+        size = _TURN_BYTES + len(content.hashes) + len(content.ends) + len(turn.blocks)
+        charged[turn] = size = size + _PLACED_TEXT_BYTES * len(turn.placed)
         self._bytes[turn.exact] += size
         while self._bytes[turn.exact] > (MAX_EXACT_BYTES if turn.exact else MAX_BYTES):
             self.remove(next(iter(charged)))
@@ -117,6 +125,10 @@ class Turns:
             return []
         middle = bisect_left(listed, (hashes, math.inf))
         return [turn for _, _, turn in listed[max(middle - NEIGHBOURS, 0) : middle + NEIGHBOURS]]
+
+    def worth_saving(self) -> list[SentTurn]:
+        """Those whose blocks only the engine could tell us, the oldest first."""
+        return [turn for turn in self._charged[False] if turn.blocks]
 
     def with_key(self, scope: Scope, cache_key: int) -> SentTurn | None:
         return self._by_key.get((scope, cache_key))

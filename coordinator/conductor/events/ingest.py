@@ -5,14 +5,17 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
+from coordinator.conductor.conversations.turns import SentTurn
 from coordinator.conductor.events.rank_ingest import ApplyEvents, RankIngest
 from coordinator.conductor.events.sockets import FILES_PER_RANK, SPARE_FILES
 from coordinator.conductor.events.subscription import Subscribers
 from coordinator.conductor.events.time_slicer import Step
 from coordinator.conductor.index.index import Index
 from coordinator.conductor.snapshot.file import SnapshotWriter, read_snapshot
+from coordinator.conductor.snapshot.turn_dump import SavedTurns, TurnDump, dump_turn
 from coordinator.core.fleet import EventSource, RankId
 from coordinator.process.file_limit import raise_file_limit
 
@@ -22,6 +25,7 @@ SNAPSHOT_SECONDS = 10.0
 SNAPSHOT_TIME_SHARE = 0.05
 UNCLAIMED_SECONDS = 600.0
 """How long a snapshot's rank waits for a supervisor, or Motor, to name it."""
+TURNS_PER_RECORD = 16
 
 
 class Ingest:
@@ -36,7 +40,9 @@ class Ingest:
         self._index = index
         self._can_wait = can_wait
         self._snapshot_file = snapshot_file
-        self._unclaimed = read_snapshot(snapshot_file) if snapshot_file else {}
+        turns: list[TurnDump] = []
+        self._unclaimed = read_snapshot(snapshot_file, turns) if snapshot_file else {}
+        self._unclaimed_turns = SavedTurns(turns)
         self._unclaimed_until = time.monotonic() + UNCLAIMED_SECONDS
         self._file_limit = raise_file_limit()
         self._warned_of_limit = False
@@ -48,6 +54,7 @@ class Ingest:
         position = old.position() if old else None
         self.close(rank)
         saved = self._unclaimed.pop(rank, None)
+        self._unclaimed_turns.restore(self._index.ranks[rank].cache, self._index.conversations.turns)
         can_wait = partial(self._can_wait, rank)
         rank_ingest = self.by_rank[rank] = RankIngest(
             self.shared, self._index, rank, source, apply_events, can_wait, saved
@@ -96,11 +103,15 @@ class Ingest:
     async def write_snapshot(self) -> None:
         if time.monotonic() > self._unclaimed_until:
             self._unclaimed.clear()
+            self._unclaimed_turns.by_rank.clear()
         state = [
             (rank, rank_ingest.position(), rank_ingest.entry.cache.changes)
             for rank, rank_ingest in self.by_rank.items()
         ]
-        if self._snapshot_file is None or not state or state == self._written:
+        if self._snapshot_file is None or not state:
+            return
+        turns = self._index.conversations.turns.worth_saving()
+        if (state, len(turns)) == self._written:
             return
         try:
             writer = await asyncio.to_thread(SnapshotWriter, self._snapshot_file)
@@ -109,10 +120,16 @@ class Ingest:
                     rank_ingest = self.by_rank.get(rank)
                     if (saved := await rank_ingest.save() if rank_ingest else self._unclaimed.get(rank)) is not None:
                         await asyncio.to_thread(writer.add, saved)
+                await self._write_turns(writer, turns)
                 await asyncio.to_thread(writer.commit)
             except BaseException:
                 writer.abandon()
                 raise
-            self._written = state
+            self._written = state, len(turns)
         except OSError as error:
             log.warning("could not write the snapshot %s: %s", self._snapshot_file, error)
+
+    async def _write_turns(self, writer: SnapshotWriter, turns: list[SentTurn]) -> None:
+        dumps = chain(*self._unclaimed_turns.by_rank.values(), map(dump_turn, turns))
+        while record := list(islice(dumps, TURNS_PER_RECORD)):
+            await asyncio.to_thread(writer.add_turns, record)
