@@ -105,6 +105,11 @@ def test_an_explanation_names_the_decode_rank_and_warns_of_a_prompt_that_does_no
     assert decode.id in warning and "512" in warning and "13" in warning
     assert len(explain(600)["warnings"]) == 2
 
+
+def test_the_openapi_document_names_every_field_of_an_explanation(serve, vllm, model):
+    coordinator = serve(vllm())
     document = coordinator.admin.get("/openapi.json").json()
-    name = document["paths"]["/explain"]["post"]["responses"]["200"]["content"]["application/json"]["schema"]["$ref"]
-    assert document["components"]["schemas"][name.rpartition("/")[2]]["properties"].keys() >= explain(600).keys()
+    schema = document["paths"]["/explain"]["post"]["responses"]["200"]["content"]["application/json"]["schema"]
+    schema = document["components"]["schemas"].get(schema.get("$ref", "").rpartition("/")[2], schema)
+    explanation = coordinator.explain({"model": model, "prompt": "Hello"})
+    assert schema.get("properties", {}).keys() >= explanation.keys(), schema

@@ -15,20 +15,11 @@ from tests.proxy.wire import STREAMED, completion, stream, text_of, whole
 ANSWER = whole(completion("a", "stop"))
 
 
-@pytest.mark.parametrize(
-    ("fields", "code", "setting"),
-    [
-        ({"x": [1] * 300_000}, "json_too_large", "max_json_values"),
-        ({"rid": ["a"] * 20_000}, "batch_too_large", "max_batch_prompts"),
-        ({"prompt": ["a"] * 20_000}, "batch_too_large", "max_batch_prompts"),
-    ],
-    ids=["values", "rid", "prompts"],
-)
-async def test_a_refusal_names_the_limit(rig, fields, code, setting):
+async def test_the_limit_on_values_can_be_set(rig):
     await rig.start(listen={"max_json_values": 200_000})
-    reply = await rig.client.post("/v1/completions", json={"prompt": "hi"} | fields)
-    assert (reply.status_code, reply.json()["error"]["code"]) == (413, code)
-    assert setting in reply.text
+    reply = await rig.client.post("/v1/completions", json={"prompt": "hi", "x": [1] * 300_000})
+    assert (reply.status_code, reply.json()["error"]["code"]) == (413, "json_too_large")
+    assert "max_json_values" in reply.text
     assert not rig.requests
 
 

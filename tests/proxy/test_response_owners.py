@@ -35,7 +35,7 @@ async def test_any_id_has_its_owner_recorded(rig, response_id):
 @pytest.mark.parametrize(
     ("owner", "chosen"), [("red", None), ("plain", None), ("blue", "a b/" + "c" * 2000)], ids=range(3)
 )
-async def test_ownership_outlasts_a_restart_and_a_retry(rig, owner, chosen):
+async def test_the_id_of_a_retry_is_bound_to_its_owner_too(rig, owner, chosen):
     await rig.start(api_keys=KEYS)
     rig.scripts = [[None], whole({})]
     await rig.client.post("/v1/responses", json={"input": "Hi", "request_id": chosen}, headers={"x-api-key": owner})

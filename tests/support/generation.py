@@ -91,6 +91,8 @@ class Generation:
         reply_id = self.request_id if engine.half else uuid.uuid4().hex
         reply_class = REPLIES[engine.kind][self.route]
         reply = reply_class(reply_id, self.body, len(received.prompt_ids), cached_tokens, engine.block_size)
+        if (engine.kind, self.route) == ("vllm", "responses") and not engine.half:
+            reply.id = self.body.get("request_id") or reply.id
         ids = list(received.prompt_ids)
         events = reply.opening()
         for count, (token, text) in enumerate(engine.language_model.tokens(received.prompt_ids)):

@@ -29,10 +29,18 @@ def _merged(base, changes):
     return base | changes | nested
 
 
+def _with_file_limit(open_files):
+    class Limited(Server):
+        def __init__(self, *command, env):
+            super().__init__("sh", "-c", f'ulimit -n {open_files} && exec "$@"', "sh", *command, env=env)
+
+    return Limited
+
+
 class Coordinator:
     """Keywords are the sections of the config file; `flags` replaces the file. `tls` is a client's SSLContext."""
 
-    def __init__(self, *, flags=None, tls=None, **config):
+    def __init__(self, *, flags=None, tls=None, open_files=None, **config):
         port, admin_port = free_ports(), free_ports()
         # Tests that share a coordinator add and remove API keys by reloading.
         listen = {"port": port, "allow_unauthenticated": True}
@@ -54,7 +62,8 @@ class Coordinator:
             base_url=self.admin_url, headers=headers, verify=tls or False, timeout=60, trust_env=False
         )
         arguments = [*flags, "--port", port, "--admin-port", admin_port] if flags else ["--config", self.config_file]
-        self.server = Server.module("coordinator", "serve", *arguments)
+        kind = _with_file_limit(open_files) if open_files else Server
+        self.server = kind.module("coordinator", "serve", *arguments)
 
     def __enter__(self):
         try:

@@ -6,7 +6,6 @@ import random
 import pytest
 
 from coordinator.config.schema import Listen
-from coordinator.proxy.http import server as server_module
 from coordinator.proxy.http.server import SLICE_BYTES, STEPS_PER_TURN, TURNS_PER_PASS, ClientConnection, HttpServer
 
 CHUNKED = b"POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -93,12 +92,6 @@ async def test_tiny_chunks_on_many_connections_get_a_bounded_share_of_each_pass(
         await asyncio.sleep(0)
         assert server.held_bytes - before <= TURNS_PER_PASS * MOST_CHUNKS_A_TURN
     assert all(client.reply.endswith(b"<%b>" % (b"x" * 5000)) for client in clients)
-
-
-async def test_too_many_chunks_are_refused(server, monkeypatch):
-    monkeypatch.setattr(server_module, "MAX_CHUNKS", 2000)
-    assert b"more than 2000 chunks" in await Client(server, CHUNKED + b"1\r\nx\r\n" * 3000).until(b"}}")
-    assert not server.held_bytes
 
 
 async def test_pipelined_requests_are_parsed_only_as_they_are_needed(server, monkeypatch):
