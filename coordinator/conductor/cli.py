@@ -18,6 +18,7 @@ from coordinator.conductor.motor.wire import MotorOptions
 from coordinator.config.schema import LOOPBACK, Logging, Tls
 from coordinator.ipc.dial import DEFAULT_PORT, KEY_VARIABLE
 from coordinator.process.logs import configure_logging
+from engine_adapters.log_levels import LOG_LEVELS, log_level
 from engine_adapters.tls import server_context
 
 
@@ -34,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--allow-unauthenticated", action="store_true", help="listen beyond loopback without a key")
     add("--tls-cert-file", metavar="FILE", help="serve TLS with this PEM certificate chain")
     add("--tls-key-file", metavar="FILE", help="the certificate's private key")
-    add("--log-level", type=str.lower, choices=("debug", "info", "warning", "error"), default="info")
+    add("--log-level", type=log_level, choices=LOG_LEVELS, default="info")
     add("--log-format", type=str.lower, choices=("text", "json"), default="text")
     add("--parent-fd", type=int, metavar="N", help="exit when this inherited pipe closes")
     add = parser.add_argument_group("MindIE-Motor's flags, for the workers that it registers").add_argument

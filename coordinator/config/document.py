@@ -20,6 +20,11 @@ _FOREIGN_REFERENCE = re.compile(
     | ^\$[A-Z_][A-Z0-9_]*$ | ^\$[a-z]+(_[a-z0-9]+)+$ | \$[A-Z]{2,}(_[A-Z0-9]+)+\b
     | ^\$env: | ^%[A-Z_][A-Z0-9_]*%$     # Windows
     | ^os\.environ/                      # LiteLLM
+    | ^\$(?i:\w*(key|token|secret|password))$ | -\$[A-Z]{3,}$
+    | ^(env|ENV)[:.](//)?[A-Z][A-Z0-9_]*$
+    | ^(\#?\{|<|__|@|%\(|\(\()[A-Z][A-Z0-9_]{2,}(\}\#?|>|__|@|\)s|\)\))$   # {X}, <X>, __X__, @X@, %(X)s, ((X))
+    | ^<[\w-]*(key|token|secret|nil)[\w-]*>$                           # an example's, or Go's for nothing
+    | ^ENC\[ | ^op:// | ^vault:[^\#]*\# | ^ref\+\w+://                  # a secret that was not fetched
     """,
     re.ASCII | re.VERBOSE,
 )

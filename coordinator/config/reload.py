@@ -1,5 +1,6 @@
 """Which settings can change while the coordinator runs."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -38,7 +39,8 @@ def plan_reload(at_start: Config, running: Config, wanted: Config) -> Reload:
     # The file may drop the key and move to loopback, of which only the first would take effect.
     for problem in exposure_problems(config):
         raise ConfigError(problem.describe("until a restart"))
-    _refuse_lost_keys(running, config)
+    if fault := lost_key_fault(keys_set(running), config):
+        raise ConfigError(fault)
     has_random_key = at_start.admin.api_key and not at_start.conductor.port
     if wanted.admin.api_key != at_start.admin.api_key and admin_key_guards_conductor(at_start) and not has_random_key:
         deferred.append("admin.api_key on the conductor's port")
@@ -68,14 +70,17 @@ def _list_at(section: Node, key: str) -> list[Node] | None:
     return node.value if node is not None and isinstance(node.value, list) else None
 
 
-def _refuse_lost_keys(running: Config, new: Config) -> None:
+def keys_set(config: Config) -> list[str]:
+    """The settings that now put a key on a port."""
+    return [name for name, keys in (("api_keys", config.api_keys), ("admin.api_key", config.admin.api_key)) if keys]
+
+
+def lost_key_fault(keys_before: Collection[str], new: Config) -> str | None:
     """A file that was cut short, or rendered without its secrets, must not open a port."""
-    for key, had, has, section in (
-        ("api_keys", running.api_keys, new.api_keys, "listen"),
-        ("admin.api_key", running.admin.api_key, new.admin.api_key, "admin"),
-    ):
-        if had and not has and not getattr(new, section).allow_unauthenticated:
-            raise ConfigError(
+    for key, section in (("api_keys", "listen"), ("admin.api_key", "admin")):
+        if key in keys_before and key not in keys_set(new) and not getattr(new, section).allow_unauthenticated:
+            return (
                 f"{key} is gone, which would leave the port open with no key; "
                 f"put it back, or set {section}.allow_unauthenticated: true"
             )
+    return None

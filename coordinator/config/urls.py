@@ -8,8 +8,9 @@ from coordinator.config.schema import InstanceConfig
 from engine_adapters.discovery.addresses import host_port, is_host
 
 _ROUTE = re.compile(
-    r"(/v1/(models|responses|messages|embeddings|rerank|score|loads)|(/v1)?(/chat)?/completions"
-    r"|/(generate|tokenize|health|health_generate|metrics|server_info|docs))/*$",
+    r"(/v1/(models|responses|messages|chat|audio|embeddings|rerank|score|loads)(/(count_tokens|transcriptions))?"
+    r"|(/v1)?(/chat)?/completions?|/v2/rerank|(/v1){2,}|/(generate|(de)?tokenize|health|health_generate|healthz"
+    r"|ping|version|metrics|(get_)?(server|model)_info|docs|openapi\.json))/*$",
     re.IGNORECASE,
 )
 

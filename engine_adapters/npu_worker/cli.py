@@ -12,6 +12,7 @@ from typing import TypeVar
 from msgspec.structs import fields, replace
 
 from engine_adapters.discovery.addresses import EVENTS_PORT, REPLAY_PORT
+from engine_adapters.log_levels import LOG_LEVELS, log_level
 from engine_adapters.npu_worker.core.cost import ZERO_COST, CostModel
 from engine_adapters.npu_worker.request import SetupError
 from engine_adapters.npu_worker.settings import Settings
@@ -94,7 +95,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--no-kv-events", action="store_true")
     add("--coordinator", metavar="URL", help="dial out to this coordinator instead of listening")
     add("--drain-seconds", type=_seconds, default=5.0, metavar="S", help="for open requests after SIGTERM (default: 5)")
-    add("--log-level", choices=["debug", "info", "warning", "error"], default="info", type=str.lower)
+    add("--log-level", choices=LOG_LEVELS, default="info", type=log_level)
 
     add = parser.add_argument_group("prefill and decode").add_argument
     add("--role", choices=["mixed", "prefill", "decode"], help="default: %(default)s")

@@ -1,6 +1,7 @@
 """An operator's slip is read as it was meant, or refused; it never opens a port."""
 
 import json
+from importlib import import_module
 from pathlib import Path
 
 import jsonschema_rs
@@ -27,6 +28,9 @@ def with_key(key):
     [
         *("$CHAT_KEY", "$KEY", "$chat_key", "$token", "sk-$CHAT_KEY", "$(X)", "${env:X}", "${X-y}", "${X:?unset}"),
         *("${X:=y}", "${X", "${A:-${B}}", "${A:-$B}", "{{.Values.key}}", "%CHAT_KEY%", "$env:X", "os.environ/X"),
+        *("$apiKey", "$chatkey", "sk-$KEY", "env:CHAT_KEY", "env://KEY", "{CHAT_KEY}", "#{CHAT_KEY}#", "<CHAT_KEY>"),
+        *("__CHAT_KEY__", "@CHAT_KEY@", "%(CHAT_KEY)s", "((CHAT_KEY))", "<your-api-key>", "<nil>", "${{secrets.X}}"),
+        *("ENC[AES256_GCM,data:Zm9v]", "op://prod/chat/key", "vault:secret/chat#key", "ref+vault://chat"),
     ],
 )
 def test_a_variable_in_another_syntax_does_not_become_the_key(key):
@@ -41,7 +45,7 @@ def test_nor_any_other_setting(text):
         load(text)
 
 
-@pytest.mark.parametrize("key", ["pa$$word", "$2b$12$Xk9", "$ecretKey1", "a$B", "100%sure%", "x$", "$(!"])
+@pytest.mark.parametrize("key", ["pa$$word", "$2b$12$Xk9", "$ecretKey1", "a$B", "100%sure%", "x$", "$(!", "<b>", "@t@"])
 def test_a_key_that_merely_holds_a_dollar_stays_as_it_is(key):
     assert load(with_key(key)).api_keys[0].key == key
 
@@ -53,7 +57,13 @@ def test_such_text_can_still_be_meant():
     assert kwargs == {"note": "$HOME_DIR {{ x }}"}
 
 
-@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions/", "/v1/messages", "/generate", "/health"])
+@pytest.mark.parametrize(
+    "route",
+    [
+        *("/v1/chat/completions", "/v1/completions/", "/v1/messages", "/generate", "/health", "/v1/chat", "/v1/v1"),
+        *("/v1/chat/completion", "/v1/messages/count_tokens", "/v2/rerank", "/version", "/get_server_info"),
+    ],
+)
 def test_a_url_that_ends_in_a_route_is_refused_with_the_right_one(route):
     with pytest.raises(ConfigError, match='did you mean "http://a:1/team"'):
         load(f"models: [{{instances: [{{url: 'http://a:1/team{route}'}}]}}]")
@@ -88,6 +98,13 @@ def test_a_unit_that_does_not_fit_its_key_is_refused(entry):
 
 def test_warn_means_warning():
     assert load("logging: {level: WARN}").logging.level == "warning"
+
+
+@pytest.mark.parametrize("command", ["coordinator.conductor", "engine_adapters.npu_worker"])
+def test_so_it_does_in_the_other_commands_flags(command, capsys):
+    with pytest.raises(SystemExit) as ended:
+        import_module(f"{command}.cli").main(["--log-level", "WARN", "--help"])
+    assert ended.value.code == 0, capsys.readouterr().err
 
 
 def test_a_block_size_has_a_bound():

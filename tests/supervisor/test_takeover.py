@@ -94,6 +94,22 @@ def test_a_serve_that_reaches_no_engine_leaves_the_old_one_serving(coordinator, 
     assert coordinator.probe("/readyz") == coordinator.post(CHAT, BODY).status == 200
 
 
+def test_a_serve_whose_file_has_lost_its_keys_does_not_take_over(coordinator, tmp_path):
+    config = yaml.safe_load(coordinator.config_file.read_text())
+    del config["listen"]["allow_unauthenticated"]
+    (tmp_path / "keyless.yaml").write_text(yaml.safe_dump(config))
+    coordinator.reload(api_keys=[{"name": "team", "key": "team-key"}])
+    try:
+        with serve(tmp_path / "keyless.yaml", "--take-over") as second:
+            assert second.process.wait(60) == 1
+            assert "api_keys is gone" in second.output()
+        eventually(lambda: "ended without taking over" in coordinator.log().rpartition("reloaded")[2])
+        eventually(lambda: coordinator.post(CHAT, BODY).status == 401)
+    finally:
+        coordinator.reload()
+    eventually(lambda: coordinator.post(CHAT, BODY).status == 200)
+
+
 def test_a_takeover_fails_no_request_and_keeps_what_the_admin_api_was_told(coordinator, engines, client_tls):
     listed, added = engines
     assert coordinator.admin.post("/instances", json=added.config()).status_code == 201

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from coordinator.config.reload import keys_set
 from coordinator.config.schema import Listen
 from coordinator.fleet.membership import ADMIN_SOURCE
 from coordinator.supervisor.runtime import Runtime
@@ -115,4 +116,5 @@ class Offers:
                 if each.source == ADMIN_SOURCE
             ],
             overrides=self._runtime.membership.overrides.entries(),
+            keys_set=keys_set(self._runtime.config),
         )

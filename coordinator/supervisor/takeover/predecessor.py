@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 
 import msgspec
 
+from coordinator.config.reload import lost_key_fault
 from coordinator.config.schema import Config
 from coordinator.fleet.member import Wanted
 from coordinator.fleet.membership import ADMIN_SOURCE, Conflict
@@ -94,6 +95,8 @@ def ask_for_ports(config: Config, take_over: bool) -> Predecessor | None:
             raise PortError(f"{failure}: the serve that holds the port gave no usable answer: {error}") from None
         if offer.refusal is not None:
             raise PortError(f"{failure}: {offer.refusal}")
+        if not offer.stopping and (fault := lost_key_fault(offer.keys_set, config)):
+            raise PortError(f"not taking over, so the running serve goes on: {fault}")
         unless_offered.pop_all()
     return OfferingPredecessor(connection, config, sockets, offer)
 

@@ -47,6 +47,8 @@ class Offer(Struct, kw_only=True):
     added: list[AddedInstance] = []
     overrides: list[Override] = []
     """Cordons, holds and the like."""
+    keys_set: list[str] = []
+    """The names of the settings that put a key on a port."""
 
 
 class Peer(NamedTuple):
