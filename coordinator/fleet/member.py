@@ -68,10 +68,15 @@ class Member:
 
     @property
     def serves_another_model(self) -> bool:
-        """It is listed under one model, and has come back with none of the names that it had."""
-        known = {self.wanted.model, *self.accepted_names}
-        return bool(self.wanted.model and self.accepted_names and self.served_names) and known.isdisjoint(
-            self.served_names
+        """It is listed under one model, and has come back without that name and with a new one as its first.
+
+        Its further names prove nothing: engines of different models may share one, such as "default".
+        """
+        model, names = self.wanted.model, self.served_names
+        return (
+            bool(model and self.accepted_names and names)
+            and model not in names
+            and (names[0] not in self.accepted_names)
         )
 
     @property

@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import math
+import secrets
 import time
 from typing import Protocol
 
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 REFRESH_INTERVALS = 15
 """How many health intervals apart we look for new adapters, and for restarts that left no other trace."""
 DISCOVERY_TRIES = 3
+PROBE_TOKEN = secrets.token_hex(8)
+"""Tells this process's health probes from all others."""
 
 
 class WatcherHost(Protocol):
@@ -49,7 +52,9 @@ class Watcher:
         self.settings = member.wanted.instance
         self._membership = membership
         self._host = host
-        self._client = EngineClient(base_url(self.settings.url), self.settings.api_key, self.settings.ca_file)
+        self._client = EngineClient(
+            base_url(self.settings.url), self.settings.api_key, self.settings.ca_file, probe_token=PROBE_TOKEN
+        )
         self._health = PeriodicCheck(self._probe_health)
         self._discovery = PeriodicCheck(self._refresh)
         self._models = PeriodicCheck(self._read_models)

@@ -33,6 +33,8 @@ class Configure(Message):
     """False while the `serve` that this one is to replace still takes all connections."""
     holds: dict[str, float] = msgspec.field(default_factory=dict)
     """For each model whose requests are held, the Unix time at which they go on."""
+    probe_token: str = ""
+    """What the supervisor's health probes carry. One that reaches us shows that an instance's URL is our own."""
 
 
 class Leaving(Message):

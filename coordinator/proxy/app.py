@@ -18,6 +18,7 @@ from coordinator.routing.model_search import ModelSearch
 from coordinator.routing.router import RoutingCore
 from coordinator.routing.tenants import may_use
 from coordinator.telemetry.request_log import RequestContext, RequestLog
+from engine_adapters.discovery.polling import OWN_PORT_STATUS, PROBE_HEADER
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class App:
         self._requests = requests
         self._cors = cors
         self.model_search = model_search
+        self.probe_token = b""
 
     def screen(self, exchange: Exchange) -> None:
         """A stranger is turned away before its body is read."""
@@ -90,6 +92,8 @@ class App:
             if exchange.method == b"OPTIONS":
                 await self._cors.answer_options(exchange)
             elif exchange.method in (b"GET", b"HEAD") and exchange.path.startswith(("/health", "/v1/models")):
+                if self.probe_token and exchange.header(PROBE_HEADER.encode()) == self.probe_token:
+                    raise ApiError(OWN_PORT_STATUS, "loop_detected", "this coordinator lists itself as an instance")
                 if (origin := exchange.header(b"origin")) is not None:
                     await self._cors.learn(exchange, origin)
                 exchange.respond(200, _JSON, json.dumps(self._describe(exchange.path, exchange.key)).encode())

@@ -48,6 +48,7 @@ class Proxy:
         self.metrics.instances.keep_only(self.core.catalog.instances.values())
         self.metrics.teams.configure(self.core.keys.listed_teams, self.core.catalog.by_model)
         self._cors.configure(config.listen.cors_origins)
+        self.app.probe_token = message.probe_token.encode()
         self.http.limits = config.listen
 
     def sweep(self, now: float) -> None:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from coordinator.config.schema import Config
 from coordinator.fleet.view import FleetView
+from coordinator.fleet.watcher import PROBE_TOKEN
 from coordinator.ipc.front_end import Configure, GetRequests, ModelsSearched, Requests, Tokenize, Tokenized
 from coordinator.supervisor.autoscaling import DesiredInstances
 from coordinator.supervisor.child import Child
@@ -99,7 +100,7 @@ class Runtime(FleetRunner):
         models, instances = list(view.models.values()), list(view.instances.values())
         is_ready = self.started and not self.stopping
         self.front_ends.configure(
-            Configure(0, config, models, instances, view.access, is_ready=is_ready, holds=self.holds)
+            Configure(0, config, models, instances, view.access, is_ready, holds=self.holds, probe_token=PROBE_TOKEN)
         )
 
     async def _front_ends_caught_up(self) -> None:

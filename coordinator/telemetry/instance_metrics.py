@@ -65,7 +65,7 @@ class InstanceMetrics:
                 counts.first_token_seconds += first_token_seconds
             if name == last.instance and record.reported_cached_tokens is not None:
                 counts.prompt_tokens += record.prompt_tokens or 0
-                counts.cached_tokens += record.reported_cached_tokens
+                counts.cached_tokens += min(record.reported_cached_tokens, record.prompt_tokens or 0)
 
     def families(self) -> list[MetricFamily]:
         results = MetricFamily(PREFIX + "requests", "counter", "Attempts on the instance, by how they ended.", [])

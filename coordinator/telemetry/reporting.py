@@ -68,7 +68,7 @@ def _count(metrics: FrontEndMetrics, finished: Finished) -> None:
     series.predicted_cached.inc(record.predicted_cached_tokens or 0)
     if record.reported_cached_tokens is not None:
         series.reported_prompt.inc(record.prompt_tokens or 0)
-        series.reported_cached.inc(record.reported_cached_tokens)
+        series.reported_cached.inc(min(record.reported_cached_tokens, record.prompt_tokens or 0))
     if record.miss_cause is not None:
         series.misses[record.miss_cause].inc()
 

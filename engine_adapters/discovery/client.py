@@ -11,7 +11,14 @@ from engine_adapters.discovery import models
 from engine_adapters.discovery.facts import EngineFacts
 from engine_adapters.discovery.fields import section
 from engine_adapters.discovery.load import LoadReading
-from engine_adapters.discovery.polling import MAX_REPLY_BYTES, Answer, CannotConnect, Poller
+from engine_adapters.discovery.polling import (
+    MAX_REPLY_BYTES,
+    OWN_PORT_STATUS,
+    PROBE_HEADER,
+    Answer,
+    CannotConnect,
+    Poller,
+)
 from engine_adapters.engines import DEFAULT_ENGINE, ENGINES, Engine, profile_of
 from engine_adapters.engines.base import ClearRefusal, EngineAdapter, Replies
 from engine_adapters.profile import RANK_HEADER, EngineProfile
@@ -38,13 +45,19 @@ class EngineClient:
     """
 
     def __init__(
-        self, url: str, api_key: str | None = None, ca_file: str | None = None, timeout_seconds: float = 5.0
+        self,
+        url: str,
+        api_key: str | None = None,
+        ca_file: str | None = None,
+        timeout_seconds: float = 5.0,
+        probe_token: str | None = None,
     ) -> None:
+        """`probe_token` goes with each poll, so that our own front ends can tell that it is ours."""
         self.url = url
         self.timeout_seconds = timeout_seconds
         self._ca_file = ca_file
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
-        self._poller = Poller(url, self._headers)
+        self._poller = Poller(url, self._headers | ({PROBE_HEADER: probe_token} if probe_token else {}))
         self._adapter = ENGINES[DEFAULT_ENGINE]
         self._idle_health_route: str | None = None
         self._was_healthy = self._is_idle = False
@@ -67,6 +80,8 @@ class EngineClient:
         self._was_healthy = False
         status = 200 if route and (await self._poll(route)).status == 200 else (await self._poll("/health")).status
         self._was_healthy = status == 200
+        if status == OWN_PORT_STATUS:
+            raise EngineError("failed", "this is the coordinator's own port, so requests would loop; give an engine's")
         if status != 200:
             advice = {401: "; set api_key", 403: "; set api_key", 404: "; is this the engine's base URL?"}
             raise EngineError("failed", f"/health answered {status}{advice.get(status, '')}")

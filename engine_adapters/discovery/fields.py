@@ -6,15 +6,28 @@ from typing import Any
 
 from engine_adapters.discovery.addresses import Endpoint
 
+MAX_JSON_BYTES = 16 << 20
+MAX_JSON_VALUES = 1 << 20
+"""A larger document would hold the supervisor's event loop for seconds, and take a gigabyte."""
+
 
 def section(value: Any) -> dict[str, Any]:
     """Launch arguments can hold JSON inside a string."""
     if isinstance(value, str | bytes):
+        if _is_too_large(value):
+            return {}
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
             return {}
     return value if isinstance(value, dict) else {}
+
+
+def _is_too_large(document: str | bytes) -> bool:
+    if len(document) > MAX_JSON_BYTES:
+        return True
+    marks = document.encode(errors="replace") if isinstance(document, str) else document
+    return sum(map(marks.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES
 
 
 def sections(value: Any) -> list[dict[str, Any]]:

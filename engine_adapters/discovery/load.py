@@ -7,7 +7,11 @@ from typing import NamedTuple
 from engine_adapters.discovery.addresses import MAX_RANKS
 from engine_adapters.discovery.fields import number, whole
 
-_LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
+MAX_PARSED_BYTES = 1 << 20
+"""Of one metric's lines. The page is parsed on the supervisor's event loop, so any more are left unread."""
+_LEAST_LINE_BYTES = 64
+
+_LABEL = re.compile(r'\b(\w+)="((?:[^"\\]|\\.)*)"')
 
 
 class RankReading(NamedTuple):
@@ -44,10 +48,12 @@ class MetricNames(NamedTuple):
 
 
 def samples(page: bytes, name: bytes) -> Iterator[tuple[dict[str, str], float]]:
-    start = page.find(name)
+    start, left = page.find(name), MAX_PARSED_BYTES
     while start >= 0:
         end = page.find(b"\n", start)
         end = len(page) if end < 0 else end
+        if (left := left - max(end - start, _LEAST_LINE_BYTES)) < 0:
+            return
         rest = page[start + len(name) : end]
         if (start == 0 or page[start - 1] == 10) and rest[:1] in (b"{", b" "):
             labels, _, tail = rest.decode(errors="replace").rpartition("}")

@@ -9,6 +9,9 @@ from urllib.parse import urlsplit
 import httptools
 
 MAX_REPLY_BYTES = 64 << 20
+PROBE_HEADER = "x-kv-probe"
+OWN_PORT_STATUS = 508
+"""A front end's answer to a health probe from its own supervisor."""
 
 
 class Answer(NamedTuple):

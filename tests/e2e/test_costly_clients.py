@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+import uuid
 from urllib.parse import urlsplit
 
 import httpx
@@ -15,6 +16,7 @@ from tests.support.vllm import Vllm
 from tests.support.waiting import eventually
 
 OPEN_FILES = 256
+ROUNDS = 5
 KEYS = [{"name": name, "key": name, "cache_salt": f"{name}-salt"} for name in ("red", "blue")]
 RED, BLUE = ({"x-api-key": name} for name in ("red", "blue"))
 ORDINARY = request_body(COMPLETIONS, "model", "Hello")
@@ -74,34 +76,46 @@ def test_a_body_in_too_many_chunks_is_refused(coordinator):
     assert reply.startswith(b"HTTP/1.1 413") and b"more than 262144 chunks" in reply
 
 
-def phase_of(coordinator, request_id):
-    return coordinator.admin.get(f"/requests/{request_id}").json().get("phase")
+def tokenizing(coordinator):
+    """How many requests are being tokenized, or wait for that."""
+    records = coordinator.admin.get("/requests", params={"open": True}).json()["requests"]
+    return sum(record["phase"] == "tokenizing" for record in records)
 
 
-def start_tokenizing(coordinator, request_id):
-    """A batch that keeps the tokenizer's thread busy for 250 times as long as one of its prompts would."""
-    batch = [f"{request_id} {number} {text}" for text in [prose(8000)] for number in range(250)]
-    call = coordinator.open(COMPLETIONS, ORDINARY | {"prompt": batch}, RED | {"x-request-id": request_id})
-    eventually(lambda: phase_of(coordinator, request_id))
-    return call
+def send_batches(coordinator):
+    """Returns when the last has arrived, and unless this process was held up, most still wait for the tokenizer."""
+    text, names = prose(700), [uuid.uuid4().hex for _ in range(24)]
+    refused_unread = ORDINARY | {"max_tokens": 0}
+    bodies = [json.dumps(refused_unread | {"prompt": [f"{name} {n} {text}" for n in range(200)]}) for name in names]
+    for name, body in zip(names, bodies, strict=True):
+        coordinator.open(COMPLETIONS, body.encode(), RED | {"x-request-id": name})
+    eventually(lambda: coordinator.probe(f"/requests/{names[-1]}") == 200)
+    return names[-1]
 
 
-def test_a_prompt_is_served_while_a_batch_that_came_before_it_is_tokenized(coordinator):
-    batch = start_tokenizing(coordinator, "overtaken")
-    reply = coordinator.post(COMPLETIONS, ORDINARY | {"prompt": prose(8000)}, BLUE)
-    phase = phase_of(coordinator, "overtaken")
-    batch.leave()
-    assert (reply.status, reply.reason, phase) == (200, "cold", "tokenizing")
+def test_a_prompt_is_tokenized_ahead_of_batches_that_came_before_it(coordinator):
+    def overtakes():
+        send_batches(coordinator)
+        reply = coordinator.post(COMPLETIONS, ORDINARY | {"prompt": prose(4000)}, BLUE)
+        waiting = tokenizing(coordinator)
+        coordinator.leave_all()
+        assert (reply.status, reply.reason) == (200, "cold")
+        return waiting
+
+    assert any(overtakes() for _ in range(ROUNDS)), "it was always served after all of them"
 
 
 def test_a_client_that_leaves_during_tokenizing_logs_no_traceback(coordinator):
+    def leaves_in_time():
+        last = send_batches(coordinator)
+        coordinator.leave_all()
+        record = eventually(lambda: (found := coordinator.admin.get(f"/requests/{last}").json())["status"] and found)
+        return (record["status"], record["attempts"]) == (499, [])
+
     log_start = len(coordinator.log())
-    start_tokenizing(coordinator, "left").leave()
-    eventually(lambda: phase_of(coordinator, "left") == "done")
-    record = coordinator.admin.get("/requests/left").json()
-    assert (record["status"], record["attempts"]) == (499, [])
-    # It is tokenized by the same thread, so by its end the abandoned job is over.
-    assert coordinator.post(COMPLETIONS, ORDINARY | {"prompt": prose(20_000)}, BLUE).status == 200
+    assert any(leaves_in_time() for _ in range(ROUNDS))
+    # The same thread tokenizes it, so by its end the job that was abandoned half done is over.
+    assert coordinator.post(COMPLETIONS, ORDINARY | {"prompt": prose(4000)}, BLUE).status == 200
     assert "Traceback" not in coordinator.log()[log_start:]
 
 

@@ -3,6 +3,7 @@
 import re
 
 from tests.support.client import COMPLETIONS, prose, request_body
+from tests.support.serving import model_of
 from tests.support.waiting import eventually
 
 
@@ -30,6 +31,25 @@ def test_huge_numbers_in_an_engines_metrics_stop_nothing(serve, vllm):
     coordinator = serve(odd, sound, wait=False)
     assert_all_is_well(coordinator, odd, sound)
     assert "which is ignored" in " ".join(coordinator.warnings(odd))
+
+
+def test_more_cached_tokens_than_the_prompt_has_do_not_swamp_the_hit_rate(serve, vllm, model):
+    engine = vllm()
+    engine.caches[0].cached_tokens = lambda *_: 10**9
+    coordinator = serve(engine)
+    reply = coordinator.post(COMPLETIONS, request_body(COMPLETIONS, model, prose(50)))
+    assert reply.reported == 10**9
+    assert eventually(lambda: coordinator.metric("reported_cached_tokens_total")) == reply.usage["prompt_tokens"]
+
+
+def test_the_coordinators_own_port_never_becomes_an_instance(serve, vllm, model):
+    """Each request that was placed there would come back to be placed again."""
+    engine = vllm()
+    coordinator = serve(engine)
+    itself = {"url": coordinator.url, "id": "itself", "kv_events": {"enabled": False}}
+    serve(engine, models=[model_of(engine) | {"instances": [engine.config(), itself]}])
+    report = eventually(lambda: (found := coordinator.sync("itself"))["error"] and found)
+    assert report["state"] == "down" and "the coordinator's own port" in report["error"]
 
 
 def test_a_huge_batch_of_events_is_applied_in_parts_between_other_work(serve, vllm):

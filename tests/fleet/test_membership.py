@@ -230,6 +230,12 @@ def test_an_engine_that_comes_back_as_another_model_takes_nothing_until_that_is_
     assert answer(membership, "b:1", served_names=("chat",)).state == "serving"
 
 
+def test_a_further_name_that_both_models_have_does_not_hide_the_change():
+    membership = Membership(config_of("a:1", name="llama"))
+    answer(membership, "a:1", served_names=("llama", "default"))
+    assert answer(membership, "a:1", served_names=("qwen", "default")).state == "cordoned"
+
+
 def test_an_engine_under_no_configured_name_moves_to_the_model_that_it_now_serves():
     membership, _ = fleet(1)
     member = answer(membership, "e0:1", served_names=("other",))

@@ -15,7 +15,7 @@ from engine_adapters.discovery import models
 from engine_adapters.discovery.addresses import Endpoint
 from engine_adapters.discovery.client import EngineClient, EngineError
 from engine_adapters.discovery.facts import EngineFacts, Publisher
-from engine_adapters.discovery.load import RankReading
+from engine_adapters.discovery.load import RankReading, samples
 from engine_adapters.engines import ENGINES
 
 
@@ -314,3 +314,24 @@ def test_a_reply_of_any_shape_gives_usable_facts_or_none(document):
         adapter.read_facts(facts, dict.fromkeys(adapter.discovery_routes, body))
         assert facts.block_size is None or facts.block_size > 0
         assert facts.ranks is None or 0 < len(facts.ranks) <= 4096
+
+
+@pytest.mark.parametrize(
+    ("labels", "lines", "most"), [(b"a" * 900_000, 1, 1), (b'engine="0"', 1_000_000, 20_000)], ids=["long", "many"]
+)
+def test_a_huge_metrics_page_is_parsed_only_in_part(labels, lines, most):
+    """Tried from each of its letters, the long label would outlast the test's time limit."""
+    assert 0 < len(list(samples(b"running{%b} 1\n" % labels * lines, b"running"))) <= most
+
+
+async def test_endless_names_are_cut_and_a_huge_document_is_not_parsed(engine):
+    cards = [{"id": f"{number:01000}", "parent": "m"} for number in range(5000)] + [{"id": "m"}]
+    version = '{"version": "0.32.0", "x": [%s[]]}' % ("[]," * 1_000_000)
+    facts = await (await engine({"/v1/models": json.dumps({"data": cards}), "/version": version})).discover()
+    assert (facts.served_names, len(facts.adapters), facts.version) == (("m",), 1048, None)
+    assert facts.warnings == ["it lists 5001 models and adapters; only the first 1049 are known"]
+
+
+def test_another_coordinator_is_named_as_one():
+    models.read_models(facts := EngineFacts(), b'{"data": [{"id": "m", "owned_by": "kv-coordinator"}]}')
+    assert "a coordinator, not an engine" in facts.warnings[0]
