@@ -121,10 +121,15 @@ def test_replicas_share_a_cordon_across_restarts_and_say_where_they_differ(vllm,
         eventually(lambda: "replicas differ on scheduler.policy" in second.log())
         (conflict,) = second.admin.get("/replicas").json()["conflicts"]
         assert (conflict["in_force"], first.metric("replica_conflicts")) == ("predicted_latency", 1)
+        (trouble,) = second.admin.get("/status").json()["troubles"]
+        assert trouble["summary"] == "replicas differ on scheduler.policy"
+        assert all(f"{value} on {replica}" in trouble["detail"] for replica, value in conflict["values"].items())
+        assert trouble["detail"].endswith("predicted_latency is in force. Give them one config.")
         assert first.admin.post("/instances", json=extra.config()).is_success
         assert placements(second) == {(kept.id, "cold")}
         second.reload(scheduler={"policy": "round_robin"})
         eventually(lambda: placements(second) == {(kept.id, "round_robin")})
+        eventually(lambda: not second.admin.get("/status").json()["troubles"])
 
     conductor.stop()
     start_conductor()

@@ -6,6 +6,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from msgspec import Struct
 
 from coordinator.admin.reports import InstanceReport
+from coordinator.config.schema import ModelConfig
+
+LEAST_FAILURES = 3
+LEAST_FAILED_SHARE = 0.05
 
 _FOR_STATE = {
     "down": "Check that the engine runs and can be reached; it returns by itself.",
@@ -21,16 +25,21 @@ class Trouble(Struct):
 
 
 def fleet_troubles(
-    models: Iterable[str], instances: Collection[InstanceReport], lost: Mapping[str, str | None]
+    models: Mapping[str, ModelConfig],
+    instances: Collection[InstanceReport],
+    lost: Mapping[str, str | None],
+    waiting: Mapping[str, int],
 ) -> Iterator[Trouble]:
-    """`lost` gives the model of each instance that left the fleet without draining."""
-    for model in models:
-        own = [each for each in instances if each.model == model]
-        if not _is_served(own):
+    """`lost` gives the model of each instance that left without draining; `waiting` counts requests by model."""
+    for model, settings in models.items():
+        own, wait_seconds = [each for each in instances if each.model == model], settings.autoscaling.wait_seconds
+        is_scaled_to_zero = wait_seconds and not own and not waiting.get(model)
+        if not (_is_served(own) or is_scaled_to_zero):
             counts = Counter(f"{each.role or 'mixed'} {each.state}" for each in own)
             found = ", ".join(f"{count} {kind}" for kind, count in counts.items()) or "none"
             advice = "Start, wake or uncordon one; a prefill instance also needs a decode instance of its group."
-            yield Trouble(f"{model} is not served", f"Requests for {model} fail. Its instances: {found}. {advice}")
+            fate = f"wait up to {wait_seconds:g} s ({waiting.get(model, 0):,} do now)" if wait_seconds else "fail"
+            yield Trouble(f"{model} is not served", f"Requests for {model} {fate}. Its instances: {found}. {advice}")
     for each in instances:
         if each.state in _FOR_STATE:
             why = f" ({each.error})" if each.error else ""
@@ -53,6 +62,24 @@ def hold_troubles(holds: Mapping[str, float], waiting: Mapping[str, int], now: f
             f"POST /models/{model}/resume ends a hold; one for clearing the caches ends by itself."
         )
         yield Trouble(f"{model} is held", detail)
+
+
+def failure_troubles(requests: Mapping[tuple[str, ...], float], seconds: float) -> Iterator[Trouble]:
+    """`requests` counts those of the last `seconds` by model and status. They can fail on healthy instances."""
+    totals: Counter[str] = Counter()
+    failures: dict[str, Counter[str]] = {}
+    for (model, status), count in requests.items():
+        totals[model] += int(count)
+        if int(status) >= 500:
+            failures.setdefault(model, Counter())[status] += int(count)
+    for model, statuses in failures.items():
+        if (failed := statuses.total()) >= max(LEAST_FAILURES, LEAST_FAILED_SHARE * totals[model]):
+            what = f"requests for {model}" if model else "requests"
+            detail = (
+                f"In the last {seconds:g} s, {failed:,} of {totals[model]:,} {what} failed, most with status "
+                f"{statuses.most_common(1)[0][0]}. Click one under Recent decisions for the cause."
+            )
+            yield Trouble(f"{what} are failing", detail)
 
 
 def _is_served(instances: Iterable[InstanceReport]) -> bool:

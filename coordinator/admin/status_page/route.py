@@ -6,14 +6,14 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 from msgspec import Struct
 
-from coordinator.admin.documents import described, json_reply
+from coordinator.admin.documents import described, json_reply, read_json
 from coordinator.admin.reports import InstanceReport, reports_from
-from coordinator.admin.routes.requests import newest_first
+from coordinator.admin.routes.requests import gather_records, newest_first
 from coordinator.admin.status_page import tables
-from coordinator.admin.status_page.advice import Trouble, fleet_troubles, hold_troubles
+from coordinator.admin.status_page.advice import Trouble, failure_troubles, fleet_troubles, hold_troubles
 from coordinator.admin.status_page.history import POINTS, RECENT_STEPS, STEP_SECONDS, History, Point, RankShare
 from coordinator.admin.status_page.recent_counts import RecentCounts
 from coordinator.admin.status_page.static_files import add_files
@@ -23,6 +23,14 @@ from coordinator.ipc.front_end import GetRequests, Requests
 from coordinator.supervisor.runtime import Runtime
 
 RECENT_REQUESTS = 15
+FAILURE_STEPS = 6
+"""Failed requests count against the header for this many steps, so that it soon shows a recovery."""
+
+
+class Lookup(Struct):
+    """What was typed as a request's id. It may be a prompt or a key, so it is kept out of the URL."""
+
+    request_id: str
 
 
 class StatusDocument(Struct):
@@ -49,13 +57,14 @@ class StatusDocument(Struct):
 
 
 def router(runtime: Runtime) -> APIRouter:
-    history, counts = History(), RecentCounts(RECENT_STEPS)
+    history, counts, latest_counts = History(), RecentCounts(RECENT_STEPS), RecentCounts(FAILURE_STEPS)
 
     async def keep_history() -> None:
         front_ends, lost = runtime.front_ends, runtime.membership.lost
         steps_lost: dict[str, int] = {}
         while True:
             counts.add(families := await front_ends.metrics())
+            latest_counts.add(families)
             history.add(families, time.time(), front_ends.finished, front_ends.seen_open)
             front_ends.finished, front_ends.seen_open = Counter(), Counter()
             # A lost worker is shown for as long as the charts reach back.
@@ -84,6 +93,7 @@ def router(runtime: Runtime) -> APIRouter:
         teams, working_sets = (conductor.teams, conductor.working_sets) if conductor else ([], [])
         misses = increases.by("cache_misses_total", "cause") | increases.by("fallbacks_total", "reason")
         waiting = sum((Counter(one.waiting) for one in runtime.front_ends.all), Counter[str]())
+        outcomes = latest_counts.increases.by("requests_total", "model", "status")
         document = StatusDocument(
             runtime.unready_reason(),
             runtime.config.scheduler.policy,
@@ -95,7 +105,8 @@ def router(runtime: Runtime) -> APIRouter:
             newest_first(recent)[:RECENT_REQUESTS],
             [
                 *hold_troubles(runtime.holds, waiting, time.time()),
-                *fleet_troubles(runtime.membership.view().models, instances, runtime.membership.lost),
+                *fleet_troubles(runtime.membership.view().models, instances, runtime.membership.lost, waiting),
+                *failure_troubles(outcomes, FAILURE_STEPS * STEP_SECONDS),
                 *_process_troubles(runtime),
             ],
             history.recent(),
@@ -108,6 +119,14 @@ def router(runtime: Runtime) -> APIRouter:
             list(tables.canary_rows(instances, increases)),
         )
         return json_reply(document)
+
+    @routes.post("/status/request", **described(RequestRecord, 400, 404, 503, body=Lookup))
+    async def look_up(request: Request) -> Response:
+        """As GET /requests/{request_id}, for the status page. It may change with the page."""
+        records = await gather_records(runtime, GetRequests(0, (await read_json(request, Lookup)).request_id))
+        if not records:
+            raise HTTPException(404, "That is neither a JSON body nor the id of a recent request.")
+        return json_reply(records[0])
 
     return routes
 
@@ -127,6 +146,16 @@ def _process_troubles(runtime: Runtime) -> Iterator[Trouble]:
     if runtime.started and (missing := len(runtime.front_ends.all) - runtime.front_ends.listening):
         summary = f"{missing} of {len(runtime.front_ends.all)} front ends not answering"
         yield Trouble(summary, f"{summary}. They are restarted by themselves; the log has the cause.")
+    for member in runtime.membership.members.values():
+        if member.serves_another_model:
+            summary = f"{member.id} serves another model"
+            yield Trouble(summary, f"{summary}, and takes no requests. Restart it with {member.model}.")
+    for model, source in runtime.pods.sources.items():
+        if source.follower.was_tried and not source.follower.is_current:
+            detail = (
+                f"The pods of {model} cannot be followed, so its instances stay as they are. The log has the cause."
+            )
+            yield Trouble(f"the pods of {model} cannot be followed", detail)
     for conflict in runtime.replicas.conflicts:
         yield Trouble(f"replicas differ on {conflict.setting}", f"The {conflict.describe()}. Give them one config.")
     if runtime.reload_failed:

@@ -10,6 +10,7 @@ import { showCanaries, showQueues, showTeams } from "./status-sharing.js";
 const REFRESH_MS = 2000;
 const STATUS_TIMEOUT_MS = 6000;
 const EXPLAIN_TIMEOUT_MS = 60000;
+const LONGEST_ID = 128;
 
 let latest = null;
 let latestAt = null;
@@ -57,11 +58,13 @@ function show(status) {
 async function call(path, timeoutMs, options = {}) {
   const key = sessionStorage.getItem("key");
   const headers = { "content-type": "application/json", ...(key ? { authorization: `Bearer ${key}` } : {}) };
-  const reply = await fetch(path, { ...options, headers, signal: AbortSignal.timeout(timeoutMs) });
+  const reply = await fetch(path, { ...options, headers, signal: AbortSignal.timeout(timeoutMs) }).catch(() => null);
+  if (!reply) throw new Error("the coordinator does not answer");
   $("login").hidden = reply.status !== 401;
   if (reply.status === 401) throw new Error(key ? "that key is wrong" : "the admin key is needed");
-  const answer = await reply.json();
-  if (!reply.ok) throw new Error(answer.error.message);
+  // A proxy in between may answer with a page of its own.
+  const answer = await reply.json().catch(() => null);
+  if (!reply.ok || !answer) throw new Error(answer?.error?.message ?? `no usable answer (HTTP ${reply.status})`);
   return answer;
 }
 
@@ -72,20 +75,18 @@ async function refresh() {
     show(latest);
     document.querySelector("main").classList.remove("stale");
   } catch (error) {
-    const why = error.name === "TimeoutError" ? "the coordinator does not answer" : error.message;
-    patch($("summary"), [styled("bad", `No status${latestAt ? ` since ${clock(latestAt)}` : ""}: ${why}`)]);
+    patch($("summary"), [styled("bad", `No status${latestAt ? ` since ${clock(latestAt)}` : ""}: ${error.message}`)]);
     document.querySelector("main").classList.add("stale");
   }
 }
 
-// A URL ends up in proxies' logs, so text that may be a pasted prompt is never put into one.
+// A URL ends up in proxies' logs, so what was typed is never put into one: it may be a pasted prompt or a key.
 function ask(question) {
   const isListed = latest?.requests.some((request) => request.request_id === question);
-  if (isListed || /^[\w.:@/+=-]{1,128}$/.test(question)) {
-    return call(`requests/${encodeURIComponent(question)}`, EXPLAIN_TIMEOUT_MS);
-  }
-  if (question.startsWith("{")) return call("explain", EXPLAIN_TIMEOUT_MS, { method: "POST", body: question });
-  throw new Error("That is neither a JSON body nor a request id.");
+  const [path, body] = question.startsWith("{") && !isListed
+    ? ["explain", question]
+    : ["status/request", JSON.stringify({ request_id: question.slice(0, LONGEST_ID + 1) })];
+  return call(path, EXPLAIN_TIMEOUT_MS, { method: "POST", body });
 }
 
 $("explain").onsubmit = async (event) => {
