@@ -41,6 +41,7 @@ _OPENING_KINDS = ("system", "developer", "user", "additional_tools")
 _TEXT_TYPES = frozenset({"text", "input_text", "output_text", "reasoning_text", "summary_text"})
 _MEDIA_TYPES = frozenset(
     {"image", "image_url", "input_image", "image_pil", "image_embeds", "computer_screenshot", "document", "file"}
+    | {"image_generation_call"}
     | {"input_file", "audio", "audio_url", "input_audio", "audio_embeds", "video", "video_url", "input_video"}
 )
 _PART_FEATURES = {
@@ -229,6 +230,8 @@ class _Reader:
             if length > 1 and "content_parts" not in self._features:
                 self._note("content_parts")
             self._parts(content, seed)
+        elif type(content) is dict:
+            self._parts([content], seed)
         elif content is not None:
             self._whole(content)
 
@@ -244,7 +247,7 @@ class _Reader:
             else:
                 if (feature := _PART_FEATURES.get(kind, "other_content")) not in features:
                     self._note(feature)
-                if kind == "reasoning" or kind == "thinking":
+                if feature == "reasoning_content":
                     # Signatures and encrypted reasoning are not in the prompt, and can be longer than all that is.
                     self._content(part.get("thinking") or part.get("content") or part.get("summary"), seed)
                 elif inner := part.get("content") or part.get("output"):

@@ -161,3 +161,13 @@ def test_screenshots_of_one_size_with_hardly_any_text_between_them():
     fleet, chat = SeeingFleet(list, ranks=1), [words(50), *(each for _ in range(4) for each in (image(200), words(3)))]
     fleet.see(chat)
     assert fleet.see([*chat[:5], image(200), words(3)]) == (448, 448)
+
+
+@pytest.mark.parametrize("changed", [0, 2])
+def test_a_change_that_only_our_ids_show_ends_the_match(changed):
+    fleet, chat = SeeingFleet(list, ranks=1), [words(160), image(96), words(160), image(96), words(160)]
+    fleet.see(chat)
+    word = text_ids(chat[changed])[40]
+    fleet.ours = lambda ids: [7 if each == word else each for each in ids]
+    placement, cached = fleet.serve(chat, ids=fleet.ours(engine_ids(chat)))
+    assert placement.cached_tokens == cached == 128 * changed + 32

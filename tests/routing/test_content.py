@@ -166,3 +166,17 @@ def test_documents_and_template_arguments_start_another_prompt_but_the_switch_fo
     assert len({start(), *starts}) == 5
     assert start(chat_template_kwargs={"a": 1, "b": 2}) == start(chat_template_kwargs={"b": 2, "a": 1})
     assert start() == start(chat_template_kwargs={"enable_thinking": False}) == start(documents=[])
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        {"type": "computer_call_output", "output": {"type": "computer_screenshot", "image_url": "A" * 100_000}},
+        {"type": "image_generation_call", "result": "A" * 100_000},
+        {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "A" * 100_000}]},
+        {"type": "web_fetch_tool_result", "content": {"content": {"type": "document", "source": "A" * 100_000}}},
+    ],
+)
+def test_base64_in_other_blocks_is_not_counted_as_text(item):
+    content = read("responses", input=[{"role": "user", "content": "Go"}, item])
+    assert content.size(content.parts) < 4000

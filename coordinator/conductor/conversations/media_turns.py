@@ -29,6 +29,10 @@ def follow_turns(
     for parts, turn in sorted(turns, key=lambda each: (-each[0], -each[1].serial)):
         size, text = turn.cache.block_size, media_text(request, content, turn.dialect)
         assert text is not None
+        ours = (keys.hashes for keys in request.keys if (keys.dialect, keys.block_size) == (turn.dialect, size))
+        if turn.leading_right and not _leads_into(next(ours, b""), turn.blocks):
+            # The prompt has changed before the image in a way that content does not show, such as a newly found tool.
+            continue
         placed = turn.placed[: bisect_left(content.media, parts)]
         images = turn.blocks[: -(-placed[-1].start // size) * HASH_BYTES]
         if any(
@@ -46,7 +50,13 @@ def place_media_text(turn: SentTurn) -> None:
     """Call when the turn's blocks have changed."""
     assert turn.text is not None and turn.outcome is not None
     if tokens := turn.outcome.prompt_tokens:
+        turn.leading_right = _leads_into(turn.leading, turn.blocks)
         borne_out = shared_blocks(turn.expected, turn.blocks)
         turn.placed = place_texts(
             turn.text, turn.blocks, turn.cache.block_size, tokens, turn.expected_starts, borne_out
         )
+
+
+def _leads_into(leading: bytes, blocks: bytes) -> bool:
+    """Our last block before an image may end in white space that the engine's lacks."""
+    return blocks.startswith(leading[:-HASH_BYTES])

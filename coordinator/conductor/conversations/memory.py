@@ -133,7 +133,7 @@ class Conversations:
         )
         self._computed[rank] += max(request.prompt_tokens - cached_tokens, 0)
         if request.media_text:
-            turn.text = media_text(request, content, instance.dialect)
+            turn.text, turn.leading = media_text(request, content, instance.dialect), keys.hashes if keys else b""
         for earlier, before in self._earlier_turns(request, content):
             if earlier.keys and (earlier.keys.dialect, earlier.keys.block_size) == _layout(turn):
                 turn.expected, turn.differs, turn.reuse = earlier.keys.hashes, earlier.differs, before.reuse
@@ -181,7 +181,7 @@ class Conversations:
             turn.reuse = max(share, LEAST_REUSE) if share < 0.5 else 1.0
         else:
             turn.reuse = 1.0
-        turn.outcome, turn.ours, turn.text, turn.expected = None, None, None, b""
+        turn.outcome, turn.ours, turn.text, turn.expected, turn.leading = None, None, None, b"", b""
         for other in self.turns.near(turn.scope, hashes):
             if other.cache is not turn.cache or other.serial >= turn.serial or other.outcome is not None:
                 continue

@@ -62,6 +62,10 @@ class SentTurn:
     """The share of an earlier turn's blocks that a later one keeps. A template can rewrite what came before."""
     text: MediaText | None = None
     """Until the turn is settled: our ids for the text among its images."""
+    leading: bytes = b""
+    """Likewise, our block hashes before its first image."""
+    leading_right: bool = False
+    """Whether those were the engine's."""
     expected_starts: tuple[int, ...] = ()
     placed: tuple[PlacedText, ...] = ()
     """For each image, where the text after it lies in `blocks`; empty if that is not known."""

@@ -32,6 +32,7 @@ class TurnDump(Struct, gc=False):
     placed: list[tuple[int, int, int, int]]
     differs: str | None
     reuse: float
+    leading_right: bool
 
 
 def dump_turn(turn: SentTurn) -> TurnDump:
@@ -49,6 +50,7 @@ def dump_turn(turn: SentTurn) -> TurnDump:
         list(turn.placed),
         turn.differs,
         turn.reuse,
+        turn.leading_right,
     )
 
 
@@ -85,4 +87,5 @@ class SavedTurns:
             placed=tuple(map(PlacedText._make, dump.placed)),
             differs=dump.differs,
             reuse=dump.reuse,
+            leading_right=dump.leading_right,
         )
