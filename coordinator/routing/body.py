@@ -24,20 +24,24 @@ SMALL_BYTES = 16 << 10
 
 _DEFAULT_MAX_VALUES = Listen().max_json_values
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_encoder = json.JSONEncoder(separators=(",", ":"), default=lambda long_string: decode(bytes(long_string)))
+_encoder = json.JSONEncoder(separators=(",", ":"), default=lambda unbuilt: decode(bytes(unbuilt)))
 _short_key = re.compile(rb'"(?:[^"\\]|\\.){0,256}+"').match
 
 
 class JsonBody:
     """A body's bytes, with its parsed top-level fields."""
 
-    __slots__ = ("_member_bounds", "_members", "_text", "fields", "raw", "values")
+    __slots__ = ("_member_bounds", "_members", "_text", "bytes_outside_strings", "fields", "is_whole", "raw", "values")
 
     def __init__(self, raw: bytes, fields: dict[str, Any]) -> None:
         self.raw = raw
         self.fields = fields
         self.values = 0
         """How many values it holds at all depths; 0 for a small body, where they are not counted."""
+        self.bytes_outside_strings = 0
+        """0 also where they are too few to matter."""
+        self.is_whole = True
+        """False if a value was too costly to build, and stands in `fields` as `msgspec.Raw` or `Unbuilt`."""
         self._text = raw
         """In UTF-8, with no byte order mark."""
         self._member_bounds: list[int] | None = None
@@ -60,7 +64,9 @@ class JsonBody:
             body.values = values
         else:
             outline = yield from find_outline(text, max_depth, max_values)
-            body = cls(raw, (yield from StepDecoder(text, outline).steps()))
+            decoder = StepDecoder(text, outline)
+            body = cls(raw, (yield from decoder.steps()))
+            body.is_whole, body.bytes_outside_strings = decoder.is_whole, outline.bytes_outside_strings
             body.values, body._member_bounds = outline.values, outline.member_bounds
         body._text = text
         return body

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from coordinator.core.errors import RoutingError
 
-WINDOW_BYTES = 512 << 10
-"""How much is read in one step."""
-LONG_STRING_BYTES = 16 << 20
+WINDOW_BYTES = 64 << 10
+"""How much is read in one step, which can take 40 times as much memory."""
+LONG_STRING_BYTES = 1 << 20
 MAX_MEMBERS = 4096
 VALUES_PER_ITEM = 8
 """An item (a string, key, list or object) takes several times the time and memory of a number."""
@@ -22,13 +22,15 @@ FREE_ITEMS = 1 << 16
 FREE_CONTAINERS = 1 << 12
 BYTES_PER_ITEM = 12
 """Past those counts, a body needs this many bytes for each, which keeps its memory in proportion to its size."""
+CONTAINER_WEIGHT = 3
+"""A list or an object takes the memory of about this many short strings, each of which weighs 1."""
 
 _QUOTE, _BACKSLASH = b'"\\'
 _COMMA, _OPENING, _CLOSING = 1, 2, 3
 _KINDS = bytes(_COMMA if c in b"," else _OPENING if c in b"[{" else _CLOSING if c in b"]}" else 0 for c in range(256))
 _DEPTH_CHANGES = np.array([0, 0, 1, -1], np.int32)
 _USUAL_BACKSLASHES = 8
-_FEW_QUOTES = 256
+_FEW_QUOTES = 32
 
 Bytes = NDArray[np.uint8]
 Offsets = NDArray[np.integer]
@@ -42,9 +44,12 @@ class Outline(NamedTuple):
     """For each mark, how many brackets are open around it if it is a comma, else 0."""
     member_bounds: list[int]
     """The offsets of the outermost brackets and of the commas directly inside them."""
+    member_weights: list[int]
+    """The weight of the strings, keys, lists and objects before each of those."""
     long_strings: list[tuple[int, int]]
     """The offsets of both quotes of each string over LONG_STRING_BYTES."""
     values: int
+    bytes_outside_strings: int
 
 
 def find_outline(text: bytes, max_depth: int, max_values: int) -> Generator[None, None, Outline]:
@@ -53,19 +58,23 @@ def find_outline(text: bytes, max_depth: int, max_values: int) -> Generator[None
     max_containers = FREE_CONTAINERS + len(text) // BYTES_PER_ITEM
     offset_type = np.min_scalar_type(len(text))
     offsets, comma_depths, member_commas, long_strings = [], [], [], []
-    start = depth = values = containers = quote_count = last_quote = 0
+    member_weights = [CONTAINER_WEIGHT]
+    start = depth = values = containers = quote_count = last_quote = bytes_outside_strings = 0
     while start < len(text):
         if start:
             yield
         window = np.frombuffer(text, np.uint8, min(WINDOW_BYTES, len(text) - start), start)
         quotes = _unescaped_quotes(window)
         in_string = quote_count % 2 == 1
+        edges = np.concatenate(([-1], quotes, [len(window)]))[int(in_string) :]
+        bytes_outside_strings += int((edges[1::2] - edges[:-1:2] - 1).sum())
+        weight = quote_count // 2 + containers * CONTAINER_WEIGHT
         if len(quotes):
             if in_string and (closing := start + int(quotes[0])) - last_quote > LONG_STRING_BYTES:
                 long_strings.append((last_quote, closing))
             last_quote = start + int(quotes[-1])
             quote_count += len(quotes)
-        marks, kinds = _marks(window, quotes, in_string)
+        marks, kinds = _marks(window, edges, in_string)
         if len(marks):
             depths = _DEPTH_CHANGES.take(kinds).cumsum(dtype=np.int32) + depth
             depth = int(depths[-1])
@@ -77,7 +86,11 @@ def find_outline(text: bytes, max_depth: int, max_values: int) -> Generator[None
             containers += int(np.count_nonzero(kinds == _OPENING))
             offsets.append((marks + start).astype(offset_type))
             comma_depths.append((depths * (kinds == _COMMA)).astype(np.int16))
-            member_commas += offsets[-1][comma_depths[-1] == 1][:MAX_MEMBERS].tolist()
+            if len(commas := (comma_depths[-1] == 1).nonzero()[0][:MAX_MEMBERS]):
+                member_commas += offsets[-1][commas].tolist()
+                strings = (quotes.searchsorted(marks[commas]) + in_string) // 2
+                openings = (kinds == _OPENING).nonzero()[0].searchsorted(commas)
+                member_weights += (weight + strings + openings * CONTAINER_WEIGHT).tolist()
         if values > max_values:
             raise too_large(f"more than {max_values} values (listen.max_json_values)")
         if containers + quote_count // 2 > max_items:
@@ -92,7 +105,9 @@ def find_outline(text: bytes, max_depth: int, max_values: int) -> Generator[None
     if depth or quote_count % 2:
         raise invalid_json("it ends inside a string or with a bracket open")
     bounds = [int(offsets[0][0]), *member_commas, int(offsets[-1][-1])]
-    return Outline(np.concatenate(offsets), np.concatenate(comma_depths), bounds, long_strings, values)
+    member_weights.append(quote_count // 2 + containers * CONTAINER_WEIGHT)
+    all_marks = np.concatenate(offsets), np.concatenate(comma_depths)
+    return Outline(*all_marks, bounds, member_weights, long_strings, values, bytes_outside_strings)
 
 
 def invalid_json(why: str) -> RoutingError:
@@ -125,15 +140,17 @@ def _ends_in_an_escape(window: Bytes) -> bool:
     return bool(window[-1] == _BACKSLASH) and (len(window) - len(window.tobytes().rstrip(b"\\"))) % 2 == 1
 
 
-def _marks(window: Bytes, quotes: Offsets, starts_in_string: bool) -> tuple[Offsets, Bytes]:
-    """Their offsets and kinds. Only bytes between strings are read, and of a prompt's text those are few."""
-    if not len(quotes):
+def _marks(window: Bytes, edges: Offsets, starts_in_string: bool) -> tuple[Offsets, Bytes]:
+    """Their offsets and kinds. Only bytes between strings are read, and of a prompt's text those are few.
+
+    `edges` has the offsets just before and just after each stretch of those bytes.
+    """
+    if len(edges) + starts_in_string == 2:
         return _marks_among(window[:0] if starts_in_string else window)
-    edges = np.concatenate(([-1], quotes, [len(window)]))[int(starts_in_string) :]
     ends = edges[1::2]
     lengths = ends - edges[:-1:2] - 1
     totals = lengths.cumsum()
-    if len(quotes) <= _FEW_QUOTES and totals[-1] > len(window) // 2:
+    if len(edges) <= _FEW_QUOTES and totals[-1] > len(window) // 2:
         # Mostly numbers, as in a prompt of token ids: blanking its strings costs less than listing all the rest.
         blanked = window.copy()
         for start, end in zip([0, *ends], [*edges[::2], len(window)], strict=False):

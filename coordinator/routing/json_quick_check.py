@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
 
-from coordinator.routing.json_outline import FREE_CONTAINERS, MAX_MEMBERS, VALUES_PER_ITEM, WINDOW_BYTES
+from coordinator.routing.json_outline import FREE_CONTAINERS, MAX_MEMBERS, VALUES_PER_ITEM
 
-MAX_BYTES = WINDOW_BYTES
+MAX_BYTES = 512 << 10
 MAX_BYTES_OUTSIDE_STRINGS = 16 << 10
 PART_BYTES = 8 << 10
 MAX_REMEMBERED_PARTS = 1 << 14
@@ -22,7 +22,7 @@ MAX_REMEMBERED_BRACKETS = 256
 _AS_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(c for c in range(256) if c not in b"[]{}")
 _SEEDS = (secrets.randbits(64), secrets.randbits(64))
-"""For parts that start outside a string, and inside one. They are secret, so no part can be made to pass for another."""
+"""For parts that start outside a string, and inside one. They are secret, so no part can pose as another."""
 
 
 class _Part(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from coordinator.routing.dense_members import Unbuilt
 from engine_adapters.apis import Api
 from engine_adapters.chat.rendered import MEDIA_TOKENS
 
@@ -23,10 +24,12 @@ _PASSED_THROUGH_KEYS = (
     *("items", "text_1", "text_2", "data_1", "data_2", "data"),
 )
 _TEXT_KEYS = ("content", "text", "output", "tool_calls", "function", "arguments", "thinking", "reasoning_content")
-_MEDIA_KEYS = frozenset(
+MEDIA_KEYS = frozenset(
     {"image_url", "audio_url", "video_url", "input_audio", "image", "image_embeds", "source", "file", "file_data"}
 )
 _SAMPLED_CHARS = 1024
+_UNBUILT_ENTRY_TOKENS = 32
+"""The entries of an unbuilt member are short, or else padded."""
 
 
 def estimate_tokens(api: Api, body: Mapping[str, Any]) -> int:
@@ -41,6 +44,9 @@ def estimate_tokens(api: Api, body: Mapping[str, Any]) -> int:
             tokens += weight * _text_tokens(value)
         elif isinstance(value, msgspec.Raw):
             tokens += weight * len(value) / BYTES_PER_TOKEN
+        elif isinstance(value, Unbuilt):
+            as_text = len(value.text) / BYTES_PER_TOKEN
+            tokens += as_text if is_json else min(as_text, value.entries * _UNBUILT_ENTRY_TOKENS)
         elif isinstance(value, list):
             if value and type(value[0]) is int:
                 tokens += weight * len(value)
@@ -72,7 +78,7 @@ def _prompt_keys(api: Api) -> tuple[str, ...]:
 
 
 def _is_media(part: dict[str, Any]) -> bool:
-    return "role" not in part and any(key in part for key in _MEDIA_KEYS)
+    return "role" not in part and any(key in part for key in MEDIA_KEYS)
 
 
 def _text_tokens(text: str) -> float:

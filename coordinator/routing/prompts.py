@@ -21,7 +21,7 @@ from coordinator.ipc.front_end import Tokenize, Tokenized
 from coordinator.routing.body import JsonBody
 from coordinator.routing.catalog import Catalog
 from coordinator.routing.engine_calls import EngineCalls
-from coordinator.routing.json_outline import LONG_STRING_BYTES
+from coordinator.routing.json_strings import MAX_TEXT_BYTES
 from coordinator.routing.prompt_size import estimate_tokens
 from coordinator.routing.request import EngineBody, RouteRequest
 from coordinator.tokenizer.model import ModelTokenizer
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 RELOAD_SECONDS = 30.0
 ENGINE_TOKENIZE_SECONDS = 3.0
-MAX_TOKENIZED_BYTES = LONG_STRING_BYTES
+MAX_TOKENIZED_BYTES = MAX_TEXT_BYTES
 """Rendering copies a prompt several times, each in one step that holds the GIL."""
 MAX_ENGINE_TOKENIZED_BYTES = 4 << 20
 """The call is written, and its answer read, in one step."""
@@ -138,6 +138,11 @@ class Prompts:
         except (Untokenized, TokenizeError, RoutingError) as error:
             return Tokenized(call.id, None, str(error))
         return Tokenized(call.id, prompts[0].token_ids(), hybrid=tokenizer.hybrid)
+
+    def forgo(self, request: RouteRequest, why: str) -> Untokenized:
+        """In place of `tokenize`."""
+        request.prompts, request.prompt_tokens = {}, estimate_tokens(request.api, request.body.fields)
+        return Untokenized("tokenize_failed", why)
 
     async def tokenize(
         self, request: RouteRequest, layouts: Iterable[tuple[str, int]], remember: bool = True

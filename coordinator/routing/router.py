@@ -16,8 +16,10 @@ from coordinator.routing.catalog import Catalog
 from coordinator.routing.conductor_client import ConductorClient, Lease
 from coordinator.routing.content import content_of
 from coordinator.routing.engine_calls import EngineCalls
+from coordinator.routing.field_limits import check_fields
 from coordinator.routing.limits import Admission, TeamLimits
 from coordinator.routing.pacing import Pacer
+from coordinator.routing.prompt_cost import content_within, cost_of, may_be_costly
 from coordinator.routing.prompts import Prompts, Untokenized
 from coordinator.routing.request import RouteRequest, check_batch, read_request
 from coordinator.routing.response_owners import ResponseOwners
@@ -98,6 +100,7 @@ class RoutingCore:
     def read(self, route: Route, body: JsonBody, key: ClientKey | None = None) -> RouteRequest:
         """Raises RoutingError."""
         check_batch(route, body, self.config.listen.max_batch_prompts)
+        check_fields(APIS[route], body, self.config.listen.max_batch_prompts)
         request = read_request(route, body, self.catalog, key, self.config.scheduler.client_priority)
         if self._owners.ids_are_bound and request.api.stores_replies:
             request.owner = tenant_of(key) or ""
@@ -130,8 +133,12 @@ class RoutingCore:
         """Gives the request its prompts, block hashes and content. Returns why it lacks ids for some instances."""
         if request.route == "other" or request.response_id is not None:
             return None
-        problem = await self.prompts.tokenize(request, self._layouts(request.model), remember)
-        request.content = await content_of(request)
+        cost = await cost_of(request) if may_be_costly(request.body) else None
+        if cost is not None and cost.why_not_tokenized:
+            problem: Untokenized | None = self.prompts.forgo(request, cost.why_not_tokenized)
+        else:
+            problem = await self.prompts.tokenize(request, self._layouts(request.model), remember)
+        request.content = await (content_of(request) if cost is None else content_within(cost, request))
         return problem
 
     def route(self, request: RouteRequest, avoid: tuple[RankId, ...] = ()) -> Lease:

@@ -15,6 +15,8 @@ REMOVE: Final = msgspec.UNSET
 
 _LARGEST = 1 << 31
 _LONGEST_NAME_CHARS = 2048
+_PROMPT_TYPES = (str, list, msgspec.Raw)
+"""A text that is too long to read stays `msgspec.Raw`."""
 _TRUE_WORDS = frozenset({"1", "on", "t", "true", "y", "yes"})
 
 
@@ -36,7 +38,7 @@ def is_true(flag: object) -> bool:
 
 def batch_length(prompt: object) -> int | None:
     """How many prompts a field lists; None if it is one text or one list of ids."""
-    return len(prompt) if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else None
+    return len(prompt) if isinstance(prompt, list) and prompt and isinstance(prompt[0], _PROMPT_TYPES) else None
 
 
 def named_adapter(body: Body) -> str | None:

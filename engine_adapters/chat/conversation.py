@@ -1,9 +1,9 @@
 """A chat request as an engine normalises it before rendering. The request itself is never changed."""
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from engine_adapters.chat.arguments import ArgumentReader
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.options import chat_options
 from engine_adapters.chat.tools import Json, chat_tools
@@ -39,6 +39,7 @@ class Chat:
     has_media: bool = False
     prefill: str = ""
     """The start of the reply, where the engine tokenizes it apart from the rest."""
+    arguments: ArgumentReader = field(default_factory=ArgumentReader, compare=False, repr=False)
 
 
 def read_chat(body: Json, dialect: Dialect, style: ContentStyle, defaults: Json, tools_follow_choice: bool) -> Chat:
@@ -90,7 +91,7 @@ def _message(sent: Json, dialect: Dialect, style: ContentStyle, chat: Chat) -> J
 
     if role == "assistant":
         if sent.get("tool_calls"):
-            message["tool_calls"] = [_tool_call(call, dialect, style) for call in sent["tool_calls"]]
+            message["tool_calls"] = [_tool_call(call, dialect, style, chat) for call in sent["tool_calls"]]
         reasoning = sent.get("reasoning_content")
         short = sent.get("reasoning") if dialect.short_reasoning != "ignored" else None
         if short is not None and (reasoning is None or dialect.short_reasoning == "preferred"):
@@ -167,8 +168,8 @@ def _without_billing_header(parts: list[Json]) -> list[Json]:
     return kept
 
 
-def _tool_call(call: Json, dialect: Dialect, style: ContentStyle) -> Json:
-    name, arguments = call["function"]["name"], _arguments(call["function"].get("arguments"), dialect, style)
+def _tool_call(call: Json, dialect: Dialect, style: ContentStyle, chat: Chat) -> Json:
+    name, arguments = call["function"]["name"], _arguments(call["function"].get("arguments"), dialect, style, chat)
     function = (
         {"arguments": arguments, "name": name} if dialect.arguments_first else {"name": name, "arguments": arguments}
     )
@@ -176,11 +177,8 @@ def _tool_call(call: Json, dialect: Dialect, style: ContentStyle) -> Json:
     return {key: known[key] for key in dialect.call_keys}
 
 
-def _arguments(sent: Any, dialect: Dialect, style: ContentStyle) -> Json:
-    try:
-        parsed = json.loads(sent) if sent and isinstance(sent, str) else sent or {}
-    except ValueError:
-        parsed = None
+def _arguments(sent: Any, dialect: Dialect, style: ContentStyle, chat: Chat) -> Json:
+    parsed = chat.arguments.decode(sent) if sent and isinstance(sent, str) else sent or {}
     if isinstance(parsed, dict):
         return parsed
     if style.keeps_bad_arguments:

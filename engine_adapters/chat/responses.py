@@ -5,6 +5,7 @@ import json
 import zlib
 from typing import Any
 
+from engine_adapters.chat.arguments import ArgumentReader
 from engine_adapters.chat.conversation import is_media, text_part
 from engine_adapters.chat.errors import RenderError
 from engine_adapters.chat.response_tools import SEARCH_NAME, declared_tools, full_name, functions_of, search_result
@@ -120,10 +121,7 @@ def _call(item: Json, dialect: Dialect) -> Json:
 
 
 def _is_object(arguments: Any) -> bool:
-    try:
-        return isinstance(json.loads(arguments) if isinstance(arguments, str) else arguments, dict)
-    except ValueError:
-        return False
+    return isinstance(ArgumentReader().decode(arguments) if isinstance(arguments, str) else arguments, dict)
 
 
 def _said(item: Json, dialect: Dialect) -> Json:

@@ -3,13 +3,14 @@
 import json
 import random
 import sys
+import tracemalloc
 
 import msgspec
 import pytest
 
 from coordinator.core.errors import RoutingError
 from coordinator.routing import body as body_module
-from coordinator.routing import json_decoding, json_outline, json_quick_check
+from coordinator.routing import dense_members, json_decoding, json_outline, json_quick_check, json_strings
 from coordinator.routing.body import JsonBody
 from engine_adapters.apis.fields import REMOVE
 
@@ -97,7 +98,7 @@ def listing(entry, count):
 @pytest.mark.parametrize(
     ("make", "limit"),
     [
-        (lambda: listing(b"[" * 100 + b"]" * 100, 20_000), "strings, lists and objects"),
+        (lambda: listing(b"[" * 100 + b"]" * 100, 20_000), r"\d lists and objects"),
         (lambda: listing(b"[" * 100 + b"]" * 100, 500), r"\d lists and objects"),
         (lambda: listing(b"{}", 100_000), "lists and objects"),
         (lambda: listing(b'"ab"', 200_000), "strings, lists and objects"),
@@ -130,7 +131,89 @@ def test_a_long_conversation_is_within_the_limits():
     call = {"id": "c", "type": "function", "function": {"name": "ls", "arguments": "{}"}}
     turn = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "c", "content": "ok"}]
     fields = {"messages": turn * 5000, "logit_bias": {str(token): -100 for token in range(50_000)}}
-    assert JsonBody.parse(msgspec.json.encode(fields), 128).fields == fields
+    assert json.loads(JsonBody.parse(msgspec.json.encode(fields), 128).edited({"a": 1})) == fields | {"a": 1}
+    for messages in (turn * 2500, [{"role": "user", "content": "ok"}] * 10_000):
+        assert JsonBody.parse(msgspec.json.encode({"messages": messages}), 128).fields == {"messages": messages}
+
+
+def test_dense_members_are_checked_and_passed_on_but_not_built(shrink, monkeypatch):
+    rng, unbuilt = random.Random(4), 0
+    monkeypatch.setattr(dense_members, "BYTES_PER_WEIGHT", 1000)
+    for _ in range(300):
+        shrink(rng)
+        monkeypatch.setattr(dense_members, "FREE_WEIGHT", limit := rng.randrange(12, 40))
+        text, _ = random_json(rng)
+        raw, expected = text.encode(errors="surrogatepass"), json.loads(text)
+        body = JsonBody.parse(raw, 20)
+        assert json.loads(JsonBody.of(body.fields).raw) == expected
+        built = {key: value for key, value in body.fields.items() if not isinstance(value, dense_members.Unbuilt)}
+        assert weight(built) <= limit + len(raw) // 1000
+        for key in body.fields.keys() - built.keys():
+            member, unbuilt = body.fields[key], unbuilt + 1
+            assert not body.is_whole
+            if isinstance(expected[key], list) and expected[key]:
+                assert (member.entries, member.start) == (len(expected[key]), expected[key][: len(member.start)])
+            at = rng.choice([at for at in range(len(raw)) if raw[at] in b",:"])
+            try:
+                json.loads(damaged := raw[:at] + b"," + raw[at:])
+            except ValueError:
+                with pytest.raises(RoutingError, match="not valid JSON"):
+                    JsonBody.parse(damaged, 20)
+    assert unbuilt > 50
+
+
+def weight(value):
+    if isinstance(value, dict):
+        return 3 + len(value) + sum(map(weight, value.values()))
+    return 3 + sum(map(weight, value)) if isinstance(value, list) else isinstance(value, str)
+
+
+def test_a_long_string_is_decoded_in_parts_wherever_its_escapes_fall(monkeypatch):
+    rng = random.Random(5)
+    atoms = [
+        "a",
+        "u",
+        "é",
+        "潮",
+        "🌊",
+        r"\\",
+        r"\n",
+        r"\"",
+        r"\u6f6e",
+        r"\ud83c\udf0a",
+        r"\ud83c",
+        r"\udf0a",
+        r"\\ud83c",
+    ]
+    for _ in range(1500):
+        monkeypatch.setattr(json_strings, "PART_BYTES", rng.randrange(20, 40))
+        content = "".join(rng.choices(rng.sample(atoms, 3), k=40))
+        steps = json_strings.decode_string(memoryview(content.encode()), json_decoding.decode, 0)
+        assert body_module._finish(steps) == json.loads(f'"{content}"')
+
+
+def numbered(entry, count):
+    return b",".join(entry % number for number in range(1_000_000, 1_000_000 + count))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: b'{"x":[%b]}' % numbered(b'{"a":0.%d12345678}', 60_000),
+        lambda: b'{"messages":[%b]}' % b",".join([b'{"role":"user","content":"a"}'] * 24_000),
+        lambda: b'{"prompt":[%b]}' % b",".join([b"[%b1]" % (b"300," * 300)] * 900),
+        lambda: b'{"prompt":"%b\\ud83c\\udf0a"}' % (b"word " * 900_000),
+    ],
+    ids=["small objects", "short messages", "rows of numbers", "one emoji"],
+)
+def test_parsing_takes_memory_in_proportion_to_the_body(make):
+    raw = make()
+    tracemalloc.start()
+    try:
+        JsonBody.parse(raw, 128)
+        assert tracemalloc.get_traced_memory()[1] < 4.8 * len(raw)
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("number", [b"300", b"-9", b"1e1"])
@@ -154,6 +237,7 @@ def test_brackets_in_the_strings_among_many_numbers_are_text(monkeypatch):
 def test_a_very_long_string_is_passed_on_unread_and_a_very_long_key_refused(monkeypatch):
     for module in (json_outline, json_decoding):
         monkeypatch.setattr(module, "LONG_STRING_BYTES", 1000)
+    monkeypatch.setattr(json_strings, "MAX_TEXT_BYTES", 10_000)
     monkeypatch.setattr(json_outline, "WINDOW_BYTES", 100)
     monkeypatch.setattr(json_quick_check, "MAX_BYTES", 0)
     monkeypatch.setattr(json_decoding, "STEP_BYTES", 100)
@@ -163,7 +247,7 @@ def test_a_very_long_string_is_passed_on_unread_and_a_very_long_key_refused(monk
     assert isinstance(body.fields["a"][1]["b"], msgspec.Raw)
     assert json.loads(body.edited({"c": 3})) == fields | {"c": 3}
     assert json.loads(JsonBody.of(body.fields).raw) == fields
-    with pytest.raises(RoutingError, match="a key, a number or white space"):
+    with pytest.raises(RoutingError, match="a key of more than"):
         JsonBody.parse(json.dumps({long: 1}).encode(), 128)
 
 
@@ -197,3 +281,10 @@ def test_the_quick_check_agrees_with_the_outline_wherever_its_parts_end_and_what
         assert json_quick_check.values_if_mostly_text(raw, depth, 1 << 20) == values
         assert json_quick_check.values_if_mostly_text(raw, depth - 1, 1 << 20) is None
         assert len(json_quick_check._remembered) <= 50
+
+
+def test_a_large_body_can_be_as_deep_as_the_highest_setting_allows():
+    numbers = b"300," * 300_000
+    raw = b'{"a":%b%b%b1%b}' % (b"[" * 240, numbers, b"[" * 259, b"]" * 499)
+    assert JsonBody.parse(raw, 500).is_whole
+    assert JsonBody.parse(b'{"a":%b%b1%b}' % (b"[" * 499, numbers, b"]" * 499), 500).is_whole
