@@ -13,7 +13,7 @@ from bench.real_engines.fleet import CheckFailed, Family, Layout, Setup
 from bench.real_engines.handoff import check_choices, check_handoff, check_skipped_prefill
 from bench.real_engines.library import check_library
 from bench.real_engines.official_clients import check_chats, check_clients
-from bench.real_engines.parsed_failover import check_cuts, check_parsed_failover
+from bench.real_engines.parsed_failover import check_cuts, check_grammar_cuts, check_parsed_failover
 from bench.real_engines.record import record
 from bench.real_engines.slices import check_sliced_handoff, check_slices
 from bench.real_engines.throughput import check_full_rank, check_throughput
@@ -50,6 +50,7 @@ CHECKS: dict[str, tuple[Callable[[Setup], str], Collection[str]]] = {
     "sliced-handoff": (check_sliced_handoff, ["vllm-pair"]),
     "parsed-failover": (check_parsed_failover, ["vllm"]),
     "cuts": (check_cuts, ONE_RANK),
+    "grammar-cuts": (check_grammar_cuts, ONE_RANK),
     "failover": (check_failover, TWO_RANKS + PAIRS),
 }
 """Each check and its set-ups, in the order in which they run. `failover` kills the set-up's engines."""

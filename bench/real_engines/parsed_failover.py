@@ -6,7 +6,7 @@ from collections import Counter
 
 from bench.chaos.cuts.model import ROUTES, Script, request_for
 from bench.chaos.cuts.sdk_reader import STREAM_ERRORS, Malformed, Reply, SdkReader
-from bench.chaos.cuts.sweep import WHOLE_SCRIPT, cut_engine, follows
+from bench.chaos.cuts.sweep import WHOLE_SCRIPT, CutReport, cut_engine, follows
 from bench.real_engines.engines import RealEngine
 from bench.real_engines.fleet import CheckFailed, Serving, Setup, require, serve
 from bench.real_engines.install import MODEL, install_reasoning_model
@@ -24,14 +24,32 @@ KILLED_IN = {
 """Each has one long part, which they all reach at about the same token."""
 KILL_AFTER_CHARS = len(_LONG) * 4 // 5
 """Of the long reasoning. By then the tool call of the third has begun, and has not ended."""
+WITH_GRAMMAR = (
+    Script("I need a file.", '{"path": "a.py"}', has_grammar=True),
+    Script("I need a file.", paths=["a.py"], has_grammar=True),
+)
 
 
 def check_cuts(setup: Setup) -> str:
     """A stream with reasoning, text and two tool calls is cut between each two kinds of event, on the chat APIs."""
+    return _summary(_cut(setup, WHOLE_SCRIPT))
+
+
+def check_grammar_cuts(setup: Setup) -> str:
+    """The same for a reply with a JSON schema, which may be refused once its text has begun, and a required call."""
+    report = _cut(setup, *WITH_GRAMMAR)
+    return f"{_summary(report)}; {report.replies['refused']} more were cut in their JSON, and ended with that reason"
+
+
+def _cut(setup: Setup, *scripts: Script) -> CutReport:
     engine = setup.family.with_parsers
-    report = asyncio.run(cut_engine(engine.url, MODEL, install_reasoning_model(), [WHOLE_SCRIPT], everywhere=False))
+    report = asyncio.run(cut_engine(engine.url, MODEL, install_reasoning_model(), scripts, everywhere=False))
     require(not report.failures, "\n".join([str(dict(report.replies)), *report.failures[:10]]))
     require(report.continued, "no stream was continued")
+    return report
+
+
+def _summary(report: CutReport) -> str:
     return f"{report.replies['right']} cut streams equal the uncut one; {report.continued} of them were continued"
 
 

@@ -28,6 +28,8 @@ class Script(NamedTuple):
     text: str = ""
     paths: Sequence[str] = ()
     """One tool call for each."""
+    has_grammar: bool = False
+    """Whether the request requires its calls or, if it has none, gives a schema for its text."""
 
     @property
     def calls(self) -> list[tuple[str, Json]]:
@@ -65,11 +67,26 @@ def request_for(route: str, model: str, script: Script) -> Json:
     """With a seed where the API has one. It lacks only `stream`."""
     question = {"role": "user", "content": "Go on."}
     turns = [question, {"role": "assistant", "content": script.markup}] * EXAMPLES + [question]
-    body: Json = {"model": model, "temperature": 0}
-    if route == MESSAGES:
-        return body | {"messages": turns, "max_tokens": MAX_TOKENS, "tools": [{"name": TOOL, "input_schema": _SCHEMA}]}
-    function = {"name": TOOL, "parameters": _SCHEMA}
+    body: Json = {"model": model, "temperature": 0} | _reply_form(route, script)
     if route == RESPONSES:
-        return body | {"input": turns, "max_output_tokens": MAX_TOKENS, "tools": [{"type": "function", **function}]}
-    tools = [{"type": "function", "function": function}]
-    return body | {"messages": turns, "max_tokens": MAX_TOKENS, "tools": tools, "seed": 7}
+        return body | {"input": turns, "max_output_tokens": MAX_TOKENS}
+    return body | {"messages": turns, "max_tokens": MAX_TOKENS} | ({"seed": 7} if route == CHAT else {})
+
+
+def _reply_form(route: str, script: Script) -> Json:
+    """The fields that offer the tool, or give the schema."""
+    if script.has_grammar and not script.paths:
+        named = {"name": "file", "schema": _SCHEMA}
+        formats: dict[str, Json] = {
+            CHAT: {"response_format": {"type": "json_schema", "json_schema": named}},
+            MESSAGES: {"output_config": {"format": {"type": "json_schema", "schema": _SCHEMA}}},
+            RESPONSES: {"text": {"format": {"type": "json_schema", **named}}},
+        }
+        return formats[route]
+    function = {"name": TOOL, "parameters": _SCHEMA}
+    tool, required = {
+        CHAT: ({"type": "function", "function": function}, "required"),
+        MESSAGES: ({"name": TOOL, "input_schema": _SCHEMA}, {"type": "any"}),
+        RESPONSES: ({"type": "function", **function}, "required"),
+    }[route]
+    return {"tools": [tool]} | ({"tool_choice": required} if script.has_grammar else {})

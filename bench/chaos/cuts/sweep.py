@@ -33,7 +33,7 @@ CLIENTS = 8
 
 @dataclass
 class CutReport:
-    """`replies` counts those that were right, wrong and lost."""
+    """`replies` counts those that were right, wrong and lost, and those refused for a cut in their JSON."""
 
     replies: Counter[str] = field(default_factory=Counter)
     failures: list[str] = field(default_factory=list)
@@ -59,8 +59,10 @@ async def cut_engine(url: str, model: str, folder: Path, scripts: Sequence[Scrip
             verdict = "right" if _agrees(found, expected, len(cuts.split(","))) else "wrong"
         except (Malformed, *STREAM_ERRORS) as error:
             verdict, found = "wrong" if isinstance(error, Malformed) else "lost", error
+            if not expected.calls and "part of its structured output had been sent" in str(error):
+                verdict = "refused"
         report.replies[verdict] += 1
-        if verdict != "right":
+        if verdict in ("wrong", "lost"):
             report.failures.append(f"{route} cut after {cuts} is {verdict}: {found}; expected {expected}")
 
     async with (
@@ -87,8 +89,11 @@ async def cut_engine(url: str, model: str, folder: Path, scripts: Sequence[Scrip
 
 
 def follows(reply: Reply, script: Script) -> bool:
-    """Parsers differ in the white space that they leave beside a mark."""
-    return (reply.reasoning.strip(), reply.text.strip(), reply.calls) == (script.reasoning, script.text, script.calls)
+    """Parsers differ in the white space that they leave beside a mark, and a grammar moves that of a text."""
+    has_text = reply.text.strip() == script.text
+    if script.has_grammar:
+        has_text = "".join(reply.text.split()) == "".join(script.text.split())
+    return has_text and (reply.reasoning.strip(), reply.calls) == (script.reasoning, script.calls)
 
 
 def _agrees(found: Reply, expected: Reply, cuts: int) -> bool:
