@@ -22,6 +22,7 @@ from engine_adapters.events import (
     decode_with_lists,
     unsigned_hash,
 )
+from engine_adapters.msgpack_counting import has_at_most
 
 PART_BYTES = 64 << 10
 PART_EVENTS = 64
@@ -29,6 +30,8 @@ PART_BLOCKS = 2048
 PART_TOKENS = 1 << 16
 PART_ITEMS = 1 << 15
 MAX_BATCH_EVENTS = 1 << 19
+MAX_BATCH_ITEMS = 1 << 23
+"""Of all kinds. Finding the events passes over them in one step."""
 MAX_EVENT_ITEMS = 1 << 20
 """Of hashes, and of token ids."""
 MAX_OTHER_BYTES = 1 << 19
@@ -75,6 +78,8 @@ _TOKEN = rb"%b|\x92(?:%b){2}" % (_INTEGER, _INTEGER)
 def decode_in_parts(payload: bytes) -> Iterator[Batch]:
     """Never raises. Applying the parts in order does what applying `decode_batch(payload)` would."""
     try:
+        if not (yield from has_at_most(payload, MAX_BATCH_ITEMS, Batch([]))):
+            raise ValueError("too many items")
         envelope = _decode_envelope(payload)
         yield Batch([])
         items = _decode_items(envelope.second if _is_array(envelope.second) else envelope.third)

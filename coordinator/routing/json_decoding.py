@@ -19,8 +19,8 @@ STEP_MARKS = 1 << 13
 STEP_BYTES = 1 << 20
 LENIENT_BYTES = 256 << 10
 """Up to this size a text may be in UTF-16 or UTF-32, or hold encoded surrogates, which are slow to read."""
-_SHORT_NUMBER_BYTES = 6
-_MAX_SHARED_NUMBERS = 1 << 14
+_SHORT_VALUE_BYTES = 6
+_MAX_SHARED_VALUES = 1 << 14
 _colon = re.compile(rb"\s*+:").match
 
 # msgspec's own reader of floats takes 9 microseconds for some, such as 2.47032822920623272088284396434e-324.
@@ -52,7 +52,7 @@ class StepDecoder:
         self._view = memoryview(text)
         self._outline = outline
         self._dense_starts = {outline.member_bounds[member] for member in dense_members(outline, len(text))}
-        self._numbers: dict[type, dict[float, float]] = {int: {}, float: {}}
+        self._shared: dict[type, dict[object, object]] = {int: {}, float: {}, str: {}}
 
     def steps(self) -> Generator[None, None, Any]:
         """Yields between steps, and returns the value. Raises RoutingError."""
@@ -90,9 +90,10 @@ class StepDecoder:
                 run = [value] if opening == b"[" else dict.fromkeys(run, value)
             else:
                 run = self._decode_parts(start, opening, view[start:stop], closing)
-                # Not in a smaller body: it costs more than decoding, and real token ids are about this short.
-                if keep and len(view) > STEP_BYTES and stop - start < _SHORT_NUMBER_BYTES * (end - begin):
-                    self._share_numbers(run)
+                # Not the numbers of a smaller body: it costs more than decoding, and token ids are about this short.
+                is_short = keep and stop - start < _SHORT_VALUE_BYTES * (end - begin)
+                if is_short and (len(view) > STEP_BYTES or self._text.find(b'"', start, stop) >= 0):
+                    self._share_values(run)
             if not run and (begin, end) != (first, last):
                 raise invalid_json(f"a value is missing at byte {start}")
             if opening == b"[" and (keep or (begin == first and not is_one_large_entry)):
@@ -149,15 +150,15 @@ class StepDecoder:
             raise too_large(f"a number or white space of more than {MAX_TEXT_BYTES} bytes")
         return decode(b"".join(parts), offset)
 
-    def _share_numbers(self, run: Any) -> None:
-        """A number takes 40 bytes of memory, however short its text is. But short numbers are few, so they repeat."""
-        numbers, containers = self._numbers, [run]
-        for seen in numbers.values():
-            if len(seen) > _MAX_SHARED_NUMBERS:
+    def _share_values(self, run: Any) -> None:
+        """A number takes 40 bytes of memory and a string 72, however short. But short ones are few, so they repeat."""
+        shared, containers = self._shared, [run]
+        for seen in shared.values():
+            if len(seen) > _MAX_SHARED_VALUES:
                 seen.clear()
         for container in containers:
             for key, value in enumerate(container) if type(container) is list else container.items():
-                if (kind := type(value)) in numbers:
-                    container[key] = numbers[kind].setdefault(value, value)
+                if (kind := type(value)) in shared:
+                    container[key] = shared[kind].setdefault(value, value)
                 elif kind is list or kind is dict:
                     containers.append(value)

@@ -203,8 +203,9 @@ def numbered(entry, count):
         lambda: b'{"messages":[%b]}' % b",".join([b'{"role":"user","content":"a"}'] * 24_000),
         lambda: b'{"prompt":[%b]}' % b",".join([b"[%b1]" % (b"300," * 300)] * 900),
         lambda: b'{"prompt":"%b\\ud83c\\udf0a"}' % (b"word " * 900_000),
+        lambda: b'{"prompt":[%b]}' % b", ".join([b'"a"'] * 80_000),
     ],
-    ids=["small objects", "short messages", "rows of numbers", "one emoji"],
+    ids=["small objects", "short messages", "rows of numbers", "one emoji", "letters"],
 )
 def test_parsing_takes_memory_in_proportion_to_the_body(make):
     raw = make()

@@ -52,6 +52,9 @@ class RankIngest:
         self._failed = False
         self._unfinished: deque[Iterator[Batch]] = deque()
         """The remaining parts of large batches, and of any batches that came behind them."""
+        self._is_dropping = False
+        """While a large cache is dropped in steps, what is left of it must not match."""
+        self._is_trusted = self.entry.trusted
         self.saved: SavedRank | None = None
         """The rank's record from a snapshot, kept until a replay shows whether it is still true."""
         self._dumped: asyncio.Future[SavedRank | None] | None = None
@@ -131,7 +134,24 @@ class RankIngest:
             log.info("%s: dropping %d blocks: it restarted, or events were lost", rank_name(self.rank), blocks)
         self.saved = None
         self._unfinished.clear()
+        if not self.entry.cache.is_slow_to_clear:
+            self._finish_drop()
+            return
+        self._is_dropping = True
+        self._index.set_trusted(self.rank, False)
+        self._unfinished.append(self._drop_in_steps())
+        self.subscription.run_exclusive(self._apply_unfinished())
+
+    def _drop_in_steps(self) -> Iterator[Batch]:
+        for _ in self.entry.cache.shrink_for_clear(every_tier=True):
+            yield Batch([])
+        self._finish_drop()
+
+    def _finish_drop(self) -> None:
         self._index.drop(self.rank)
+        if self._is_dropping:
+            self._is_dropping = False
+            self.set_trusted(self._is_trusted)
 
     def confirm(self) -> None:
         saved, self.saved = self.saved, None
@@ -139,7 +159,8 @@ class RankIngest:
             self.subscription.run_exclusive(self._restore(saved, self.entry.cache.clears))
 
     def set_trusted(self, trusted: bool) -> None:
-        self._index.set_trusted(self.rank, trusted)
+        self._is_trusted = trusted
+        self._index.set_trusted(self.rank, trusted and not self._is_dropping)
 
     def _restore(self, saved: SavedRank, clears: int) -> Iterator[None]:
         cache = self.entry.cache

@@ -118,10 +118,14 @@ class RankCache:
         if not any(self.tiers[HOST:OFFERED]):
             self.offload_in_doubt = False
 
-    def shrink_for_clear(self) -> Iterator[None]:
+    @property
+    def is_slow_to_clear(self) -> bool:
+        return any(map(_is_slow_to_clear, self.tiers))
+
+    def shrink_for_clear(self, every_tier: bool = False) -> Iterator[None]:
         """Removes, in short steps, as much of what a clear event is about to remove as would make it slow."""
-        for blocks in self.tiers[: 1 if self.layout.traits.clear_keeps_offloaded else None]:
-            while len(blocks) > CLEARED_AT_ONCE_BLOCKS or len(blocks.by_run) > CLEARED_AT_ONCE_RUNS:
+        for blocks in self.tiers[: 1 if self.layout.traits.clear_keeps_offloaded and not every_tier else None]:
+            while _is_slow_to_clear(blocks):
                 self.changes += 1
                 on_gone = self._note_cleared if blocks is self.device else None
                 blocks.shrink_to(max(len(blocks) - _SURPLUS_STEP_BLOCKS, 0), on_gone)
@@ -326,6 +330,10 @@ class RankCache:
             return None
         self.counts["anchored"] += len(event.hashes)
         return self.anchors.attach(parent, event.hashes[:1], *found, now)
+
+
+def _is_slow_to_clear(blocks: TierBlocks) -> bool:
+    return len(blocks) > CLEARED_AT_ONCE_BLOCKS or len(blocks.by_run) > CLEARED_AT_ONCE_RUNS
 
 
 def _token_hashes(tokens: Sequence[int], block_size: int) -> bytes:

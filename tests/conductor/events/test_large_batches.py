@@ -10,7 +10,7 @@ import pytest
 
 from coordinator.conductor.index.index import Index
 from coordinator.ipc import conductor as m
-from engine_adapters import event_parts
+from engine_adapters import event_parts, msgpack_counting
 from engine_adapters.event_parts import decode_in_parts
 from engine_adapters.events import decode_batch
 from tests.conductor.rig import demand, engine_ids, instance, matched, prompt, until, wire_removed, wire_stored
@@ -158,6 +158,58 @@ async def test_a_large_cache_is_cleared_in_parts(conductors, engines):
     assert (any(1 < blocks < 6000 for blocks in seen), len(cache.device)) == (True, 1)
     asked = [demand([n] * 5) for n in (2, 6000)]
     assert [index.how_lost(each, each.keys[0], 0) for each in asked] == ["cleared"] * 2
+
+
+async def test_a_large_cache_is_dropped_in_parts_during_which_it_matches_nothing(conductors, engines):
+    engine, client = engines(), await conductors()
+    await client.set_fleet(instance(sources=[engine.source]))
+    await until(client.states, ["live"])
+    await engine.heard()
+    index, trust_by_blocks = client.service.index, {}
+    entry = index.ranks[RANK]
+    engine.publish(*many(lambda n: one_block(n, None, [n] * 4), 6000))
+    async with asyncio.timeout(60):
+        while entry.cache.counts["stored"] < 6000:
+            await asyncio.sleep(0)
+        client.service.ingest.by_rank[RANK].drop()
+        engine.publish(one_block(9000, None, [9000] * 4))
+        while entry.cache.counts["stored"] == 6000:
+            trust_by_blocks[len(entry.cache.device)] = entry.trusted
+            await asyncio.sleep(0)
+    assert {trusted for blocks, trusted in trust_by_blocks.items() if 0 < blocks < 6000} == {False}
+    assert (len(entry.cache.device), entry.trusted, matched(index, [9000] * 5)) == (1, True, 1)
+
+
+def test_a_batch_of_too_many_items_never_reaches_the_decoder(monkeypatch):
+    monkeypatch.setattr(event_parts, "MAX_BATCH_ITEMS", 150_000)
+    assert not any(part.garbled for part in decode_in_parts(encode(long_store())))
+    monkeypatch.setattr(event_parts, "_decode_envelope", lambda payload: pytest.fail("it was decoded"))
+    parts = list(decode_in_parts(encode(long_store(junk=[1] * 100_000))))
+    assert (sum(part.garbled for part in parts), len(parts) > 4) == (1, True)
+
+
+def test_items_of_every_kind_are_counted_exactly():
+    rng = random.Random(0)
+    sizes = (1, 2, 4, 8, 16, 31, 32, 255)
+    short = [None, True, 0.5, [], {}, *(sign << bits for sign in (1, -1) for bits in (0, 7, 15, 31, 62))]
+    short += [each * size for each in ("a", b"\xc5") for size in sizes]
+    short += [msgspec.msgpack.Ext(1, b"a" * size) for size in sizes[:5]]
+    long = [
+        make(size)
+        for make in ("a".__mul__, bytes, lambda n: msgspec.msgpack.Ext(1, bytes(n)))
+        for size in (256, 1 << 16)
+    ]
+    for _ in range(20):
+        longs = rng.sample(long, 2)
+        values = [*rng.choices(short, k=rng.randrange(3000)), *longs]
+        rng.shuffle(values)
+        items = 1 + len(values) + len(longs) * (msgpack_counting.LONG_ITEM_COUNT - 1)
+        for limit in (items - 1, items):
+            with pytest.raises(StopIteration) as end:
+                steps = msgpack_counting.has_at_most(msgspec.msgpack.encode(values), limit, None)
+                while True:
+                    next(steps)
+            assert end.value.value == (limit == items)
 
 
 MILLION_LISTS = msgspec.Raw(b"\xdd" + (1 << 20).to_bytes(4) + b"\x90" * (1 << 20))
