@@ -18,6 +18,7 @@ from coordinator.process.logs import configure_logging
 from coordinator.proxy.assembly import Proxy
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.explain import explain
+from coordinator.proxy.free_memory import FreeMemory
 from coordinator.proxy.garbage import FullCollections, take_over_full_collections
 from coordinator.proxy.http.tls_handshake import TlsHandshake
 from coordinator.proxy.probe import probe
@@ -48,6 +49,7 @@ class FrontEnd:
         self._siblings = SiblingSockets(siblings)
         self._proxy = Proxy()
         self._collections = FullCollections()
+        self._free_memory = FreeMemory()
         self._stop = asyncio.Event()
         self._supervisor = Channel(front_end.to_front_end, self._obey, self._stop.set)
         self._listeners: list[asyncio.Server] = []
@@ -160,6 +162,7 @@ class FrontEnd:
         asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
         self._proxy.sweep(time.monotonic())
         self._collections.tick(time.monotonic(), self._proxy.http.held_bytes)
+        self._free_memory.tick(time.monotonic())
         self._heartbeat()
         for connection in self._siblings.take_waiting() if self._listeners else ():
             self._spawn(self._adopt(connection))
