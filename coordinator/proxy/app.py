@@ -11,9 +11,9 @@ from coordinator.proxy.cors import Cors
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.forwarding.attempts import Forwarder
 from coordinator.proxy.http.exchange import Exchange
-from coordinator.proxy.upstream import read_exchange
+from coordinator.proxy.upstream import UpstreamRequest, read_exchange
 from coordinator.routing import paths
-from coordinator.routing.input_tokens import count_input_tokens
+from coordinator.routing.input_tokens import NotCounted, count_input_tokens
 from coordinator.routing.model_search import ModelSearch
 from coordinator.routing.router import RoutingCore
 from coordinator.routing.tenants import may_use
@@ -142,8 +142,24 @@ class App:
             upstream = await read_exchange(exchange, self._core)
         request = upstream.request
         context.record.model = request.model
-        if exchange.path == paths.INPUT_TOKENS and (tokens := await count_input_tokens(self._core, request)):
-            exchange.respond(200, _JSON, b'{"object":"response.input_tokens","input_tokens":%d}' % tokens)
+        if exchange.path == paths.INPUT_TOKENS:
+            await self._count(exchange, context, upstream)
             return
         await self._forwarder.forward(exchange, context, upstream)
         context.answered = request
+
+    async def _count(self, exchange: Exchange, context: RequestContext, upstream: UpstreamRequest) -> None:
+        """An engine is asked only if we cannot count the prompt's tokens ourselves."""
+        try:
+            tokens = await count_input_tokens(self._core, upstream.request)
+        except NotCounted as error:
+            why = str(error)
+        else:
+            exchange.respond(200, _JSON, b'{"object":"response.input_tokens","input_tokens":%d}' % tokens)
+            return
+        try:
+            await self._forwarder.forward(exchange, context, upstream)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            raise ApiError(404, error.code, f"the prompt cannot be counted here: {why}; and {error.message}") from None

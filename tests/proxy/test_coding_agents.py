@@ -54,7 +54,12 @@ CODEX_TURN = {
     ],
     "tools": [
         {"type": "function", "name": "exec_command", "strict": False, "parameters": SCHEMA},
-        {"type": "namespace", "name": "goals", "tools": [{"type": "function", "name": "get", "parameters": SCHEMA}]},
+        {
+            "type": "namespace",
+            "name": "goals",
+            "description": "",
+            "tools": [{"type": "function", "name": "get", "parameters": SCHEMA}],
+        },
     ],
     "tool_choice": "auto",
     "parallel_tool_calls": True,
@@ -128,6 +133,19 @@ async def test_the_routes_beside_responses_go_to_the_holder_of_an_earlier_one(fl
     assert (served.json(), served.headers["x-kv-instance"]) == ({"ok": True}, first.headers["x-kv-instance"])
     assert served.headers["x-kv-reason"] == "previous_response"
     assert (lacking.status_code, f"does not have {path}" in lacking.json()["error"]["message"]) == (404, True)
+
+
+@pytest.mark.parametrize(
+    ("body", "why"),
+    [
+        ({"input": 5}, '"input" must be a string or a list'),
+        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "its media"),
+    ],
+)
+async def test_a_prompt_that_nobody_can_count_is_refused_with_the_cause(fleet, body, why):
+    fleet.scripts = [whole({"detail": "Method Not Allowed"}, 405)]
+    reply = await fleet.client.post("/v1/responses/input_tokens", json=body)
+    assert (reply.status_code, why in reply.json()["error"]["message"]) == (404, True)
 
 
 async def test_a_turn_that_builds_on_a_stored_response_counts_its_whole_prompt(fleet):
