@@ -11,6 +11,7 @@ from bench.real_engines.engines import RealEngine, RealSglang, RealVllm
 from bench.real_engines.failover import check_failover
 from bench.real_engines.fleet import CheckFailed, Family, Layout, Setup
 from bench.real_engines.handoff import check_choices, check_handoff, check_skipped_prefill
+from bench.real_engines.image_cuts import check_image_cuts
 from bench.real_engines.library import check_library
 from bench.real_engines.official_clients import check_chats, check_clients
 from bench.real_engines.parsed_failover import check_cuts, check_grammar_cuts, check_parsed_failover
@@ -51,6 +52,7 @@ CHECKS: dict[str, tuple[Callable[[Setup], str], Collection[str]]] = {
     "parsed-failover": (check_parsed_failover, ["vllm"]),
     "cuts": (check_cuts, ONE_RANK),
     "grammar-cuts": (check_grammar_cuts, ONE_RANK),
+    "image-cuts": (check_image_cuts, ["vllm"]),
     "failover": (check_failover, TWO_RANKS + PAIRS),
 }
 """Each check and its set-ups, in the order in which they run. `failover` kills the set-up's engines."""

@@ -56,7 +56,7 @@ async def cut_engine(url: str, model: str, folder: Path, scripts: Sequence[Scrip
         try:
             async with turns:
                 found: Reply | Exception = await reader.read(route, body, {CUT_HEADER: cuts})
-            verdict = "right" if _agrees(found, expected, len(cuts.split(","))) else "wrong"
+            verdict = "right" if agrees(found, expected, cuts) else "wrong"
         except (Malformed, *STREAM_ERRORS) as error:
             verdict, found = "wrong" if isinstance(error, Malformed) else "lost", error
             if not expected.calls and "part of its structured output had been sent" in str(error):
@@ -67,7 +67,7 @@ async def cut_engine(url: str, model: str, folder: Path, scripts: Sequence[Scrip
 
     async with (
         aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=900)) as session,
-        _coordinator(session, url, model, folder) as (front_url, admin_url),
+        cut_fleet(session, url, model, folder) as (front_url, admin_url),
         contextlib.aclosing(SdkReader(front_url)) as reader,
     ):
         for script in scripts:
@@ -96,17 +96,17 @@ def follows(reply: Reply, script: Script) -> bool:
     return has_text and (reply.reasoning.strip(), reply.calls) == (script.reasoning, script.calls)
 
 
-def _agrees(found: Reply, expected: Reply, cuts: int) -> bool:
+def agrees(found: Reply, expected: Reply, cuts: str) -> bool:
     """The text before a cut is tokenized again, and by itself its end may make one token more or fewer."""
-    is_counted = abs(found.output_tokens - expected.output_tokens) <= cuts
+    is_counted = abs(found.output_tokens - expected.output_tokens) <= len(cuts.split(","))
     return is_counted and found._replace(output_tokens=expected.output_tokens) == expected
 
 
 @contextlib.asynccontextmanager
-async def _coordinator(
+async def cut_fleet(
     session: aiohttp.ClientSession, engine_url: str, model: str, folder: Path
 ) -> AsyncIterator[tuple[str, str]]:
-    """Yields its two URLs."""
+    """A coordinator that reaches the engine through two cutters. Yields its URL and its admin URL."""
     port, admin_port = free_ports(), free_ports()
     async with contextlib.AsyncExitStack() as stack:
         urls = [await stack.enter_async_context(serving(cutter(session, engine_url))) for _ in range(2)]

@@ -62,7 +62,9 @@ class Prefill:
         dialect, verbatim = dialect_of(instance.dialect), {"content": self._written}
         # A chat that brings its own token ids has its messages ignored.
         if id_prompts("chat", self._chat, dialect) is None:
-            for final in (verbatim, {"reasoning_content": self.reasoning, "content": self.text}):
+            # Some templates write a space of their own after the role, where the model wrote it as part of a word.
+            unspaced = {"content": self._written.removeprefix(" ")}
+            for final in (verbatim, {"reasoning_content": self.reasoning, "content": self.text}, unspaced):
                 if renders_as(self._renderer, self._outline, final, dialect, self._written):
                     return continuing(self._chat, final)
         # Many templates cannot leave reasoning open, and some formats close every message.

@@ -10,7 +10,10 @@ from bench.chaos.cuts.model import write_reasoning_model
 from bench.renderers.__main__ import digest
 from bench.renderers.models import OWN_TEMPLATES, renderer_for
 from coordinator.config.schema import ModelConfig
+from coordinator.core.fleet import Instance
 from coordinator.proxy.continuation.chat_body import chat_body
+from coordinator.proxy.continuation.chat_writer import SentOutput
+from coordinator.proxy.continuation.prefill import Prefill
 from coordinator.proxy.continuation.stream_writer import Original
 from coordinator.proxy.forwarding.call_hold import CallHold
 from coordinator.proxy.http import sse
@@ -21,6 +24,7 @@ from engine_adapters.chat.renderer import ChatRenderer
 from engine_adapters.chat.unfinished import ReasoningMarks, reasoning_marks
 from tests.engine_adapters.recorded import RELEASES, accepted_requests
 from tests.proxy.wire import END, STREAM_HEAD, chunk, completion, events_of, whole
+from tests.tokenizer.families import byte_renderer
 
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": {}}}]
 ASK = {"messages": [{"role": "user", "content": "Hi"}], "stream": True, "max_tokens": 100}
@@ -330,6 +334,16 @@ def test_a_hold_begins_at_the_call_and_ends_with_its_time():
     sent = [(text, 0), (text + call, 1), (text, 60), (call, 61), (call, 62)]
     assert [hold.sift(*each) for each in sent] == [text, text, b"", call + text + call, call]
     assert CallHold(CHAT, seconds=60).sift(text + call, 0) == b""
+
+
+def test_a_space_that_the_template_writes_after_the_role_is_not_written_twice():
+    turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}|{% endfor %}"
+    renderer = byte_renderer(turns + "{{ 'assistant:' if add_generation_prompt }}")
+    instance = Instance(id="a", url="http://a", model="m", ranks=(), block_size=16, **OLD_VLLM)
+    sent = SentOutput()
+    sent.add_text(" A cat")
+    original = Original(CHAT, ASK, [], renderer.encode_text, instance.profile, dialect_of(instance.dialect), 9)
+    assert Prefill(original, ASK, renderer, sent).edits_for(instance)["messages"][-1]["content"] == "A cat"
 
 
 def test_a_format_written_in_code_shows_its_marks_too(dsv4_tokenizer):
