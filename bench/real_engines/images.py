@@ -14,10 +14,10 @@ from pathlib import Path
 import zmq
 from huggingface_hub import snapshot_download
 
-from bench.real_engines.client import Json, Reply, new_text
+from bench.real_engines.client import Json, Reply, new_text, send
 from bench.real_engines.engines import BLOCK_SIZE, CHAT, HTTP, MESSAGES, RESPONSES, RealVllm
 from bench.real_engines.fleet import EVENT_SECONDS, serve
-from bench.real_engines.image_cases import Chat, png, run_cases, run_chat_cases
+from bench.real_engines.image_cases import BLACK, Chat, png, run_cases, run_chat_cases, written
 from bench.real_engines.record import VECTORS
 from coordinator.config.schema import LOOPBACK
 from coordinator.demo.launch import Server, free_ports, local_url
@@ -70,6 +70,22 @@ class ImageFleet(contextlib.ExitStack):
         return reply
 
 
+def names_are_private(engine: RealVllm) -> bool:
+    """One tenant gives an image a `uuid`. Only it may then use that name alone."""
+    keys = [{"name": name, "key": name * 8, "cache_salt": name} for name in ("red", "blue")]
+    with_image, by_name = (
+        Chat(CHAT, ((image | {"uuid": "plan"}, "What is this?"),)).body
+        for image in (written(CHAT, BLACK), {"type": "image_url", "image_url": None})
+    )
+    asked = (("red", with_image), ("red", by_name), ("blue", by_name))
+    with serve(engine, api_keys=keys) as serving:
+        ours = [send(serving.url, CHAT, body, {"authorization": f"Bearer {name * 8}"}).status for name, body in asked]
+    alone = [send(engine.url, CHAT, body | {"cache_salt": name}).status for name, body in asked]
+    private = ours[:2] == [200, 200] and ours[2] >= 400
+    print(f"{'PASS' if private else 'FAIL'} another tenant's uuid: status {ours[2]}; from the engine alone, {alone[2]}")
+    return private
+
+
 def time_render(engine: RealVllm, screenshots: int, words: int = 1000) -> str:
     """What it would cost to ask the engine for the ids of a chat's next turn, which adds only text."""
     chat = Chat(CHAT, ((new_text(words),),))
@@ -105,7 +121,7 @@ def main() -> int:
             print("FAIL: a rendering was taken for wrong")
         for screenshots in (0, 1, 10):
             print(time_render(engine, screenshots))
-        return 1 if fleet.wrong or doubted else 0
+        return 0 if names_are_private(engine) and not fleet.wrong and not doubted else 1
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from coordinator.routing.content import content_of
 from coordinator.routing.engine_calls import EngineCalls
 from coordinator.routing.field_limits import check_fields
 from coordinator.routing.limits import Admission, TeamLimits
+from coordinator.routing.media_names import salt_media_names
 from coordinator.routing.pacing import Pacer
 from coordinator.routing.prompt_cost import content_within, cost_of, may_be_costly
 from coordinator.routing.prompts import Prompts, Untokenized
@@ -132,6 +133,7 @@ class RoutingCore:
     async def tokenize(self, request: RouteRequest, remember: bool = True) -> Untokenized | None:
         """Gives the request its prompts, block hashes and content. Returns why it lacks ids for some instances."""
         if request.route == "other" or request.response_id is not None:
+            await salt_media_names(request)
             return None
         cost = await cost_of(request) if may_be_costly(request.body) else None
         if cost is not None and cost.why_not_tokenized:
@@ -139,6 +141,8 @@ class RoutingCore:
         else:
             problem = await self.prompts.tokenize(request, self._layouts(request.model), remember)
         request.content = await (content_of(request) if cost is None else content_within(cost, request))
+        if request.salt is not None:
+            await salt_media_names(request)
         return problem
 
     def route(self, request: RouteRequest, avoid: tuple[RankId, ...] = ()) -> Lease:
