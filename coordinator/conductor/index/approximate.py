@@ -6,6 +6,7 @@ from coordinator.core.blocks import HASH_BYTES
 from engine_adapters.events import DEVICE
 
 DEFAULT_CAPACITY_TOKENS = 1 << 18
+MAX_NOTED_PROMPTS = 64
 
 
 class ApproximateCache:
@@ -14,8 +15,24 @@ class ApproximateCache:
     def __init__(self, tree: Tree, bit: int) -> None:
         self.blocks = TierBlocks(tree, DEVICE, bit, counts_copies=False)
         self._next_id = 0
+        self._noted: list[tuple[Root, bytes, int | None, float]] = []
 
-    def add(self, root: Root, hashes: bytes, capacity_tokens: int | None, now: float) -> None:
+    def note(self, root: Root, hashes: bytes, capacity_tokens: int | None, now: float) -> None:
+        """The prompt counts after `catch_up`. Most never need to, since their events are only a moment late."""
+        self._noted.append((root, hashes, capacity_tokens, now))
+        if len(self._noted) >= MAX_NOTED_PROMPTS:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        for prompt in self._noted:
+            self._add(*prompt)
+        self._noted.clear()
+
+    def clear(self) -> None:
+        self._noted.clear()
+        self.blocks.clear()
+
+    def _add(self, root: Root, hashes: bytes, capacity_tokens: int | None, now: float) -> None:
         blocks, by_run = self.blocks, self.blocks.by_run
         spans = blocks.tree.grow(blocks.tree.plant(root), 0, hashes)
         # Going from the end makes a prompt's first blocks the last to be evicted, as in an engine.

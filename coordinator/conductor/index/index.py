@@ -124,7 +124,7 @@ class Index:
             if entry.cache.block_size != layout.block_size:
                 entry.cache.block_size = layout.block_size
                 entry.cache.clear()
-                entry.approximation.blocks.clear()
+                entry.approximation.clear()
                 self.block_size_changes += 1
         self._group_slots()
 
@@ -147,7 +147,7 @@ class Index:
         """The rank has restarted, or we have lost track of it."""
         entry = self.ranks[rank]
         entry.cache.forget()
-        entry.approximation.blocks.clear()
+        entry.approximation.clear()
         self._evicted_last_use[entry.cache.slot] = math.nan
         layout = entry.cache.layout
         layout.unconfirm()
@@ -272,7 +272,9 @@ class Index:
             self._judge_silence(entry, now)
         if entry.approximate or entry.unanswered:
             capacity_tokens = self._instances[rank[0]].capacity_tokens
-            entry.approximation.add(_root(request, keys), keys.hashes, capacity_tokens, now)
+            entry.approximation.note(_root(request, keys), keys.hashes, capacity_tokens, now)
+            if entry.approximate:
+                entry.approximation.catch_up()
         if cache.offload_in_doubt and sent and hit is not None and min(sent.offloaded_blocks, ceiling) > held + 1:
             # The first prompt that needs the slower tiers shows whether the clear emptied them too.
             cache.offload_in_doubt = False
@@ -313,8 +315,9 @@ class Index:
         self.untrusted_slots = self.untrusted_slots & ~bit | (0 if entry.trusted else bit)
         self._approximate_slots &= ~bit
         if not entry.approximate:
-            entry.approximation.blocks.clear()
+            entry.approximation.clear()
         elif entry.cache.rank[0] in self._instances:
+            entry.approximation.catch_up()
             self._approximate_slots |= bit
 
     def _update(self, instance: Instance, old: Instance | None) -> None:
@@ -334,7 +337,7 @@ class Index:
             entry.cache.max_blocks[DEVICE] = layout.max_device_blocks()
             entry.cache.count_copies(instance.profile.counts_duplicates)
             if old is not None and instance.started not in (None, old.started):
-                entry.approximation.blocks.clear()
+                entry.approximation.clear()
             entry.publishes = layout.traits.chained and (rank.events is not None or len(entry.cache.device) > 0)
             self._update_masks(entry)
         if any(entry.cache.block_size != layout.block_size for entry in self._members.get(instance.id, {}).values()):
