@@ -5,6 +5,8 @@ from msgspec import Struct
 from coordinator.core.blocks import HASH_BYTES
 
 SIZE_BYTES = 4
+BYTES_PER_TOKEN = 4
+"""For estimates, where text is not tokenized."""
 
 TEMPLATE = "chat_template"
 """The feature that is blamed for a wrong rendering when no other can be."""

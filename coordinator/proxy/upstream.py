@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from coordinator.core.content import BYTES_PER_TOKEN
 from coordinator.core.fleet import Instance
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.http.client import HOP_HEADERS
 from coordinator.proxy.http.exchange import Exchange
 from coordinator.routing import paths
 from coordinator.routing.body import JsonBody
-from coordinator.routing.prompt_size import BYTES_PER_TOKEN
 from coordinator.routing.request import RouteRequest, join_team
 from coordinator.routing.router import RoutingCore
 from engine_adapters.apis.engine_edits import ROUTER_ONLY_HEADERS

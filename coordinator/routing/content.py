@@ -7,15 +7,16 @@ is never fetched.
 
 import asyncio
 import struct
-from itertools import accumulate, repeat
+from bisect import bisect_left
+from itertools import accumulate, pairwise, repeat
 from typing import Any
 
 import msgspec
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from coordinator.core.content import Content
+from coordinator.core.content import BYTES_PER_TOKEN, Content
 from coordinator.routing.media_identity import media_hash
-from coordinator.routing.prompt_size import BYTES_PER_TOKEN, CHAT_KEYS
+from coordinator.routing.prompt_size import CHAT_KEYS
 from coordinator.routing.request import RouteRequest
 from engine_adapters.apis import Api
 from engine_adapters.apis.fields import Body
@@ -31,6 +32,9 @@ MAX_CUTS = 32
 FRAME_BYTES = 16
 """Stands for what a template puts around a part."""
 
+_CUT_SIZES = [CUT_BYTES * 4**run for run in range(8) for _ in range(MAX_CUTS)]
+_CUT_STARTS = [0, *accumulate(_CUT_SIZES)]
+_CUTS = [slice(*ends) for ends in pairwise(_CUT_STARTS)]
 _INLINE_BYTES = 2 << 20
 _INLINE_VALUES = 16_384
 _SEEDS = {"user": 1, "assistant": 2, "system": 3, "developer": 4, "tool": 5}
@@ -140,16 +144,12 @@ class _Reader:
         """For a text before the first reply."""
         if text.startswith(BILLING_HEADER):
             text = text.partition("\n")[2]
-        data, start, step = text.encode("utf-8", "surrogatepass"), 0, CUT_BYTES
-        while len(data) - start > step and len(self._hashes) < MAX_PARTS:
-            cuts = min((len(data) - start - 1) // step, MAX_CUTS)
-            self._hashes += map(xxh3_64_digest, struct.unpack_from(f"{step}s" * cuts, data, start), repeat(seed))
-            self._sizes += [step] * cuts
-            start += step * cuts
-            step *= 4
-        if data:
-            self._hashes.append(xxh3_64_digest(data[start:], seed))
-            self._sizes.append(len(data) - start + FRAME_BYTES)
+        if not (data := memoryview(text.encode("utf-8", "surrogatepass"))):
+            return
+        cuts = max(min(bisect_left(_CUT_STARTS, len(data)) - 1, MAX_PARTS - len(self._hashes)), 0)
+        rest = data[_CUT_STARTS[cuts] :]
+        self._hashes += map(xxh3_64_digest, [*map(data.__getitem__, _CUTS[:cuts]), rest], repeat(seed))
+        self._sizes += [*_CUT_SIZES[:cuts], len(rest) + FRAME_BYTES]
 
     def media(self, value: object) -> None:
         self._media.append(len(self._hashes))
@@ -202,6 +202,9 @@ class _Reader:
             if role in _ROLE_FEATURES:
                 early_system = role == "system" and self._opening is None
                 features.setdefault("system_message" if early_system else _ROLE_FEATURES[role], len(hashes))
+            if len(item) == 2 and (content := item.get("content")):
+                self._content(content, _SEEDS.get(role, 0))
+                continue
             if thought := item.get("reasoning_content") or item.get("reasoning"):
                 features.setdefault("reasoning_content", len(hashes))
                 self._whole(thought)

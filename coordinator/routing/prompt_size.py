@@ -10,11 +10,11 @@ from typing import Any
 
 import msgspec
 
+from coordinator.core.content import BYTES_PER_TOKEN
 from coordinator.routing.dense_members import Unbuilt
 from engine_adapters.apis import Api
 from engine_adapters.chat.rendered import MEDIA_TOKENS
 
-BYTES_PER_TOKEN = 4
 MAX_VISITED_VALUES = 8192
 """A few milliseconds' work. Of a larger prompt only a sample is read."""
 

@@ -20,13 +20,12 @@ from coordinator.conductor.index.approximate import DEFAULT_CAPACITY_TOKENS
 from coordinator.conductor.index.evictions import EvictedBlocks
 from coordinator.conductor.index.rank_cache import RankCache
 from coordinator.core.blocks import HASH_BYTES
-from coordinator.core.content import TEMPLATE, Content
+from coordinator.core.content import BYTES_PER_TOKEN, TEMPLATE, Content
 from coordinator.core.fleet import Instance, RankId
 from coordinator.core.placement import Outcome, PlacementRequest, PromptKeys
 from coordinator.scheduler.cache_view import EarlierTurn
 from coordinator.scheduler.load.pending_blocks import GRACE_SECONDS, shared_blocks
 
-BYTES_PER_TOKEN = 4
 MAX_UNSETTLED = 16_384
 LEAST_REUSE = 0.05
 """Enough to keep the conversation on its rank, so that a change for the better is seen."""
