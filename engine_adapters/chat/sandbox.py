@@ -1,10 +1,12 @@
 """The Jinja sandbox that transformers gives chat templates, built without importing transformers."""
 
 import json
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
@@ -27,8 +29,31 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+class _Compiler(CodeGenerator):
+    """Reads a key that a variable's dict has in the template's own code, without a call to the sandbox."""
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        self._with_shortcut(node, None if node.attr in _DICT_ATTRIBUTES else node.attr, frame, super().visit_Getattr)
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        key = node.arg.value if isinstance(node.arg, nodes.Const) else None
+        self._with_shortcut(node, key, frame, super().visit_Getitem)
+
+    def _with_shortcut(
+        self, node: nodes.Getattr | nodes.Getitem, key: object, frame: Frame, as_usual: Callable[[Any, Frame], None]
+    ) -> None:
+        if type(key) is not str or not isinstance(node.node, nodes.Name):
+            return as_usual(node, frame)
+        variable = frame.symbols.ref(node.node.name)
+        self.write(f"({variable}[{key!r}] if type({variable}) is dict and {key!r} in {variable} else ")
+        as_usual(node, frame)
+        return self.write(")")
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Jinja's sandbox, quicker on the commonest look-ups. `bench.tokenizer --stock-sandbox` shows by how much."""
+
+    code_generator_class = _Compiler
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # `message.role` is most of what templates do, and Jinja gets there by way of an exception.
