@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import select
 import sys
 import time
 
@@ -32,12 +33,39 @@ class _Formatter(logging.Formatter):
         return f"{line}\n{trace}" if trace else line
 
 
+class _Handler(logging.Handler):
+    """Writes to stderr. A record with `more_follow` set shares its system call with the next."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stream = sys.stderr
+        self._unwritten = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            line = self.format(record) + "\n"
+            if len(self._unwritten) + len(line) > select.PIPE_BUF:
+                # All our processes share a pipe, where only so much is sure to be written in one piece.
+                self.flush()
+            self._unwritten += line
+            if not getattr(record, "more_follow", False):
+                self.flush()
+        except Exception:
+            self.handleError(record)
+
+    def flush(self) -> None:
+        lines, self._unwritten = self._unwritten, ""
+        if lines:
+            self._stream.write(lines)
+            self._stream.flush()
+
+
 def _quoted(value: object) -> object:
     return json.dumps(value) if isinstance(value, str) and _needs_quotes(value) else value
 
 
 def configure_logging(process: str, settings: Logging) -> None:
-    handler = logging.StreamHandler(sys.stderr)
+    handler = _Handler()
     handler.setFormatter(_Formatter(process, settings.format == "json"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     for package in ("coordinator", "engine_adapters"):

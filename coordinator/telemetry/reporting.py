@@ -47,7 +47,7 @@ class Reporter:
             _count(self._metrics, finished)
         if self.logs_requests and log.isEnabledFor(logging.INFO):
             for finished in waiting:
-                _log(finished)
+                _log(finished, more_follow=finished is not waiting[-1])
 
 
 def _count(metrics: FrontEndMetrics, finished: Finished) -> None:
@@ -73,7 +73,7 @@ def _count(metrics: FrontEndMetrics, finished: Finished) -> None:
         series.misses[record.miss_cause].inc()
 
 
-def _log(finished: Finished) -> None:
+def _log(finished: Finished, more_follow: bool) -> None:
     record = finished.record
     last = record.attempts[-1] if record.attempts else None
     fields = {
@@ -110,4 +110,5 @@ def _log(finished: Finished) -> None:
     line.created = record.started_at + finished.seconds
     line.msecs = line.created % 1 * 1000
     line.fields = {key: value for key, value in fields.items() if value is not None}
+    line.more_follow = more_follow
     log.handle(line)
