@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+import msgspec
+
 from engine_adapters.chat.errors import RenderError
 
 MAX_CALL_CHARS = 1 << 20
@@ -11,6 +13,8 @@ FREE_CHARS = 64 << 10
 """So much of a chat's arguments is decoded without counting its values, which keeps an ordinary turn cheap."""
 FREE_VALUES = 1 << 14
 CHARS_PER_VALUE = 24
+
+_decode = msgspec.json.Decoder(float_hook=float).decode
 
 
 class ArgumentReader:
@@ -27,7 +31,11 @@ class ArgumentReader:
         if self._chars > FREE_CHARS:
             self._count(text)
         try:
-            return json.loads(text)
+            try:
+                return _decode(text)
+            except ValueError:
+                # The engines decode with the standard library, which is slower but also takes NaN and lone surrogates.
+                return json.loads(text)
         except ValueError:
             return None
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -10,13 +11,19 @@ from jinja2.compiler import CodeGenerator, Frame
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext, Macro, Undefined
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_COUNTERS = frozenset({"first", "last", "index", "index0", "length"})
+_HARMLESS_ATTRIBUTES: dict[type, frozenset[str]] = {
+    LoopContext: frozenset({"first", "last", "index", "index0", "length"}),
+    dict: frozenset({"get", "items", "keys", "values"}),
+    str: frozenset({"startswith", "endswith", "strip", "lstrip", "rstrip", "split", "rsplit", "replace", "lower"}),
+}
+_PLAIN_TYPES = frozenset({bool, int, str, list, dict, type(None)})
 _MARKUP_FILTERS = frozenset({"safe", "e", "escape", "forceescape", "urlize", "xmlattr"})
+_usual_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 class _GenerationTag(Extension):
@@ -56,12 +63,25 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     code_generator_class = _Compiler
 
     def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
         # `message.role` is most of what templates do, and Jinja gets there by way of an exception.
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else Undefined(None, obj, attribute)
+        if attribute in _HARMLESS_ATTRIBUTES.get(kind, ()):
             return getattr(obj, attribute)
+        if kind is _Namespace and attribute[:1] != "_" and type(value := getattr(obj, attribute, ...)) in _PLAIN_TYPES:
+            return value
         return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        """Jinja searches each function for marks that neither a macro nor a method of a string or dict can have."""
+        if type(function) is Macro:
+            args = (context.eval_ctx, *args)
+        elif type(function) is not BuiltinMethodType or type(function.__self__) not in (str, dict):
+            return super().call(context, function, *args, **kwargs)
+        kwargs.pop("_loop_vars", None)
+        kwargs.pop("_block_vars", None)
+        return function(*args, **kwargs)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         # Jinja comes to the same verdict on these types after a dozen isinstance checks.
@@ -94,6 +114,8 @@ def _to_json(
     value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML."""
+    if not (ensure_ascii or sort_keys) and indent is None and separators is None:
+        return _usual_json(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

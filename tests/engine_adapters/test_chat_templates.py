@@ -1,5 +1,7 @@
 """Jinja templates render as transformers renders them, inside a sandbox."""
 
+import json
+
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -22,6 +24,12 @@ TEMPLATES = [
     "{{ loop.index0 + loop.length + 1 }}{{ [loop.last] + ['a'] }}{% endfor %}",
     "{% for m in messages %}{{ '<' + m.role | safe + '>' }}{{ m.content }}{% endfor %}",
     "{{ '<' + (messages | map(attribute='role') | map('e') | first) }}{{ messages[-1].content }}",
+    "{% macro show(m, mark='!') %}{{ m.get('role') }}{{ m.get('absent', mark) }}{{ m['absent'] }}{% endmacro %}"
+    "{% set ns = namespace(last=none, show=show) %}{% for m in messages %}{{ show(m) }}{{ ns.show(m, mark='?') }}"
+    "{{ ns.last }}{{ ns.absent }}{% set ns.last = m.role.split(sep='s') %}{{ m.content.strip() }}{% endfor %}",
+    "{% set m = {'items': 1, 'role': 2} %}{{ m['items'] }}{{ m.items() | list }}{{ m.role }}{{ nobody is defined }}"
+    "{% for m in ['text', [0], none] %}{{ m.role is defined }}{{ m['role'] is defined }}{% endfor %}"
+    "{{ messages[-1].content }}",
 ]
 
 
@@ -47,6 +55,10 @@ def test_the_same_text_as_transformers(template, continuing):
         "'{0.__class__.__name__}'.format(messages[0].role)",
         "raise_exception.__globals__.keys()",
         "namespace(_private=1)",
+        "namespace(a=1).__class__.__name__",
+        "m.pop('role')",
+        "m['clear']()",
+        "namespace(f='{0.__class__.__name__}'.format).f(m.role)",
         "loop._iterable.pop()",
     ],
 )
@@ -101,3 +113,13 @@ def test_a_model_with_no_template_still_takes_plain_prompts():
     assert len(renderer.encode("completions", {"prompt": "tide"})[0]) == 4
     with pytest.raises(RenderError, match="no chat template"):
         renderer.encode_chat({"messages": MESSAGES})
+
+
+@pytest.mark.parametrize(
+    "value", ["-0", "-0.0", "1e999", "1E2", "0.1", "NaN", str(2**70), '"\\ud83d"', '"\ud83d"', '{"b":1,"a":2,"b":3}']
+)
+def test_a_calls_arguments_are_read_as_the_standard_library_reads_them(value):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": f'{{"x": {value}}}'}}
+    body = {"messages": [{"role": "assistant", "content": "", "tool_calls": [call]}]}
+    shown = text("{{ messages[0].tool_calls[0].function.arguments.x | tojson }}", body)
+    assert shown == json.dumps(json.loads(value), ensure_ascii=False)
