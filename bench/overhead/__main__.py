@@ -13,6 +13,7 @@ from bench.overhead import rig
 from bench.overhead.workloads import WORKLOADS, measure
 
 ROUTERS = (rig.OURS, "vllm-router:kv_aware", "smg:cache_aware", "dynamo:kv")
+TOOLS_TEMPLATE = Path(__file__).parents[2] / "tests" / "vectors" / "tools.jinja"
 
 
 def main() -> None:
@@ -20,6 +21,7 @@ def main() -> None:
     parser.add_argument("--work", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--routers", nargs="+", choices=(*ROUTERS, envoy.PICKER), default=ROUTERS)
     parser.add_argument("--baseline", type=Path, metavar="FOLDER", help="another checkout of ours to run beside these")
+    parser.add_argument("--template", type=Path, default=TOOLS_TEMPLATE, help="the chat template of agent-turn")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--processes", type=int, default=1, help="our front ends")
     parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
@@ -46,7 +48,10 @@ def _compare(work: str, names: list[str], args: argparse.Namespace) -> dict[str,
     for _ in range(args.rounds):
         for name in names:
             with (
-                rig.engines(*workload.engine_flags, for_dynamo=peers.package_of(name) == "dynamo") as fleet,
+                rig.model_folder(args.template if workload.has_tools else None) as model,
+                rig.engines(
+                    *workload.engine_flags, "--model", model, for_dynamo=peers.package_of(name) == "dynamo"
+                ) as fleet,
                 rig.router(name, fleet, "--processes", args.processes, checkout=args.baseline) as router,
             ):
                 by_role = uvloop.run(measure(router, workload))

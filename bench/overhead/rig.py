@@ -1,6 +1,7 @@
 """Four engines that compute nothing, a router in front of them, and a meter on the router's processes."""
 
 import contextlib
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -66,6 +67,16 @@ def _role(process: psutil.Process) -> str:
 @cache
 def tokenizer_folder() -> str:
     return snapshot_download(TOKENIZER, allow_patterns=["config.json", "generation_config.json", "tokenizer*.json"])
+
+
+@contextlib.contextmanager
+def model_folder(template: Path | None) -> Iterator[str]:
+    """The tokenizer's files, with this chat template in place of their own."""
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(tokenizer_folder(), folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+        if template is not None:
+            shutil.copy(template, Path(folder) / "chat_template.jinja")
+        yield folder
 
 
 def engines(

@@ -1,6 +1,7 @@
 """The units of work. Each workload warms the router, calls `begin`, and returns how many units followed."""
 
 import asyncio
+import io
 import json
 import random
 from collections.abc import Awaitable, Callable
@@ -18,6 +19,7 @@ SMALL_CACHE_BLOCKS = 2000
 FILLING_REQUESTS_EACH = 40
 """Their prompts are 1.3 times what four small caches hold, so that every rank is evicting afterwards."""
 CHATS, HISTORY_BYTES, TURN_BYTES, TURNS = 8, 100_000, 2_000, 25
+TOOLS, SYSTEM_BYTES, EARLIER_CALLS, RESULT_BYTES = 20, 12_000, 50, 1_000
 
 
 class Workload(NamedTuple):
@@ -25,6 +27,8 @@ class Workload(NamedTuple):
 
     run: Callable[[aiohttp.ClientSession, Callable[[], None]], Awaitable[int]]
     engine_flags: tuple[object, ...]
+    has_tools: bool = False
+    """The model's own template ignores tools, so such traffic is given another."""
 
 
 async def tokens(client: aiohttp.ClientSession, begin: Callable[[], None]) -> int:
@@ -74,6 +78,39 @@ async def turns(client: aiohttp.ClientSession, begin: Callable[[], None]) -> int
     return CHATS * TURNS
 
 
+async def agent_turns(client: aiohttp.ClientSession, begin: Callable[[], None]) -> int:
+    text = io.StringIO(source_code()).read
+    system, tools = text(SYSTEM_BYTES), []
+    for number in range(TOOLS):
+        properties = {name: {"type": "string", "description": text(80)} for name in ("path", "from", "to", "why")}
+        parameters = {"type": "object", "properties": properties, "required": ["path"]}
+        function = {"name": f"tool_{number}", "description": text(900), "parameters": parameters}
+        tools.append({"type": "function", "function": function})
+
+    def call_and_result(number: int) -> list[dict[str, object]]:
+        function = {"name": "tool_1", "arguments": json.dumps({"path": f"src/file_{number}.py", "why": text(40)})}
+        call = {"id": f"call_{number}", "type": "function", "function": function}
+        return [
+            {"role": "assistant", "content": f"Next → file {number}.", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "content": text(RESULT_BYTES)},
+        ]
+
+    async def say(chat: list[dict[str, object]], turns: int, calls_each: int) -> None:
+        for _ in range(turns):
+            for _ in range(calls_each):
+                chat += call_and_result(len(chat))
+            await post(client, "/v1/chat/completions", messages=chat, tools=tools, max_tokens=1)
+
+    chats: list[list[dict[str, object]]] = [
+        [{"role": "system", "content": system}, {"role": "user", "content": text(500)}] for _ in range(CHATS)
+    ]
+    await asyncio.gather(*(say(chat, 1, EARLIER_CALLS) for chat in chats))
+    await asyncio.sleep(0.5)
+    begin()
+    await asyncio.gather(*(say(chat, TURNS, 1) for chat in chats))
+    return CHATS * TURNS
+
+
 async def measure(router: Router, workload: Workload, keep_alive: bool = True) -> dict[str, float]:
     """Microseconds a unit, by role."""
     before: dict[str, float] = {}
@@ -92,4 +129,5 @@ WORKLOADS = {
         ("--zero-cost", "--num-blocks", SMALL_CACHE_BLOCKS),
     ),
     "turn": Workload(turns, ("--zero-cost",)),
+    "agent-turn": Workload(agent_turns, ("--zero-cost",), has_tools=True),
 }
