@@ -1,12 +1,12 @@
 """Sends the start of a long prompt ahead as one-token completions, when the scheduler asks for that."""
 
+import asyncio
 import logging
 from collections.abc import Mapping
 
 import msgspec
 
-from coordinator.core.blocks import ID_BYTES, unpack_ids
-from coordinator.core.fleet import Instance
+from coordinator.core.blocks import unpack_ids
 from coordinator.core.placement import Outcome, Slice
 from coordinator.routing.body import JsonBody
 from coordinator.routing.catalog import Catalog
@@ -15,6 +15,10 @@ from coordinator.routing.request import RouteRequest
 from engine_adapters.apis import COMPLETIONS
 
 log = logging.getLogger(__name__)
+
+MAX_SLICED_TOKENS = 1 << 21
+"""Each slice repeats all the ids before it."""
+_ENCODED_AT_ONCE_TOKENS = 1 << 16
 
 _CHOOSE_THE_CACHE = ("model", "cache_salt", "extra_key", "lora_path")
 """The fields that choose the model, the adapter and the part of the cache. SGLang also takes lists of them."""
@@ -28,7 +32,7 @@ _RULED_OUT = frozenset(_UNSEEN_INPUTS | _SKIPS_THE_CACHE)
 def can_slice(request: RouteRequest) -> bool:
     """Whether we know all the ids of its one prompt, and the engine will look for them in its cache."""
     fields = request.body.fields
-    if not request.has_all_ids:
+    if not request.has_all_ids or request.prompt_tokens > MAX_SLICED_TOKENS:
         return False
     if not all(isinstance(fields.get(name), str | None) for name in _CHOOSE_THE_CACHE):
         # A slice would go without it, and leave the prompt in the cache that everybody shares.
@@ -53,7 +57,8 @@ class SliceSender:
         request, instance = self._request, catalog.instances.get(part.rank[0])
         if instance is None or part.rank not in catalog.pins or instance.dialect not in (request.prompts or ()):
             return Outcome(succeeded=False)
-        body = self._completion(instance, part.tokens).body_for(instance, catalog.pins[part.rank])
+        ids = await self._ids_as_json(instance.dialect, part.tokens)
+        body = self._completion(ids).body_for(instance, catalog.pins[part.rank])
         try:
             reply = await self._engines.post(part.rank, COMPLETIONS.path, body, request.credentials)
         except OSError as error:
@@ -61,22 +66,24 @@ class SliceSender:
             return Outcome(succeeded=False)
         return Outcome(not COMPLETIONS.is_aborted(reply), COMPLETIONS.cached_tokens(reply), 1)
 
-    def _completion(self, instance: Instance, tokens: int) -> RouteRequest:
+    def _completion(self, ids: bytes) -> RouteRequest:
         request = self._request
         given: Mapping[str, object] = request.body.fields | request.edits
         fields = {name: given[name] for name in _CARRIED_OVER if isinstance(given.get(name), str | int)}
-        prompt = msgspec.Raw(b"[%b]" % self._ids_as_json(instance.dialect, tokens))
+        prompt = msgspec.Raw(b"[%b]" % ids)
         body = JsonBody.of_members(fields | {"prompt": prompt, "max_tokens": 1, "temperature": 0})
         completion = RouteRequest("completions", body, request.model, request.adapter, request.salt)
         completion.priority, completion.has_team_priority = request.priority, request.has_team_priority
         return completion
 
-    def _ids_as_json(self, dialect: str, tokens: int) -> bytes:
-        if dialect != self._dialect or tokens <= self._encoded_tokens:
-            self._dialect, self._encoded_ids, self._encoded_tokens = dialect, b"", 0
+    async def _ids_as_json(self, dialect: str, tokens: int) -> bytes:
+        goes_on = dialect == self._dialect and tokens > self._encoded_tokens
+        parts, first = ([self._encoded_ids], self._encoded_tokens) if goes_on else ([], 0)
         assert self._request.prompts is not None
-        packed = self._request.prompts[dialect].packed_ids()[self._encoded_tokens * ID_BYTES : tokens * ID_BYTES]
-        new = msgspec.json.encode(unpack_ids(packed))[1:-1]
-        self._encoded_ids = b",".join(filter(None, (self._encoded_ids, new)))
-        self._encoded_tokens = tokens
+        for start in range(first, tokens, _ENCODED_AT_ONCE_TOKENS):
+            if start > first:
+                await asyncio.sleep(0)
+            packed = self._request.prompts[dialect].packed_range(start, min(start + _ENCODED_AT_ONCE_TOKENS, tokens))
+            parts.append(msgspec.json.encode(unpack_ids(packed))[1:-1])
+        self._dialect, self._encoded_ids, self._encoded_tokens = dialect, b",".join(filter(None, parts)), tokens
         return self._encoded_ids

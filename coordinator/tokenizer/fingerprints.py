@@ -59,7 +59,7 @@ class PromptFingerprints:
             return None
         if prompt.tokens - cached_tokens < SHORT_TOKENS and not self._has_time_for_short_prompt(now):
             return None
-        new = np.frombuffer(prompt.packed_ids(), "<u4")[:MOST_TOKENS].astype(np.uint8).tobytes()
+        new = np.frombuffer(prompt.packed_range(0, MOST_TOKENS), "<u4").astype(np.uint8).tobytes()
         if len(new) - cached_tokens < LEAST_LOST_TOKENS:
             return None
         keys = _keys(new, cached_tokens, hash(scope))

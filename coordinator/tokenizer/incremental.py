@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from weakref import ref
 
-from coordinator.core.blocks import pack_ids
+from coordinator.core.blocks import ID_BYTES, pack_ids
 from coordinator.tokenizer.backend import TokenizerBackend
 from coordinator.tokenizer.cache import PieceCache
 from coordinator.tokenizer.prompt import MediaPrompt, Piece, Prompt
@@ -16,8 +16,10 @@ PIECE_CHARS = 1024
 CHAT_PIECES = 8
 """A piece of a chat may be this many times as long, unless a turn ends sooner."""
 _CLOSING_CHARS = 128
-LONGEST_PIECE_CHARS = 1 << 20
-"""The tokenizers library needs over 100 bytes a character, so the length of a longer piece is only estimated."""
+LONGEST_PIECE_BYTES = 256 << 10
+"""In UTF-8. Tokenizing takes up to 100 times as much memory, so the length of a longer piece is only estimated."""
+MOST_NEW_TOKENS = 1 << 22
+"""Past them too, a text's length is only estimated."""
 _ENCODED_AT_ONCE_CHARS = 1 << 15
 _BETWEEN_MEDIA = -1
 """In a piece's key, in place of a serial: it is all the text between two images."""
@@ -131,18 +133,24 @@ class IncrementalEncoder:
 
     def _extend(self, chain: list[Piece], text: str, at: int, pause: Callable[[], None]) -> int:
         """Appends the pieces of the text from `at` on, and returns how many characters were left out."""
+        room_bytes = MOST_NEW_TOKENS * ID_BYTES
         while at < len(text):
             texts, stop = [], min(at + _ENCODED_AT_ONCE_CHARS, len(text))
             while at < stop:
                 end = self._piece_end(text, at)
-                if end - at > LONGEST_PIECE_CHARS:
+                if end - at > LONGEST_PIECE_BYTES // 4 and _is_too_long(text, at, end):
                     break
                 texts.append(text[at:end])
                 at = end
-            if not texts:
+            if not texts or room_bytes <= 0:
                 return len(text) - at
             for piece_text, ids in zip(texts, self.backend.encode(texts), strict=True):
                 chain.append(Piece(ids, (chain[-1].serial, piece_text)))
             if at < len(text):
+                room_bytes -= sum([len(piece.ids) for piece in chain[-len(texts) :]])
                 pause()
         return 0
+
+
+def _is_too_long(text: str, start: int, end: int) -> bool:
+    return end - start > LONGEST_PIECE_BYTES or len(text[start:end].encode(errors="replace")) > LONGEST_PIECE_BYTES

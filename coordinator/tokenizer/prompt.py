@@ -11,6 +11,7 @@ from engine_adapters.chat.routes import id_prompts, truncation
 from engine_adapters.profile import Route
 
 _HASHED_AT_ONCE_BLOCKS = 4096
+_COPIED_WHOLE_TOKENS = 1 << 17
 _serials = count(1)
 
 
@@ -69,6 +70,19 @@ class Prompt:
     def packed_ids(self) -> bytes:
         return b"".join([piece.ids for piece in self.pieces])
 
+    def packed_range(self, start: int, stop: int) -> bytes:
+        """The ids from one position up to another, without a copy of the rest."""
+        if self.tokens <= _COPIED_WHOLE_TOKENS:
+            return self.packed_ids()[start * ID_BYTES : stop * ID_BYTES]
+        parts, start, stop = [], start * ID_BYTES, stop * ID_BYTES
+        for piece in self.pieces:
+            if start < (size := len(piece.ids)):
+                parts.append(piece.ids[max(start, 0) : stop])
+            start, stop = start - size, stop - size
+            if stop <= 0:
+                break
+        return b"".join(parts)
+
     def token_ids(self) -> list[int]:
         """Up to the first image."""
         return unpack_ids(self.packed_ids())
@@ -79,7 +93,7 @@ class Prompt:
         start, stop, _ = kept.indices(self.tokens)
         if stop - start == self.tokens:
             return self
-        return Prompt([Piece(self.packed_ids()[start * ID_BYTES : stop * ID_BYTES])])
+        return Prompt([Piece(self.packed_range(start, stop))])
 
     def hashes(self, block_size: int, pause: Callable[[], None] = no_pause) -> bytes:
         """Eight bytes for each whole block. Only pieces that no earlier prompt has hashed cost anything.

@@ -159,14 +159,28 @@ def test_a_huge_prompt_does_not_push_the_others_out(smol_renderer):
     assert encoder.plan(small).cached_chars > 8000
 
 
-def test_a_run_with_no_safe_cut_is_only_estimated_past_a_limit(smol, monkeypatch):
-    monkeypatch.setattr(incremental, "LONGEST_PIECE_CHARS", 10_000)
-    text = prose(2, 5000) + "=" * 40_000
+def test_any_range_of_a_long_prompts_ids_is_that_of_the_whole(smol, monkeypatch):
+    monkeypatch.setattr("coordinator.tokenizer.prompt._COPIED_WHOLE_TOKENS", 0)
+    (found,) = smol.encode("completions", {"prompt": prose(3, 6000)}, WORKER_DIALECT)
+    ids, places = found.packed_ids(), range(0, found.tokens + 200, 97)
+    assert len(found.pieces) > 4
+    for start in places:
+        assert [found.packed_range(start, stop) for stop in places] == [ids[4 * start : 4 * stop] for stop in places]
+
+
+@pytest.mark.parametrize(
+    ("limit", "rest"),
+    [("LONGEST_PIECE_BYTES", "=" * 40_000), ("LONGEST_PIECE_BYTES", "ก" * 4000), ("MOST_NEW_TOKENS", "1,2 " * 30_000)],
+    ids=["no safe cut", "no safe cut in wide text", "too many tokens"],
+)
+def test_text_past_a_limit_is_only_estimated(smol, monkeypatch, limit, rest):
+    monkeypatch.setattr(incremental, limit, 10_000)
+    text = prose(2, 5000) + rest
     (found,) = smol.encode("completions", {"prompt": text}, WORKER_DIALECT)
     ids = found.token_ids()
     assert not found.complete
     assert found.tokens > len(ids) > 500
-    assert ids == smol.encode_continuation(text[:5000])[: len(ids)]
+    assert ids[:500] == smol.encode_continuation(text[:5000])[:500]
 
 
 def test_typed_markers_that_sglang_spells_out_are_cached_too(dsv4, dsv4_renderer):

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 
-from coordinator.core.blocks import ID_BYTES
 from coordinator.core.records import Divergence, RequestRecord
 from coordinator.routing.prompts import Untokenized
 from coordinator.routing.request import RouteRequest
@@ -48,7 +47,7 @@ class DivergenceNotes:
         divergence = Divergence(found.position, None, "unknown" if is_chat else "prompt", found.lost_tokens)
         record.divergence = divergence
         affordable = len(self._locating) < MOST_LOCATING and len(request.body.raw) <= MOST_LOCATED_BYTES
-        start = hash((scope, request.route, prompt.packed_ids()[: found.position * ID_BYTES]))
+        start = hash((scope, request.route, prompt.packed_range(0, found.position)))
         if origin := self._origins.get(start):
             divergence.message_index, divergence.role = origin
         elif is_chat and instance.token_source == "local" and affordable:
