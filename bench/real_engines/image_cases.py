@@ -119,5 +119,31 @@ def run_chat_cases(fleet: Fleet) -> None:
     fleet.ask("Next turn in another API", MESSAGES, Chat(MESSAGES, first.turns).then(_blocks(2)).body)
 
 
+def run_tool_cases(fleet: Fleet, route: str) -> None:
+    """Screenshots as the results of tool calls, as Claude Code and Codex send them."""
+    body, key = _opener(route)(_blocks(1)).body, "input" if route == RESPONSES else "messages"
+    first = body[key] + _screenshot(route, "call_1", BLACK)
+    fleet.ask("First turn", route, body | {key: first})
+    second = [*first, *Chat(route, ("I see.", (_blocks(3),))).body[key]]
+    fleet.ask("Next turn after a tool's screenshot", route, body | {key: second})
+    for case, image in (("Second screenshot", GREY), ("Another second screenshot", WHITE)):
+        fleet.ask(case, route, body | {key: second + _screenshot(route, "call_2", image)})
+
+
+def _screenshot(route: str, call: str, image: bytes) -> list[Json]:
+    result = [written(route, "The screen:"), written(route, image)]
+    if route == RESPONSES:
+        return [
+            {"role": "assistant", "content": "I will look."},
+            {"type": "function_call", "call_id": call, "name": "look", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": call, "output": result},
+        ]
+    use = {"type": "tool_use", "id": call, "name": "look", "input": {}}
+    return [
+        {"role": "assistant", "content": [written(route, "I will look."), use]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call, "content": result}]},
+    ]
+
+
 _ONE_WORD = {"1573": 100}
 """A reply that repeats one word is tokenized again as it was generated."""

@@ -17,7 +17,7 @@ from huggingface_hub import snapshot_download
 from bench.real_engines.client import Json, Reply, new_text, send
 from bench.real_engines.engines import BLOCK_SIZE, CHAT, HTTP, MESSAGES, RESPONSES, RealVllm
 from bench.real_engines.fleet import EVENT_SECONDS, serve
-from bench.real_engines.image_cases import BLACK, Chat, png, run_cases, run_chat_cases, written
+from bench.real_engines.image_cases import BLACK, Chat, png, run_cases, run_chat_cases, run_tool_cases, written
 from bench.real_engines.record import VECTORS
 from coordinator.config.schema import LOOPBACK
 from coordinator.demo.launch import Server, free_ports, local_url
@@ -115,6 +115,8 @@ def main() -> int:
         for route in (CHAT, MESSAGES, RESPONSES):
             run_cases(fleet, route)
         run_chat_cases(fleet)
+        for route in (MESSAGES, RESPONSES):
+            run_tool_cases(fleet, route)
         if options.record:
             (VECTORS / "vllm_images.jsonl").write_text("".join(json.dumps(line) + "\n" for line in fleet.lines))
         if doubted := sum(each.metric("kv_coordinator_wrong_renderings_total") for each in fleet.coordinators):

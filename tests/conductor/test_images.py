@@ -67,7 +67,7 @@ def test_every_cached_token_count_of_a_real_vllm_is_predicted(vectors, tmp_path)
             state.apply_events(rank, decode_batch(batch).events, now + 1)
         state.scheduler.release(now, Outcome(True, line["cached_tokens"], 1, line["prompt_tokens"]), now + 1)
         state.index.tick(rank, now + 9)
-    assert len(reported) == 39 and predicted == reported
+    assert len(reported) == 47 and predicted == reported
 
 
 def text_ids(text):
