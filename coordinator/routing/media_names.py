@@ -6,14 +6,19 @@ same `uuid` would be answered about the same image.
 
 import asyncio
 import hashlib
+import json
 from typing import Any
+
+import msgspec
 
 from coordinator.routing.body import JsonBody
 from coordinator.routing.request import RouteRequest
 
 _ITEM_LISTS = ("messages", "input")
 _PART_LISTS = ("content", "output")
-_INLINE_BYTES = 256 << 10
+_INLINE_BYTES = 16 << 10
+_in_pieces = json.JSONEncoder(separators=(",", ":")).iterencode
+"""Encoding in one step would hold the GIL for all of it."""
 
 
 class _SaltedBody(JsonBody):
@@ -41,8 +46,9 @@ def _with_salted_names(body: JsonBody, salt: str) -> JsonBody:
             changed[key] = [_salted_item(item, salt) for item in items]
     if not changed or not body.is_whole or isinstance(body, _SaltedBody):
         return body
-    salted = _SaltedBody.of_members(body.fields | changed)
-    salted.values = body.values
+    written = {key: msgspec.Raw(b"".join(map(str.encode, _in_pieces(items)))) for key, items in changed.items()}
+    salted = _SaltedBody(body.edited(written), body.fields | changed)
+    salted.values, salted.bytes_outside_strings = body.values, body.bytes_outside_strings
     return salted
 
 
