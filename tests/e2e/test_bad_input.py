@@ -50,6 +50,8 @@ def test_only_nesting_counts_towards_the_depth_limit(serve, vllm, model):
     body = request_body(COMPLETIONS, model, '"' + "[{" * 500)
     assert coordinator.post(COMPLETIONS, body | {"a": json.loads("[" * 100 + "]" * 100)}).status == 200
     assert coordinator.post(COMPLETIONS, body | {"a": json.loads("[" * 200 + "]" * 200)}).status == 400
+    overwritten = b'{"a":%b,"a":1,"prompt":"Hello"}' % (b"[" * 200 + b"]" * 200)
+    assert coordinator.post(COMPLETIONS, overwritten).status == 400
 
 
 def test_bodies_of_the_wrong_shape_get_a_4xx(serve, vllm, model):

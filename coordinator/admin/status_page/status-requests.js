@@ -49,8 +49,10 @@ export function explanation(answer) {
   const chosen = answer.chosen ?? answer.attempts.at(-1);
   const served = chosen && rankName(chosen.instance, chosen.dp_rank);
   const cached = answer.candidates.find((each) => rankName(each.instance, each.dp_rank) === served)?.cached_tokens ?? 0;
-  const result = answer.attempts ? outcome(answer).textContent : `${words(answer.reason)}, ${count(cached)} cached`;
-  const lines = [`${served ?? "Not placed"}: ${result}; ${count(answer.prompt_tokens)} prompt tokens.`];
+  const foreseen = { attempts: [], predicted_cached_tokens: cached, reported_cached_tokens: null };
+  const result = outcome(answer.attempts ? answer : { ...answer, ...foreseen }).textContent;
+  const size = answer.prompt_tokens ? `; ${count(answer.prompt_tokens)} prompt tokens` : "";
+  const lines = [`${served ?? "Not placed"}: ${result}${size}.`];
   if (answer.decode) lines.push(`Decode: ${rankName(answer.decode.instance, answer.decode.dp_rank)}.`);
   if (chosen?.decode_instance) lines.push(`Decode: ${rankName(chosen.decode_instance, chosen.decode_dp_rank)}.`);
   lines.push(...(answer.warnings ?? []).map((warning) => styled("bad", warning)));

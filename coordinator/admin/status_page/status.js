@@ -85,7 +85,7 @@ function ask(question) {
   const isListed = latest?.requests.some((request) => request.request_id === question);
   const [path, body] = question.startsWith("{") && !isListed
     ? ["explain", question]
-    : ["status/request", JSON.stringify({ request_id: question.slice(0, LONGEST_ID + 1) })];
+    : ["status/request", JSON.stringify({ request_id: [...question].slice(0, LONGEST_ID + 1).join("") })];
   return call(path, EXPLAIN_TIMEOUT_MS, { method: "POST", body });
 }
 

@@ -135,9 +135,17 @@ def test_an_operator_signs_in_and_explains_requests(page, fleet):
     page.locator("#requests button").last.click()
     expect(page.locator("#question")).to_have_value(MARKUP)
     expect(page.locator("#explanation")).to_contain_text("Miss cause: new prefix")
-    explain(page, json.dumps(fleet.body)).to_contain_text("cache hit")
+    explain(page, json.dumps(fleet.body | {"prompt": fleet.body["prompt"] * 10})).to_contain_text("10% cached")
+    explain(page, "😀" * 200).to_contain_text("neither a JSON body")
     explain(page, "{nonsense").to_contain_text("not valid JSON")
     explain(page, json.dumps(fleet.body | {"max_tokens": 10**6})).to_contain_text("do not fit")
+
+
+def test_an_explanation_names_the_decode_rank(page, fleet):
+    answer = fleet.coordinator.explain(fleet.body) | {"decode": {"instance": "decoder", "dp_rank": 3}}
+    page.route("**/explain", lambda route: route.fulfill(json=answer))
+    sign_in(page, fleet)
+    explain(page, "{}").to_contain_text("Decode: decoder rank 3")
 
 
 @pytest.mark.parametrize("text", ["a pasted prompt", "sk-pasted-key"])
