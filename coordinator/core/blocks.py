@@ -1,5 +1,6 @@
 """Block hashes as MindIE-Motor defines them: XXH3-64, seed 1337, over a block's ids as little-endian u32."""
 
+import io
 import struct
 from array import array
 from collections.abc import Sequence
@@ -41,8 +42,10 @@ def pack_ids(token_ids: TokenIds) -> bytes:
         return bytes(packed.tobytes())
     if len(token_ids) > _PACKED_AT_ONCE:
         # Packing holds the GIL.
-        starts = range(0, len(token_ids), _PACKED_AT_ONCE)
-        return b"".join([pack_ids(token_ids[at : at + _PACKED_AT_ONCE]) for at in starts])
+        parts = io.BytesIO()
+        for at in range(0, len(token_ids), _PACKED_AT_ONCE):
+            parts.write(pack_ids(token_ids[at : at + _PACKED_AT_ONCE]))
+        return parts.getvalue()
     try:
         return _layout(len(token_ids)).pack(*token_ids)
     except struct.error:

@@ -3,16 +3,19 @@
 import asyncio
 import json
 import logging
+import time
 from urllib.parse import unquote
 
 from coordinator.config.schema import ClientKey
 from coordinator.core.errors import RoutingError, no_instance
+from coordinator.proxy.bursts import LATE_SECONDS, Bursts
 from coordinator.proxy.cors import Cors
 from coordinator.proxy.errors import ApiError
 from coordinator.proxy.forwarding.attempts import Forwarder
 from coordinator.proxy.http.exchange import Exchange
 from coordinator.proxy.upstream import UpstreamRequest, read_exchange
 from coordinator.routing import paths
+from coordinator.routing.body import SMALL_BYTES
 from coordinator.routing.input_tokens import NotCounted, count_input_tokens
 from coordinator.routing.model_search import ModelSearch
 from coordinator.routing.router import RoutingCore
@@ -36,6 +39,7 @@ class App:
         self._forwarder = forwarder
         self._requests = requests
         self._cors = cors
+        self._bursts = Bursts()
         self.model_search = model_search
         self.probe_token = b""
 
@@ -134,6 +138,9 @@ class App:
         if (key := exchange.key) is not None:
             context.record.key_name = key.name
             self._core.admit(key)
+        late_at = exchange.received_at + LATE_SECONDS
+        if time.monotonic() > late_at:
+            await self._bursts.wait_turn(exchange.received_at)
         try:
             upstream = await read_exchange(exchange, self._core)
         except RoutingError as error:
@@ -142,6 +149,9 @@ class App:
             upstream = await read_exchange(exchange, self._core)
         request = upstream.request
         context.record.model = request.model
+        if len(exchange.body) > SMALL_BYTES and time.monotonic() > late_at:
+            # Larger bodies are parsed in turns of their own, and many can come out of one.
+            await self._bursts.wait_turn(exchange.received_at)
         if exchange.path == paths.INPUT_TOKENS:
             await self._count(exchange, context, upstream)
             return

@@ -57,7 +57,7 @@ def find_outline(text: bytes, max_depth: int, max_values: int) -> Generator[None
     max_items = min(max_values // VALUES_PER_ITEM, FREE_ITEMS + len(text) // BYTES_PER_ITEM)
     max_containers = FREE_CONTAINERS + len(text) // BYTES_PER_ITEM
     offset_type = np.min_scalar_type(len(text))
-    offsets, comma_depths, member_commas, long_strings = [], [], [], []
+    all_offsets, all_comma_depths, member_commas, long_strings = bytearray(), bytearray(), [], []
     member_weights = [CONTAINER_WEIGHT]
     start = depth = values = containers = quote_count = last_quote = bytes_outside_strings = 0
     while start < len(text):
@@ -84,10 +84,11 @@ def find_outline(text: bytes, max_depth: int, max_values: int) -> Generator[None
                 raise invalid_json("it closes a bracket that is not open")
             values += int(np.count_nonzero(kinds != _CLOSING))
             containers += int(np.count_nonzero(kinds == _OPENING))
-            offsets.append((marks + start).astype(offset_type))
-            comma_depths.append((depths * (kinds == _COMMA)).astype(np.int16))
-            if len(commas := (comma_depths[-1] == 1).nonzero()[0][:MAX_MEMBERS]):
-                member_commas += offsets[-1][commas].tolist()
+            comma_depths = (depths * (kinds == _COMMA)).astype(np.int16)
+            all_offsets += (marks + start).astype(offset_type).tobytes()
+            all_comma_depths += comma_depths.tobytes()
+            if len(commas := (comma_depths == 1).nonzero()[0][:MAX_MEMBERS]):
+                member_commas += (marks[commas] + start).tolist()
                 strings = (quotes.searchsorted(marks[commas]) + in_string) // 2
                 openings = (kinds == _OPENING).nonzero()[0].searchsorted(commas)
                 member_weights += (weight + strings + openings * CONTAINER_WEIGHT).tolist()
@@ -100,13 +101,14 @@ def find_outline(text: bytes, max_depth: int, max_values: int) -> Generator[None
         if len(member_commas) >= MAX_MEMBERS:
             raise too_large(f"more than {MAX_MEMBERS} top-level members")
         start += len(window) + _ends_in_an_escape(window)
-    if not offsets or text[offsets[0][0]] != ord("{"):
+    offsets = np.frombuffer(all_offsets, offset_type)
+    if not len(offsets) or text[offsets[0]] != ord("{"):
         raise not_an_object()
     if depth or quote_count % 2:
         raise invalid_json("it ends inside a string or with a bracket open")
-    bounds = [int(offsets[0][0]), *member_commas, int(offsets[-1][-1])]
+    bounds = [int(offsets[0]), *member_commas, int(offsets[-1])]
     member_weights.append(quote_count // 2 + containers * CONTAINER_WEIGHT)
-    all_marks = np.concatenate(offsets), np.concatenate(comma_depths)
+    all_marks = offsets, np.frombuffer(all_comma_depths, np.int16)
     return Outline(*all_marks, bounds, member_weights, long_strings, values, bytes_outside_strings)
 
 

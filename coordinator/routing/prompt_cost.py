@@ -4,6 +4,7 @@ A thread does not help with those. Joining a text or writing a value as JSON hol
 """
 
 import asyncio
+import sys
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -19,8 +20,10 @@ from engine_adapters.apis.fields import Body
 
 MAX_NUMBERS = 1 << 15
 """Writing one takes up to a microsecond. A long integer counts once for each 64 bits."""
+MAX_WIDE_CHARS = 1 << 21
+"""In texts that have an emoji. Those are wide twice, in the body and rendered, which comes to 12 times their bytes."""
 
-_CHEAP_BYTES = MAX_TEXT_BYTES // WIDE_CHAR_BYTES
+_CHEAP_BYTES = MAX_WIDE_CHARS
 _CHEAP_BYTES_OUTSIDE_STRINGS = 128 << 10
 _NOT_RENDERED = ("logit_bias", "allowed_token_ids")
 _WRITTEN_AS_JSON = ("input", "arguments", "tools")
@@ -76,6 +79,10 @@ def measure(api: Api, fields: Body) -> PromptCost:
     if text_bytes(tally.chars, tally.is_ascii) > MAX_TEXT_BYTES:
         most = MAX_TEXT_BYTES // text_bytes(1, tally.is_ascii)
         return PromptCost(f"a prompt of more than {most} characters is not tokenized", can_hash)
+    if tally.wide_chars > MAX_WIDE_CHARS:
+        return PromptCost(
+            f"a prompt with over {MAX_WIDE_CHARS} characters in texts with emoji is not tokenized", can_hash
+        )
     return PromptCost(None, can_hash)
 
 
@@ -83,7 +90,7 @@ class _Tally:
     """Adds up what will be in a rendered prompt."""
 
     def __init__(self) -> None:
-        self.chars = self.numbers = 0
+        self.chars = self.wide_chars = self.numbers = 0
         self.is_ascii = True
         self.largest_part_bytes = 0
         """Of the values that are hashed whole: a message without its media, a medium, or all the tools."""
@@ -98,6 +105,8 @@ class _Tally:
                 size_bytes += text_bytes(len(value), value.isascii())
                 if use != "media":
                     self.chars += len(value)
+                    if not value.isascii() and sys.getsizeof(value) > WIDE_CHAR_BYTES * len(value):
+                        self.wide_chars += len(value)
                     # A call's arguments are decoded once more.
                     self.is_ascii &= value.isascii() and not (use == "json" and "\\u" in value)
             elif kind is list:

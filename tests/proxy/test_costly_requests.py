@@ -13,6 +13,7 @@ from coordinator.tokenizer.backend import TokenizerBackend
 from tests.proxy.wire import STREAMED, completion, stream, text_of, whole
 
 ANSWER = whole(completion("a", "stop"))
+DENSE = json.dumps({"a": [[]] * 30_000})
 
 
 async def test_the_limit_on_values_can_be_set(rig):
@@ -48,6 +49,26 @@ async def test_a_body_too_large_to_tokenize_is_served_by_load(rig, monkeypatch):
     rig.scripts = [ANSWER]
     reply = await rig.client.post("/v1/completions", json={"prompt": "word " * 400})
     assert (reply.status_code, reply.headers["x-kv-reason"], rig.last_record().prompt_tokens) == (200, "no_tokens", 500)
+
+
+@pytest.mark.parametrize(
+    ("make", "most_tokens"),
+    [
+        (lambda: [{"role": "user", "content": "a"}] * 23_000, 300_000),
+        (lambda: [{"role": "user", "content": "hi", "pad": [{"a": "bcdefghijklm"}] * 30_000}], 32),
+        (lambda: [{"role": "user", "content": "word " * 900_000 + "🌊"}], 1_200_000),
+        (lambda: [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": DENSE}}]}], 40_000),
+    ],
+    ids=["tiny messages", "dense padding", "one emoji", "dense arguments"],
+)
+async def test_a_chat_that_is_dear_to_render_reaches_the_engine_untokenized(rig, monkeypatch, make, most_tokens):
+    await rig.start()
+    encoded, encode = [], TokenizerBackend.encode
+    monkeypatch.setattr(TokenizerBackend, "encode", lambda self, texts: encoded.extend(texts) or encode(self, texts))
+    rig.scripts, body = [ANSWER], {"messages": make()}
+    assert (await rig.client.post("/v1/chat/completions", json=body)).status_code == 200
+    assert (rig.requests == [body], len(encoded)) == (True, 0)
+    assert 0 < rig.last_record().prompt_tokens <= most_tokens
 
 
 async def test_our_own_shortage_of_files_is_not_held_against_an_engine(rig, monkeypatch):
