@@ -19,8 +19,12 @@ from bench.real_engines.engines import BLOCK_SIZE, CHAT, HTTP, MESSAGES, RESPONS
 from bench.real_engines.fleet import EVENT_SECONDS, serve
 from bench.real_engines.image_cases import BLACK, Chat, png, run_cases, run_chat_cases, run_tool_cases, written
 from bench.real_engines.record import VECTORS
-from coordinator.config.schema import LOOPBACK
+from coordinator.config.schema import LOOPBACK, ModelConfig
 from coordinator.demo.launch import Server, free_ports, local_url
+from coordinator.routing.content import read_content
+from coordinator.tokenizer.model import ModelTokenizer
+from engine_adapters.apis import APIS
+from engine_adapters.chat.dialects import dialect_name
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ONE_TILE = {"do_image_splitting": False}
@@ -86,21 +90,36 @@ def names_are_private(engine: RealVllm) -> bool:
     return private
 
 
-def time_render(engine: RealVllm, screenshots: int, words: int = 1000) -> str:
-    """What it would cost to ask the engine for the ids of a chat's next turn, which adds only text."""
-    chat = Chat(CHAT, ((new_text(words),),))
+def chat_with(screenshots: int) -> list[Json]:
+    """Six turns of one chat, of which the later ones add only text."""
+    chat = Chat(CHAT, ((new_text(1000),),))
     for _ in range(screenshots):
         chat = chat.then(png([random.randbytes(1280) if row % 4 == 0 else bytes(1280) for row in range(800)]))
-    seconds = []
-    for _ in range(6):
-        body = json.dumps((chat := chat.then("Go on.")).body | {"mm_payload": "none"})
-        began = time.perf_counter()
-        HTTP.post(
-            f"{engine.url}{CHAT}/render", content=body, headers={"content-type": "application/json"}
-        ).raise_for_status()
-        seconds.append(time.perf_counter() - began)
-    first, *later = (1000 * each for each in seconds)
-    return f"/render with {screenshots} screenshots: {first:.0f} ms, then at least {min(later):.0f} ms for each turn"
+    return [(chat := chat.then("Go on.")).body for _ in range(6)]
+
+
+def time_render(engine: RealVllm, body: Json) -> float:
+    content, began = json.dumps(body | {"mm_payload": "none"}), time.perf_counter()
+    headers = {"content-type": "application/json"}
+    HTTP.post(f"{engine.url}{CHAT}/render", content=content, headers=headers).raise_for_status()
+    return 1000 * (time.perf_counter() - began)
+
+
+def time_our_own(tokenizer: ModelTokenizer, body: Json) -> float:
+    began = time.perf_counter()
+    tokenizer.encode("chat", body, dialect_name("vllm", RealVllm.version))
+    read_content(APIS["chat"], body)
+    return 1000 * (time.perf_counter() - began)
+
+
+def compare_costs(engine: RealVllm, folder: Path) -> None:
+    """Prints what it would cost to ask the engine for the ids, and what our way costs."""
+    tokenizer = ModelTokenizer.load(ModelConfig(tokenizer=str(folder)))
+    for screenshots in (0, 1, 10):
+        turns = chat_with(screenshots)
+        first, *later = (time_render(engine, body) for body in turns)
+        ours = min(time_our_own(tokenizer, body) for body in turns)
+        print(f"{screenshots} screenshots: /render {first:.0f} ms, then {min(later):.0f} ms a turn; ours {ours:.1f} ms")
 
 
 def main() -> int:
@@ -121,8 +140,7 @@ def main() -> int:
             (VECTORS / "vllm_images.jsonl").write_text("".join(json.dumps(line) + "\n" for line in fleet.lines))
         if doubted := sum(each.metric("kv_coordinator_wrong_renderings_total") for each in fleet.coordinators):
             print("FAIL: a rendering was taken for wrong")
-        for screenshots in (0, 1, 10):
-            print(time_render(engine, screenshots))
+        compare_costs(engine, folder)
         return 0 if names_are_private(engine) and not fleet.wrong and not doubted else 1
 
 
