@@ -65,9 +65,10 @@ async def measure(router: rig.Router, hostile: Client | None) -> str:
             task.cancel()
     gap = max(late - early for each in streams for early, late in itertools.pairwise([*each, ended]) if late > began)
     sent_bytes, grown_bytes = len(request) * (hostile.connections if hostile else 0), memory.growth_bytes()
+    times = f"{grown_bytes / sent_bytes:.1f}" if sent_bytes else ""
     return (
         f"{sent_bytes / MIB:.1f} | {', '.join(sorted(statuses))} | {seconds:.2f} | {gap * 1000:.0f} | "
-        f"{max(waits[asked:]) * 1000:.0f} | {grown_bytes / MIB:.0f}"
+        f"{max(waits[asked:]) * 1000:.0f} | {grown_bytes / MIB:.0f} | {times}"
     )
 
 
@@ -79,9 +80,10 @@ def main() -> None:
     raise_file_limit()
     names = ["none", *args.clients]
     print(
-        "| Client | MiB sent | Status | Seconds | Others' longest gap, ms | Their longest request, ms | MiB over idle |"
+        "| Client | MiB sent | Status | Seconds | Others' longest gap, ms | Their longest request, ms | "
+        "MiB over idle | Times the bytes sent |"
     )
-    print("|---|--:|---|--:|--:|--:|--:|")
+    print("|---|--:|---|--:|--:|--:|--:|--:|")
     with (
         swallowing_engine() as swallowing,
         rig.engines("--token-rate", TOKENS_PER_SECOND, count=1) as witnesses,

@@ -35,6 +35,8 @@ class Client:
     connections: int = 1
     stays_seconds: float | None = None
     """It leaves after this long, without reading; if None, it waits for the start of its reply."""
+    at_once: bool = False
+    """Whether its connections hold back their last bytes, so that all their requests end together."""
 
     def send(self, url: str, request: bytes) -> set[str]:
         """Blocks. Returns the statuses that it got."""
@@ -43,13 +45,18 @@ class Client:
         def connect() -> socket.socket:
             return socket.create_connection((address.hostname, address.port), PATIENCE_SECONDS)
 
+        ready, last = threading.Barrier(self.connections), len(request) - self.at_once
+
         def call(_: int) -> str:
             with connect() as connection:
                 try:
                     with contextlib.suppress(ConnectionError):
-                        connection.sendall(request)
+                        connection.sendall(memoryview(request)[:last])
+                        if self.at_once:
+                            ready.wait(PATIENCE_SECONDS)
+                            connection.sendall(request[last:])
                     return connection.recv(12, socket.MSG_WAITALL)[9:].decode() or "closed"
-                except OSError as error:
+                except (OSError, threading.BrokenBarrierError) as error:
                     return type(error).__name__
 
         if self.stays_seconds is None:
@@ -90,6 +97,31 @@ def _messages(size: int) -> bytes:
     return _list_of(b'{"role":"user","content":"%b"}' % _words(size // 64), b'"messages"', CHAT)(size - size // 64)
 
 
+def _chat(*messages: bytes, tools: bytes = b"[]") -> bytes:
+    return _post(b'"tools":%b,"messages":[%b]' % (tools, b",".join(messages)), CHAT)
+
+
+def _user(text: bytes) -> bytes:
+    return b'{"role":"user","content":"%b"}' % text
+
+
+def _wide_chat(size: int, messages: int = 1) -> bytes:
+    return _chat(*(_user(_words(size // messages) + _EMOJI) for _ in range(messages)))
+
+
+def _arguments(size: int) -> bytes:
+    """In calls of 1 KB each."""
+    function = b'{"name":"f","arguments":"{\\"a\\":[%b0]}"}' % (b"[[[[]]]]," * 100)
+    return _chat(*[b'{"role":"assistant","tool_calls":[{"id":"a","function":%b}]}' % function] * (size // 1000))
+
+
+def _tool_of_floats(size: int) -> bytes:
+    """Half a surrogate pair sends it to the slower of two encoders."""
+    function = b'{"name":"\\ud800","parameters":{"enum":[%b0]}}' % (b"3e300," * (size // 6))
+    return _chat(_user(b"hi"), tools=b'[{"type":"function","function":%b}]' % function)
+
+
+_EMOJI = rb"\ud83c\udf0a"
 _NESTED = b"[" * 100 + b"]" * 100
 _IMAGE = b'"messages":[{"role":"user","content":[{"type":"image_url","image_url":{"url":"data:image/png;base64,%b"}}]}]'
 
@@ -110,10 +142,21 @@ CLIENTS = {
     "prompt": Client(_prompt, 9 * MIB),
     "prompt-huge": Client(_prompt, 63 * MIB),
     "prompt-wide": Client(lambda size: _post(b'"prompt":"%b\\ud83c\\udf0a"' % _words(size)), 15 * MIB),
+    "prompt-wide-tokenized": Client(lambda size: _post(b'"prompt":"%b%b"' % (_words(size), _EMOJI)), 2_090_000),
+    "chat-wide": Client(lambda size: _wide_chat(size, 64), 15 * MIB),
+    "chat-wide-tokenized": Client(_wide_chat, 2_090_000),
+    "chat-one-emoji": Client(lambda size: _chat(_user(_words(size)), _user(_EMOJI)), 4_190_000),
+    "short-messages-tokenized": Client(_list_of(_user(b"ok"), b'"messages"', CHAT), 420_000),
+    "escapes": Client(lambda size: _chat(_user(rb"a\n" * (size // 3))), 15 * MIB),
+    "digits": Client(lambda size: _post(b'"prompt":"%b"' % (b"1,2 " * (size // 4))), 15 * MIB),
+    "dense-arguments": Client(_arguments, 8 * MIB),
+    "tool-of-floats": Client(_tool_of_floats, 4 * MIB),
+    "huge-setting": Client(_list_of(b"3e300", b'"prompt":"hi","logprob_start_len"'), 4 * MIB),
     "one-word": Client(lambda size: _post(b'"prompt":"%b"' % (b"a" * size)), 4_000_000),
     "one-word-huge": Client(lambda size: _post(b'"prompt":"%b"' % (b"a" * size)), 15 * MIB),
     "messages-huge": Client(_messages, 62 * MIB),
     "image": Client(lambda size: _post(_IMAGE % (b"A" * size), CHAT), 15 * MIB),
+    "burst": Client(lambda size: _post(b'"prompt":"\\u017f%b"' % (b"ab" * (size // 2))), 16_000, 100, at_once=True),
     "leaves": Client(_prompt, MIB, connections=5, stays_seconds=0.02),
     "trailer": Client(lambda size: CHUNKED + b"0\r\nendless: " + b"x" * size, 50 * MIB),
     "tiny-chunks": Client(_chunks, 24_000_000),

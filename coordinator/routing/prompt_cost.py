@@ -21,7 +21,7 @@ from engine_adapters.apis.fields import Body
 MAX_NUMBERS = 1 << 15
 """Writing one takes up to a microsecond. A long integer counts once for each 64 bits."""
 MAX_WIDE_CHARS = 1 << 21
-"""In texts that have an emoji. Those are wide twice, in the body and rendered, which comes to 12 times their bytes."""
+"""In texts that have an emoji. With their copies, those take about 12 times their bytes."""
 
 _CHEAP_BYTES = MAX_WIDE_CHARS
 _CHEAP_BYTES_OUTSIDE_STRINGS = 128 << 10
@@ -70,9 +70,11 @@ def measure(api: Api, fields: Body) -> PromptCost:
             value = fields[key]
             for entry in value if key in turns and isinstance(value, list) else [value]:
                 tally.add_part(entry, "text" if key in turns else "json")
-    elif media := list(filter(None, map(fields.get, api.media_keys))):
-        tally.add_part(media, "media")
-        tally.add_part(fields.get(api.text_key or ""), "text")
+    else:
+        if media := list(filter(None, map(fields.get, api.media_keys))):
+            tally.add_part(media, "media")
+        if isinstance(text := fields.get(api.text_key or ""), str) or media:
+            tally.add_part(text, "text")
     if tally.numbers > MAX_NUMBERS:
         return PromptCost(f"a prompt with more than {MAX_NUMBERS} numbers is not tokenized", can_hash=False)
     can_hash = tally.largest_part_bytes <= MAX_TEXT_BYTES

@@ -54,6 +54,14 @@ def test_what_a_chat_can_afford(name):
     assert limit in cost.why_not_tokenized if limit else cost.why_not_tokenized is None
 
 
+def test_a_plain_prompt_is_held_to_the_limit_on_emoji_but_not_to_that_on_numbers():
+    def why_not(prompt):
+        return prompt_cost.measure(APIS["completions"], {"prompt": prompt}).why_not_tokenized
+
+    assert "emoji" in why_not("a" * 3 * MIB + "🌊")
+    assert [why_not(prompt) for prompt in ("a" * 3 * MIB + "潮", "a" * MIB + "🌊", [300] * MIB)] == [None] * 3
+
+
 def checked(route, fields):
     body = JsonBody.parse(json.dumps(fields, separators=(",", ":")).encode(), 128)
     check_fields(APIS[route], body, 16_384)
