@@ -4,8 +4,8 @@ It is written on httptools directly, not on ASGI, so that a token costs one read
 """
 
 import asyncio
-import io
 import logging
+import re
 import socket
 import time
 from collections import deque
@@ -19,6 +19,7 @@ from coordinator.proxy.errors import ApiError
 from coordinator.proxy.http.connection_slots import ConnectionSlots
 from coordinator.proxy.http.exchange import Exchange
 from coordinator.proxy.http.http1_exchange import Http1Exchange
+from coordinator.proxy.http.upload import Upload
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ TURNS_PER_PASS = 4
 
 _NEVER = float("inf")
 _NOTHING = memoryview(b"")
+_head_end = re.compile(rb"\r\n\r\n").search
 
 
 class HttpServer:
@@ -141,7 +143,7 @@ class ClientConnection(asyncio.Protocol):
         self._head_bytes = self._body_bytes = self._content_length = self._chunks = 0
         self._bytes_without_progress = 0
         """Fed since a head or a request ended, or a body last grew: headers, trailers or chunk extensions."""
-        self._body = io.BytesIO()
+        self._body = Upload()
         self._unparsed = _NOTHING
         self._steps = 0
         self._awaits_turn = False
@@ -203,6 +205,9 @@ class ClientConnection(asyncio.Protocol):
         """Stops at a request that has to wait for the one before, and when this turn's work is done."""
         while self._unparsed and self._parser is not None and not self._waiting and not self._awaits_turn:
             size = SLICE_BYTES + max(self._content_length - self._body_bytes, 0)
+            if len(self._unparsed) > size and not self._reading and (end := _head_end(self._unparsed, 0, size)):
+                # With its head fed apart, a body comes out of the parser in one piece.
+                size = end.end()
             data, self._unparsed = self._unparsed[:size], self._unparsed[size:]
             self._steps += 1
             self._parse(self._parser, data)
@@ -278,7 +283,7 @@ class ClientConnection(asyncio.Protocol):
             raise ApiError(413, "body_too_large", f"the body comes in more than {MAX_CHUNKS} chunks")
 
     def on_body(self, piece: bytes) -> None:
-        self._body.write(piece)
+        self._body.add(piece)
         self._bytes_without_progress = 0
         self._body_bytes += len(piece)
         self.deadline += len(piece) / UPLOAD_BYTES_PER_SECOND
@@ -287,9 +292,9 @@ class ClientConnection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         if (exchange := self._incoming) is None:
             return
-        exchange.body = self._body.getvalue()
+        exchange.body = self._body.whole()
         exchange.received_at = time.monotonic()
-        self._body = io.BytesIO()
+        self._body = Upload()
         self._body_bytes = self._content_length = self._bytes_without_progress = 0
         self._incoming = None
         self._reading = False
@@ -335,7 +340,7 @@ class ClientConnection(asyncio.Protocol):
     def _drop_upload(self) -> None:
         self._server.held_bytes -= self._body_bytes
         self._body_bytes = 0
-        self._body = io.BytesIO()
+        self._body = Upload()
         self._unparsed = _NOTHING
 
     def _advance(self) -> None:
