@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from weakref import ref
 
 from coordinator.core.blocks import ID_BYTES, pack_ids
@@ -58,6 +59,8 @@ class IncrementalEncoder:
         chain, at = [self._roots.get(before) or self._roots.setdefault(before, Piece(pack_ids(before)))], 0
         text = rendered.segments[0]
         while (at := self._follow_as_before(chain, text, at)) + self._piece_chars < len(text):
+            if chain[-1].successor is None:
+                break
             end = self._piece_end(text, at)
             if end == len(text) or (found := self.cache.get((chain[-1].serial, text[at:end]))) is None:
                 break
@@ -78,9 +81,12 @@ class IncrementalEncoder:
             return Prompt.from_ids(rendered.before).truncated(rendered.kept)
 
         first, *others = rendered.segments
+        last_cached = len(chain) - 1
         skipped_chars = self._extend(chain, first, plan.cached_chars, pause)
         # The root is kept apart, and the last piece ends where the text does and not at a safe cut.
         if remember and len(chain) > 2:
+            for piece, successor in pairwise(chain[last_cached:-1]):
+                piece.successor = ref(successor)
             self.cache.keep(chain[1:-1])
         for segment in others:
             skipped_chars += len(segment) if skipped_chars else self._extend(chain, segment, 0, pause)

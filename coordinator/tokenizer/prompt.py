@@ -32,7 +32,7 @@ class Piece:
         self.hashes: dict[int, bytes] = {}
         """By block size, the hashes of the blocks that end in this piece."""
         self.successor: ref[Piece] | None = None
-        """The piece that followed it last time."""
+        """The piece that followed it last time. None if the cache has never held one that follows it."""
         self.charged_bytes = 0
 
 
