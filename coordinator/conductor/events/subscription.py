@@ -79,6 +79,8 @@ class Subscription:
         self._answer: Reader | None = None
         self._answered = asyncio.Event()
         self._steps = 0
+        self._may_be_alone = False
+        """Whether the next live message is the first since the socket was empty."""
         self._exclusive_work: list[Iterator[None]] = []
         self._rest_until = 0.0
         self._failing_since = time.monotonic()
@@ -194,7 +196,7 @@ class Subscription:
             self._live = None
 
     def _live_arrived(self) -> None:
-        slicer = self._shared.slicer
+        slicer, self._may_be_alone = self._shared.slicer, True
         (slicer.postpone if self._can_wait() else slicer.wake)(self._step)
 
     def _wake(self) -> None:
@@ -220,6 +222,10 @@ class Subscription:
             self.sequencer.live(*message)
             if self.sequencer.wants_replay:
                 self._replay_afresh()
+            elif self._may_be_alone:
+                # Asking costs less than a read that fails, but in a backlog it would be one more call for each.
+                self._may_be_alone = False
+                return bool(self._exclusive_work) or reader.readable()
         elif message[0] == END_OF_REPLAY:
             self.sequencer.replay_ended()
             self._close_answer()
