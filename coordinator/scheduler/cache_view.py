@@ -66,7 +66,8 @@ class ConversationView(Protocol):
 
     def prefilled(self, key: Hashable, now: float) -> None: ...
 
-    def ended(self, key: Hashable, outcome: Outcome, now: float) -> None: ...
+    def ended(self, key: Hashable, outcome: Outcome, stored: bool, now: float) -> None:
+        """`stored` is whether the rank is already known to have stored the blocks that we predicted."""
 
 
 class CacheView(Protocol):

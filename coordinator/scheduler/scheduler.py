@@ -98,7 +98,7 @@ class Scheduler:
             was_full = generator.admission.room <= 0
             self._reservations.close(reservation, outcome, now)
             if reservation.request.content is not None and self._conversations is not None:
-                self._conversations.ended(key, outcome, now)
+                self._conversations.ended(key, outcome, reservation.stored, now)
             if frees_rank:
                 self._dispatcher.wake(reservation.state, now)
             if was_full:

@@ -73,7 +73,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             return value
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Jinja searches each function for marks that neither a macro nor a method of a string or dict can have."""
         if type(function) is Macro:
             args = (context.eval_ctx, *args)

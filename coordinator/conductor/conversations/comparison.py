@@ -17,7 +17,7 @@ def examine(turn: SentTurn, evicted: EvictedBlocks, renderings: Renderings, last
     assert outcome is not None
     turn.checked_changes = turn.cache.changes
     wrong_length = ours is not None and outcome.prompt_tokens not in (None, ours.tokens)
-    if ours is not None and _was_stored(turn, ours, evicted):
+    if ours is not None and (turn.exact or _was_stored(turn, ours, evicted)):
         turn.exact, turn.blocks, turn.differs, turn.certain = True, ours.hashes, None, True
     elif turn.pinned and (own := find_own_blocks(turn, outcome)):
         turn.blocks, turn.certain = own

@@ -145,7 +145,7 @@ class Conversations:
         if turn := self._open.get(key):
             turn.prefilled_at = min(turn.prefilled_at, now)
 
-    def ended(self, key: Hashable, outcome: Outcome, now: float) -> None:
+    def ended(self, key: Hashable, outcome: Outcome, stored: bool, now: float) -> None:
         if (turn := self._open.pop(key, None)) is None or turn not in self.turns:
             return
         if not outcome.succeeded and turn.prefilled_at > now:
@@ -156,6 +156,7 @@ class Conversations:
             outcome = replace(outcome, prompt_tokens=turn.ours.tokens)
         turn.outcome, turn.tokens = outcome, outcome.prompt_tokens or turn.tokens
         turn.prefilled_at, turn.ended_at = min(turn.prefilled_at, now), now
+        turn.exact = stored and turn.ours is not None
         self._examine(turn, last_time=False)
         if turn.outcome is not None:
             self._unsettled.append((now + GRACE_SECONDS, turn))

@@ -50,6 +50,8 @@ class Reservation:
     """Its entry in `PendingBlocks`."""
     watched: bool = False
     """Whether the end of its prefill will show in the rank's events."""
+    stored: bool = False
+    """Whether it has shown there, with the blocks that we predicted."""
     timed: bool = True
     """Whether its prefill's time may teach the speed model."""
     is_slice: bool = False

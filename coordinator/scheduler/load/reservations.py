@@ -110,6 +110,7 @@ class Reservations:
             held = next((blocks for blocks, mask in steps if mask >> state.slot & 1), 0)
             if held < len(reservation.keys.hashes) // HASH_BYTES:
                 return
+            reservation.stored = True
             self._drop_pending(reservation)
             self.prefilled(reservation, now, seen=True)
 
