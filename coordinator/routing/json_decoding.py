@@ -13,12 +13,14 @@ import msgspec
 
 from coordinator.routing.dense_members import Unbuilt, dense_members
 from coordinator.routing.json_outline import LONG_STRING_BYTES, Outline, invalid_json, too_large
-from coordinator.routing.json_strings import MAX_TEXT_BYTES, decode_string, text_bytes
+from coordinator.routing.json_strings import MAX_TEXT_BYTES, decode_string
 
 STEP_MARKS = 1 << 13
 STEP_BYTES = 1 << 20
 LENIENT_BYTES = 256 << 10
 """Up to this size a text may be in UTF-16 or UTF-32, or hold encoded surrogates, which are slow to read."""
+_RETRIED_BYTES = 4 << 20
+"""Only megabytes of white space or digits make a run longer, and the second decoder is slow."""
 _SHORT_VALUE_BYTES = 6
 _MAX_SHARED_VALUES = 1 << 14
 _colon = re.compile(rb"\s*+:").match
@@ -33,7 +35,7 @@ def decode(text: bytes, offset: int = 0) -> Any:
         try:
             return _decode(text)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            if text_bytes(len(text), text.isascii()) > MAX_TEXT_BYTES + STEP_BYTES:
+            if len(text) > _RETRIED_BYTES:
                 raise
             # The engines parse with the standard library, which also takes NaN and lone surrogates.
             return json.loads(text.decode(errors="surrogatepass" if len(text) <= LENIENT_BYTES else "strict"))

@@ -22,6 +22,8 @@ MAX_NUMBERS = 1 << 15
 """Writing one takes up to a microsecond. A long integer counts once for each 64 bits."""
 MAX_WIDE_CHARS = 1 << 21
 """In texts that have an emoji. With their copies, those take about 12 times their bytes."""
+MAX_JSON_CHARS = 1 << 22
+"""In tools and their calls, which are escaped on their way into a prompt."""
 
 _CHEAP_BYTES = MAX_WIDE_CHARS
 _CHEAP_BYTES_OUTSIDE_STRINGS = 128 << 10
@@ -85,6 +87,8 @@ def measure(api: Api, fields: Body) -> PromptCost:
         return PromptCost(
             f"a prompt with over {MAX_WIDE_CHARS} characters in texts with emoji is not tokenized", can_hash
         )
+    if tally.json_chars > MAX_JSON_CHARS:
+        return PromptCost(f"tools and calls of more than {MAX_JSON_CHARS} characters are not tokenized", can_hash)
     return PromptCost(None, can_hash)
 
 
@@ -92,7 +96,7 @@ class _Tally:
     """Adds up what will be in a rendered prompt."""
 
     def __init__(self) -> None:
-        self.chars = self.wide_chars = self.numbers = 0
+        self.chars = self.wide_chars = self.json_chars = self.numbers = 0
         self.is_ascii = True
         self.largest_part_bytes = 0
         """Of the values that are hashed whole: a message without its media, a medium, or all the tools."""
@@ -107,6 +111,7 @@ class _Tally:
                 size_bytes += text_bytes(len(value), value.isascii())
                 if use != "media":
                     self.chars += len(value)
+                    self.json_chars += len(value) if use == "json" else 0
                     if not value.isascii() and sys.getsizeof(value) > WIDE_CHAR_BYTES * len(value):
                         self.wide_chars += len(value)
                     # A call's arguments are decoded once more.

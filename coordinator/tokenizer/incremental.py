@@ -20,7 +20,7 @@ _CLOSING_CHARS = 128
 LONGEST_PIECE_BYTES = 256 << 10
 """In UTF-8. Tokenizing takes up to 100 times as much memory, so the length of a longer piece is only estimated."""
 MOST_NEW_TOKENS = 1 << 22
-"""Past them too, a text's length is only estimated."""
+"""Past them too, a text's length is only estimated. The second half must have two characters for each token."""
 _ENCODED_AT_ONCE_CHARS = 1 << 15
 _BETWEEN_MEDIA = -1
 """In a piece's key, in place of a serial: it is all the text between two images."""
@@ -139,7 +139,7 @@ class IncrementalEncoder:
 
     def _extend(self, chain: list[Piece], text: str, at: int, pause: Callable[[], None]) -> int:
         """Appends the pieces of the text from `at` on, and returns how many characters were left out."""
-        room_bytes = MOST_NEW_TOKENS * ID_BYTES
+        room_bytes = min(max(len(text), MOST_NEW_TOKENS) // 2, MOST_NEW_TOKENS) * ID_BYTES
         while at < len(text):
             texts, stop = [], min(at + _ENCODED_AT_ONCE_CHARS, len(text))
             while at < stop:

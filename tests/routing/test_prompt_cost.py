@@ -41,6 +41,7 @@ CHATS = {
     "an emoji in each message": (lambda: {"messages": [user("a" * MIB + "🌊")] * 3}, "emoji", True),
     "a tool that poses as an image": (lambda: {"tools": [tool({"image": "a" * 5 * MIB, "é": 1})]}, "characters", True),
     "huge tools": (lambda: {"tools": [tool({"a": "潮" * MIB})] * 5}, "characters", False),
+    "long calls": (lambda: {"messages": [call("a" * MIB)] * 5}, "tools and calls", True),
     "floats": (lambda: {"tools": [tool({"enum": [3e300] * 40_000})]}, "numbers", False),
     "long integers": (lambda: {"tools": [tool({"enum": [10**4000] * 200})]}, "numbers", False),
 }
