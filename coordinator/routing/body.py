@@ -1,6 +1,7 @@
 """A request's JSON body: parsed once for routing, and forwarded as the client wrote it."""
 
 import codecs
+import io
 import json
 import re
 from collections.abc import Generator
@@ -83,6 +84,14 @@ class JsonBody:
         body._members = members
         return body
 
+    def with_fields(self, changed: dict[str, Any]) -> "JsonBody":
+        """A body in which these top-level values are written anew, in short steps that suit a thread."""
+        members = self._split_members() | {key: _member_in_pieces(key, value) for key, value in changed.items()}
+        body = JsonBody(_joined(members), self.fields | changed)
+        body.values, body.bytes_outside_strings, body.is_whole = self.values, self.bytes_outside_strings, self.is_whole
+        body._members = members
+        return body
+
     def edited(self, edits: Edits) -> bytes:
         """Sets or removes top-level keys. All other values keep their bytes and their order."""
         if not edits:
@@ -151,6 +160,17 @@ def _joined(members: Members) -> bytes:
 
 def _member(key: str, value: Any) -> bytes:
     return b"%b:%b" % (_encode(key), _encode(value))
+
+
+def _member_in_pieces(key: str, value: Any) -> bytes:
+    """Encoding in one step would hold the GIL for all of it. A `msgspec.Raw` at any depth keeps its bytes."""
+    raw: list[msgspec.Raw] = []
+    written = io.BytesIO()
+    written.write(_encode(key) + b":")
+    # The piece that follows a call of `default` is the "null" for its result.
+    for piece in json.JSONEncoder(separators=(",", ":"), default=raw.append).iterencode(value):
+        written.write(raw.pop() if raw else piece.encode())
+    return written.getvalue()
 
 
 def _encode(value: Any) -> bytes:

@@ -71,6 +71,8 @@ class RouteRequest:
     """By dialect, the prompt (of a batch, the longest); None until tokenizing has been tried."""
     keys: tuple[PromptKeys, ...] = ()
     content: Content | None = None
+    has_salted_names: bool = False
+    """Whether its images' `uuid`s have been salted, and so must not be again on a retry."""
 
     @property
     def api(self) -> Api:

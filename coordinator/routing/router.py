@@ -131,9 +131,13 @@ class RoutingCore:
         return RouteRequest("other", JsonBody(raw, {}), model, response_id=response_id)
 
     async def tokenize(self, request: RouteRequest, remember: bool = True) -> Untokenized | None:
-        """Gives the request its prompts, block hashes and content. Returns why it lacks ids for some instances."""
-        if request.route == "other" or request.response_id is not None:
+        """Gives the request its prompts, block hashes and content. Returns why it lacks ids for some instances.
+
+        Raises RoutingError for a tenant's request whose images cannot be kept apart from other tenants'.
+        """
+        if "cache_salt" in request.edits:
             await salt_media_names(request)
+        if request.route == "other" or request.response_id is not None:
             return None
         cost = await cost_of(request) if may_be_costly(request.body) else None
         if cost is not None and cost.why_not_tokenized:
@@ -141,8 +145,6 @@ class RoutingCore:
         else:
             problem = await self.prompts.tokenize(request, self._layouts(request.model), remember)
         request.content = await (content_of(request) if cost is None else content_within(cost, request))
-        if request.salt is not None:
-            await salt_media_names(request)
         return problem
 
     def route(self, request: RouteRequest, avoid: tuple[RankId, ...] = ()) -> Lease:

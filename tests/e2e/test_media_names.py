@@ -23,3 +23,8 @@ def test_each_tenant_s_uuids_reach_the_engine_as_its_own(serve, vllm, model):
     assert red == received("red", data=None) == received("red", data="A" * 400_000)
     assert received("plain") == "plan"
     assert len({"plan", red, received("blue"), received("blue", red), received("red", "other")}) == 5
+
+    before, messages = len(engine.requests), [{"role": "user", "content": [{"image_url": None, "uuid": ["plan"]}]}]
+    refused = coordinator.post(CHAT, {"model": model, "messages": messages}, {"authorization": "Bearer red-secret"})
+    assert (refused.status, len(engine.requests)) == (400, before)
+    assert '"uuid"' in refused.error["error"]["message"]
