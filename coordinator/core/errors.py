@@ -2,6 +2,9 @@
 
 from typing import Literal
 
+LONGEST_WAIT_SECONDS = 1 << 31
+"""The most that a client is told to wait. A tiny rate makes the true wait too long for a float."""
+
 ErrorCode = Literal[
     "invalid_json",
     "json_too_deep",

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any, Self
 
-from coordinator.core.errors import ErrorCode, RoutingError
+from coordinator.core.errors import LONGEST_WAIT_SECONDS, ErrorCode, RoutingError
 from coordinator.proxy.http import sse
 from engine_adapters.apis import api_under
 
@@ -80,7 +80,7 @@ class ApiError(Exception):
         if self.status == 401:
             headers += b"www-authenticate: Bearer\r\n"
         if self.retry_after_seconds is not None:
-            headers += b"retry-after: %d\r\n" % max(1, math.ceil(min(self.retry_after_seconds, 1 << 31)))
+            headers += b"retry-after: %d\r\n" % max(1, math.ceil(min(self.retry_after_seconds, LONGEST_WAIT_SECONDS)))
         elif self.status == 429:
             # OpenAI's and Anthropic's clients retry every other 429.
             headers += b"x-should-retry: false\r\n"

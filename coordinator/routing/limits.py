@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from coordinator.config.schema import ClientKey
 from coordinator.core.allowances import Allowances, Claim, Verdict
-from coordinator.core.errors import RoutingError
+from coordinator.core.errors import LONGEST_WAIT_SECONDS, RoutingError
 from coordinator.ipc.channel import Channel
 from coordinator.ipc.conductor import Admit, Admitted, HeldClaims, Settle
 from coordinator.routing.conductor_links import SILENCE_SECONDS, ConductorLinks
@@ -95,7 +95,7 @@ def limit_headers(unit: str, limit: float, remaining: float, reset_seconds: floa
         f"x-ratelimit-remaining-{unit}": str(max(int(remaining), 0)),
     }
     if reset_seconds is not None:
-        headers[f"x-ratelimit-reset-{unit}"] = f"{math.ceil(reset_seconds)}s"
+        headers[f"x-ratelimit-reset-{unit}"] = f"{math.ceil(min(reset_seconds, LONGEST_WAIT_SECONDS))}s"
     return headers
 
 

@@ -80,6 +80,14 @@ async def test_a_batch_uses_the_request_rate_of_all_its_prompts(rig):
     assert 30 < int(reply.headers["retry-after"]) <= 60, "the SDKs ignore a longer one"
 
 
+@pytest.mark.parametrize("rate", [1e-300, 5e-324])
+async def test_a_tiny_request_rate_allows_one_request_and_then_names_a_finite_wait(rig, rate):
+    await rig.start({}, api_keys=[{"name": "team", "key": "k", "requests_per_second": rate}])
+    served, refused = await ask(rig), await ask(rig)
+    assert (served.status_code, refusal(refused)) == (200, (429, "rate_limit_exceeded"))
+    assert (refused.headers["retry-after"], refused.headers["x-ratelimit-reset-requests"]) == (f"{2**31}", f"{2**31}s")
+
+
 async def test_a_request_that_is_left_during_its_admission_holds_nothing(rig):
     await rig.start({}, api_keys=[{"name": "team", "key": "k", "max_open_requests": 1}])
     await rig.until(lambda: rig.proxy.core.conductor.links.admits_claims)
