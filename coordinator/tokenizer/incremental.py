@@ -20,7 +20,7 @@ _CLOSING_CHARS = 128
 LONGEST_PIECE_BYTES = 256 << 10
 """In UTF-8. Tokenizing takes up to 100 times as much memory, so the length of a longer piece is only estimated."""
 MOST_NEW_TOKENS = 1 << 22
-"""Past them too, a text's length is only estimated. The second half must have two characters for each token."""
+"""Of one text, or half as many if it has few characters for each. The length of the rest is only estimated."""
 _ENCODED_AT_ONCE_CHARS = 1 << 15
 _BETWEEN_MEDIA = -1
 """In a piece's key, in place of a serial: it is all the text between two images."""
@@ -140,7 +140,7 @@ class IncrementalEncoder:
     def _extend(self, chain: list[Piece], text: str, at: int, pause: Callable[[], None]) -> int:
         """Appends the pieces of the text from `at` on, and returns how many characters were left out."""
         room_bytes = min(max(len(text), MOST_NEW_TOKENS) // 2, MOST_NEW_TOKENS) * ID_BYTES
-        while at < len(text):
+        while at < len(text) and room_bytes > 0:
             texts, stop = [], min(at + _ENCODED_AT_ONCE_CHARS, len(text))
             while at < stop:
                 end = self._piece_end(text, at)
@@ -148,14 +148,14 @@ class IncrementalEncoder:
                     break
                 texts.append(text[at:end])
                 at = end
-            if not texts or room_bytes <= 0:
-                return len(text) - at
+            if not texts:
+                break
             for piece_text, ids in zip(texts, self.backend.encode(texts), strict=True):
                 chain.append(Piece(ids, (chain[-1].serial, piece_text)))
             if at < len(text):
                 room_bytes -= sum([len(piece.ids) for piece in chain[-len(texts) :]])
                 pause()
-        return 0
+        return len(text) - at
 
 
 def _is_too_long(text: str, start: int, end: int) -> bool:

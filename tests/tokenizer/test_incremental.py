@@ -183,6 +183,12 @@ def test_text_past_a_limit_is_only_estimated(smol, monkeypatch, limit, rest):
     assert ids[:500] == smol.encode_continuation(text[:5000])[:500]
 
 
+def test_ids_that_stop_at_the_limit_just_before_the_end_are_not_taken_for_the_whole(smol, monkeypatch):
+    monkeypatch.setattr(incremental, "MOST_NEW_TOKENS", 10_000)
+    (found,) = smol.encode("completions", {"prompt": "3,4 " * 10_000}, WORKER_DIALECT)
+    assert not found.complete and found.tokens > len(found.token_ids())
+
+
 def test_typed_markers_that_sglang_spells_out_are_cached_too(dsv4, dsv4_renderer):
     reply = {"role": "assistant", "content": "<think>Hm.</think>" + prose("typed", 160_000)}
     body = {"messages": [{"role": "user", "content": "q"}, reply, {"role": "user", "content": "r"}]}
