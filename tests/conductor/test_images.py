@@ -5,6 +5,7 @@ import json
 import random
 import zlib
 from itertools import chain, count, pairwise
+from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
@@ -146,6 +147,21 @@ def test_another_image_and_another_tenant_find_nothing():
     fleet.see([first, text], salt="a")
     assert fleet.see([image(100), text], salt="a") == fleet.see([first, text], salt="b") == (0, 0)
     assert fleet.see([first, text, words(40)], salt="a") == (400, 400)
+
+
+SAVED_CHAT = [" ".join(f"a{n}" for n in range(40)), 100, " ".join(f"b{n}" for n in range(300))]
+TURNS_FORMAT_1 = Path(__file__).with_name("snapshot") / "turns-format-1.snapshot"
+"""SAVED_CHAT as a turn with the salt "a". Never write it anew: it stands for the files that users have."""
+
+
+def test_turns_of_format_1_are_still_matched_past_their_image():
+    fleet, turns = SeeingFleet(list, ranks=1), []
+    stored, _ = fleet.caches[0].store(engine_ids(SAVED_CHAT), salt="a")
+    fleet.publish(0, Stored(stored.hashes, stored.parent, stored.tokens, B, salt="a"))
+    read_snapshot(TURNS_FORMAT_1, turns)
+    SavedTurns(turns).restore(fleet.state.index.ranks["e", 0].cache, fleet.memory.turns)
+    shortened = [*SAVED_CHAT[:2], " ".join(SAVED_CHAT[2].split()[:200]), words(50)]
+    assert fleet.see(shortened, salt="a") == (336, 336)
 
 
 def test_where_our_ids_for_the_text_are_wrong_the_earlier_turn_is_still_matched_whole():
