@@ -306,20 +306,34 @@ def test_a_held_model_is_named(page, fleet):
     admin.post(f"/models/{model}/resume").raise_for_status()
 
 
-def test_the_header_is_not_ready_once_the_only_worker_of_a_model_is_killed(page, fleet, reload):
-    coordinator, tokenizer = fleet.coordinator, fleet.engine.tokenizer
-    reload(models=[model_of(fleet.engine), {"name": "other", "tokenizer": tokenizer}])
-    flags = ["--model", tokenizer, "--served-model-name", "other", "--backend", "timed"]
-    flags += ["--coordinator", coordinator.admin_url]
-    with Server.module("engine_adapters.npu_worker", *flags, env={"KV_COORDINATOR_ADMIN_KEY": "sesame"}) as worker:
-        eventually(lambda: [each["state"] for each in coordinator.instances()] == ["serving"] * 2, 120)
-        name = coordinator.instances()[1]["id"]
-        worker.signal_group(signal.SIGKILL)
-    eventually(lambda: len(coordinator.instances()) == 1)
-    sign_in(page, fleet)
-    expect(page.locator("#summary")).to_contain_text("Degraded: other is not served")
-    expect(page.locator("#problems")).to_contain_text("Requests for other fail")
-    expect(page.locator("#problems")).to_contain_text(f"{name} (other) lost its link")
+class TestOnceTheOnlyWorkerOfAModelIsKilled:
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def worker_id(cls, fleet):
+        coordinator, tokenizer = fleet.coordinator, fleet.engine.tokenizer
+        coordinator.reload(models=[model_of(fleet.engine), {"name": "other", "tokenizer": tokenizer}])
+        flags = ["--model", tokenizer, "--served-model-name", "other", "--backend", "timed"]
+        flags += ["--coordinator", coordinator.admin_url]
+        with Server.module("engine_adapters.npu_worker", *flags, env={"KV_COORDINATOR_ADMIN_KEY": "sesame"}) as worker:
+            eventually(lambda: [each["state"] for each in coordinator.instances()] == ["serving"] * 2, 120)
+            name = coordinator.instances()[1]["id"]
+            worker.signal_group(signal.SIGKILL)
+        eventually(lambda: len(coordinator.instances()) == 1)
+        yield name
+        coordinator.reload()
+
+    def test_the_header_is_not_ready(self, page, fleet):
+        sign_in(page, fleet)
+        expect(page.locator("#summary")).to_contain_text("Degraded: other is not served")
+
+    def test_there_is_advice(self, page, fleet):
+        sign_in(page, fleet)
+        expect(page.locator("#problems")).to_contain_text("Requests for other fail")
+
+    def test_the_worker_does_not_vanish(self, page, fleet, worker_id):
+        sign_in(page, fleet)
+        expect(page.locator("body")).to_contain_text(worker_id)
+        expect(page.locator("#problems")).to_contain_text(f"{worker_id} (other) lost its link")
 
 
 def test_dead_engines_are_named(page, fleet):

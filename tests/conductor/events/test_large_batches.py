@@ -283,3 +283,20 @@ async def test_a_stray_block_size_does_no_harm_live_or_when_it_is_replayed(condu
     await until(lambda: client.cached(tokens), {0: 5})
     await client.channel.call(m.Resync(0, RANK), m.Done, 30)
     await until(lambda: client.cached(tokens), {0: 5})
+
+
+async def test_resync_after_a_stray_block_size_leaves_an_index_that_works(conductors, engines):
+    """The stray event has left the replay buffer, so only what is remembered of it could do harm."""
+    engine, client, tokens = engines(buffer_steps=1), await conductors(), prompt(1, 5)
+    await client.set_fleet(instance(sources=[engine.source]))
+    await until(client.states, ["live"])
+    await engine.heard()
+    engine.publish(wire_stored(prompt(2, 1, 64), size=64))
+
+    async def has_heard():
+        return (await client.status())[0].stream.last_event_age_seconds is not None
+
+    await until(has_heard)
+    engine.publish(wire_stored(tokens))
+    await client.channel.call(m.Resync(0, RANK), m.Done, 30)
+    await until(lambda: client.cached(tokens), {0: 5})
