@@ -1,5 +1,6 @@
 """JSON in and out with msgspec, whose types the rest of the project shares, and their place in /openapi.json."""
 
+import codecs
 import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -37,7 +38,7 @@ def error_reply(status: int, message: str, headers: Mapping[str, str] | None = N
 
 async def read_json(request: Request, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode((await request.body()).removeprefix(b"\xef\xbb\xbf"), type=kind)
+        return msgspec.json.decode((await request.body()).removeprefix(codecs.BOM_UTF8), type=kind)
     except msgspec.ValidationError as error:
         raise HTTPException(400, re.sub(r"`\$\.?", "`", str(error))[:500]) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

@@ -70,7 +70,7 @@ def failure_troubles(requests: Mapping[tuple[str, ...], float], seconds: float) 
     failures: dict[str, Counter[str]] = {}
     for (model, status), count in requests.items():
         totals[model] += int(count)
-        if int(status) >= 500:
+        if status.startswith("5"):
             failures.setdefault(model, Counter())[status] += int(count)
     for model, statuses in failures.items():
         if (failed := statuses.total()) >= max(LEAST_FAILURES, LEAST_FAILED_SHARE * totals[model]):

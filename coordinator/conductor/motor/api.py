@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 import asyncio
+import codecs
 import logging
 import time
 from typing import Any, TypeVar
@@ -57,7 +58,7 @@ def _decode(request: Request, body: bytearray, shape: type[T], wrong_shape_statu
     try:
         if _is_msgpack(request):
             return msgspec.msgpack.decode(body, type=shape)
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=shape)
+        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=shape)
     except msgspec.ValidationError as error:
         raise MotorError(wrong_shape_status, str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TypeError) as error:

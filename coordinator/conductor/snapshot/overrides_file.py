@@ -1,5 +1,6 @@
 """Keeps the overrides in a JSON file beside the snapshot. Unlike the index, they are written as soon as they change."""
 
+import codecs
 import logging
 import os
 from pathlib import Path
@@ -28,7 +29,7 @@ class OverridesFile:
 
     def read(self) -> list[Override]:
         try:
-            document = msgspec.json.decode(self.path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=_Document)
+            document = msgspec.json.decode(self.path.read_bytes().removeprefix(codecs.BOM_UTF8), type=_Document)
             if document.version != FORMAT:
                 raise ValueError(f"it has format {document.version}, and this release reads format {FORMAT}")
         except FileNotFoundError:

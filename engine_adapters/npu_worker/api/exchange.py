@@ -1,6 +1,7 @@
 """One HTTP request and its reply."""
 
 import asyncio
+import codecs
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
@@ -59,7 +60,7 @@ class Exchange:
         except TimeoutError:
             raise BodyTooSlow(f"the body did not arrive in {UPLOAD_SECONDS:g} s") from None
         try:
-            return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=Json)
+            return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=Json)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise InvalidRequest(f"the body is not a JSON object: {error}") from None
 
