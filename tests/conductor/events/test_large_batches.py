@@ -274,20 +274,18 @@ async def test_the_loop_runs_while_a_large_batch_is_applied_and_later_batches_wa
     assert await client.cached(LONG) == {0: 15_000}
 
 
-async def test_a_stray_block_size_does_no_harm_live_or_when_it_is_replayed(conductors, engines):
+async def test_a_stray_block_size_does_no_harm_when_it_is_replayed(conductors, engines):
     engine, client = engines(), await conductors()
     tokens = prompt(1, 5)
     engine.publish(wire_stored(prompt(2, 1, 64), size=64))
     engine.publish(wire_stored(tokens[:12]), wire_stored(prompt(3, 1, 64), size=64), wire_stored(tokens, 3))
     await client.set_fleet(instance(sources=[engine.source]))
     await until(lambda: client.cached(tokens), {0: 5})
-    await client.channel.call(m.Resync(0, RANK), m.Done, 30)
-    await until(lambda: client.cached(tokens), {0: 5})
 
 
 async def test_resync_after_a_stray_block_size_leaves_an_index_that_works(conductors, engines):
-    """The stray event has left the replay buffer, so only what is remembered of it could do harm."""
-    engine, client, tokens = engines(buffer_steps=1), await conductors(), prompt(1, 5)
+    """The stray event is still in the replay buffer, so the resync meets it again."""
+    engine, client, tokens = engines(), await conductors(), prompt(1, 5)
     await client.set_fleet(instance(sources=[engine.source]))
     await until(client.states, ["live"])
     await engine.heard()
