@@ -51,7 +51,8 @@ class Server:
         with self._lock:
             threads = list(self._serving.values())
             for connection in self._serving:
-                connection.interrupt()
+                # The store has interrupted the transfers. One that has just ended is still owed its confirmation.
+                connection.stop_reading()
         for thread in threads:
             thread.join(max(0.0, deadline - time.monotonic()))
 

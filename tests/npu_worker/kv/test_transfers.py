@@ -1,4 +1,5 @@
 import random
+import select
 import socket
 import subprocess
 import sys
@@ -9,6 +10,8 @@ from msgspec.structs import replace
 
 from coordinator.demo.launch import free_ports
 from engine_adapters.npu_worker.kv import Mismatch, Peer, SettingsError, TransferError, TransferSettings
+from engine_adapters.npu_worker.kv.connection import Connection
+from engine_adapters.npu_worker.kv.frames import Confirmed
 from tests.npu_worker.kv.pools import CHECKS, LAYOUT, WAIT, check_pull, pool
 from tests.support.waiting import PATIENCE_SECONDS, eventually
 
@@ -210,3 +213,22 @@ def test_a_port_in_use_is_one_line(manager):
 def test_the_package_imports_without_torch():
     code = "import sys, engine_adapters.npu_worker.kv; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_pull_succeeds_if_its_lender_closes_as_soon_as_the_lease_has_ended(manager, monkeypatch):
+    send = Connection.send
+
+    def confirm_once_closing(connection, message):
+        if isinstance(message, Confirmed):
+            assert select.select([connection._socket], [], [], WAIT)[0], "closing makes the socket readable"
+        send(connection, message)
+
+    monkeypatch.setattr(Connection, "send", confirm_once_closing)
+    prefill, decode = manager(), manager()
+    (source, sent), (target, got) = pool(prefill, 1), pool(decode)
+    ended = prefill.offer("key", source, [5], seconds=WAIT)
+    pull = decode.pull(prefill.address, "key", target, [0])
+    assert ended.result(WAIT) == "pulled"
+    prefill.close()
+    pull.wait()
+    assert np.array_equal(got[:, :, 0], sent[:, :, 5])
