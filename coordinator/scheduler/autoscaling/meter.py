@@ -21,8 +21,6 @@ SAMPLE_TOKENS = 1024
 """One block is sampled for each so many tokens of a prompt."""
 MAX_SAMPLES = 1 << 19
 """For one model. Past this, the oldest are forgotten early."""
-COUNTED_AT_ONCE = 16
-"""Requests are counted in batches, which takes a third of the CPU."""
 
 
 @dataclass(slots=True)
@@ -48,14 +46,9 @@ class ModelMeter:
         self._sample_count = 0
         self._sample_tokens = SAMPLE_TOKENS
         self._past_sizes: list[int] = []
-        self._uncounted: list[tuple[PlacementRequest, int, PrefillModel]] = []
 
     def arrived(self, request: PlacementRequest, cached_tokens: int, speed: PrefillModel, now: float) -> None:
-        if now >= self._ends or len(self._uncounted) >= COUNTED_AT_ONCE:
-            self._advance(now)
-        self._uncounted.append((request, cached_tokens, speed))
-
-    def _count(self, request: PlacementRequest, cached_tokens: int, speed: PrefillModel) -> None:
+        self._advance(now)
         interval, total = self._current, max(request.prompt_tokens, 1)
         reused = self._touch(request) if request.keys else []
         known = sum(tokens for _, tokens in reused)
@@ -111,9 +104,6 @@ class ModelMeter:
         return reused
 
     def _advance(self, now: float) -> None:
-        for arrival in self._uncounted:
-            self._count(*arrival)
-        self._uncounted.clear()
         if now < self._ends:
             return
         ended = int((now - self._ends) // INTERVAL_SECONDS) + 1
