@@ -15,7 +15,7 @@ import msgspec
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from coordinator.core.content import BYTES_PER_TOKEN, Content
-from coordinator.routing.media_identity import media_hash
+from coordinator.routing.media_identity import media_hash, without_cache_control
 from coordinator.routing.prompt_size import CHAT_KEYS
 from coordinator.routing.request import RouteRequest
 from engine_adapters.apis import Api
@@ -182,7 +182,7 @@ class _Reader:
                 self._note("deferred_tools")
                 deferred.append(tool)
             else:
-                shown.append(_without_cache_control(tool) if "cache_control" in tool else tool)
+                shown.append(without_cache_control(tool) if "cache_control" in tool else tool)
         self._whole(shown)
         if deferred:
             # Clients add these as the model finds them, which starts no new conversation. Most templates show them.
@@ -256,11 +256,7 @@ class _Reader:
                 elif inner := part.get("content") or part.get("output"):
                     self._content(inner, _TOOL_SEED)
                 else:
-                    self._whole(_without_cache_control(part) if "cache_control" in part else part)
-
-
-def _without_cache_control(part: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in part.items() if key != "cache_control"}
+                    self._whole(without_cache_control(part) if "cache_control" in part else part)
 
 
 def _as_bytes(value: object) -> bytes:

@@ -22,11 +22,15 @@ def media_hash(part: Any, body: Body, as_bytes: Callable[[object], bytes]) -> by
     if (name := part.get("uuid")) and type(name) is str:
         return xxh3_64_digest(as_bytes(["uuid", name]), seed)
     if (image := _plain_image(part)) is None:
-        return xxh3_64_digest(as_bytes({key: each for key, each in part.items() if key != "cache_control"}), seed)
+        return xxh3_64_digest(as_bytes(without_cache_control(part)), seed)
     text, detail = image
     start = text.find(",", 0, _LONGEST_MEDIA_TYPE) + 1 if text.startswith("data:") else 0
     data = memoryview(text.encode("utf-8", "surrogatepass"))[start:]
     return xxh3_64_digest(data, xxh3_64_intdigest(as_bytes(detail or "auto"), seed))
+
+
+def without_cache_control(part: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in part.items() if key != "cache_control"}
 
 
 def _plain_image(part: dict[str, Any]) -> tuple[str, object] | None:
